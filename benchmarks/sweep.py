@@ -1,0 +1,233 @@
+"""Converts every case in tests/cases, and judges each by a comparison of its own.
+
+    python -m benchmarks.sweep [NAME ...] [--jobs N] [--json FILE] [--table docs/coverage.md]
+
+Each case is converted twice: from both samples, and from the first alone with the axes and their ranges declared.
+Both modules are then called with both samples. The exit status is 1 if any result is wrong or anything crashes.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import torch2engine as t2e
+from tests.cases import onnx_graphs, small_models
+
+FILES = ("onnx_graphs", "small_models", "architectures")
+TOLERANCE = 5e-3
+
+
+def cases_of(file):
+    if file == "architectures":
+        from tests.cases import architectures
+
+        return architectures.CASES
+    return {"onnx_graphs": onnx_graphs, "small_models": small_models}[file].CASES
+
+
+def leaves(value, path="output"):
+    """The arrays in a nested value, by path."""
+    if isinstance(value, torch.Tensor):
+        return {path: value.detach().cpu().numpy()}
+    if isinstance(value, np.ndarray):
+        return {path: value}
+    if isinstance(value, (tuple, list)):
+        items = enumerate(value)
+    elif isinstance(value, Mapping):
+        items = value.items()
+    else:
+        items = () if callable(value) else getattr(value, "__dict__", {}).items()
+    return {name: array for key, item in items for name, array in leaves(item, f"{path}.{key}").items()}
+
+
+def align_detections(expected, actual):
+    """Detections whose scores are equal to rounding may come in either order, so pair them by position."""
+    for name in [name for name in expected if name.endswith(".boxes")]:
+        group = name.removesuffix("boxes")
+        if not len(expected[name]):
+            raise ValueError("the original detects nothing, which would prove nothing")
+        if expected[name].shape == actual[name].shape:
+            apart = np.abs(expected[name][:, None] - actual[name][None]).max(2)
+            apart += 1000 * (expected[group + "labels"][:, None] != actual[group + "labels"][None])
+            order = apart.argmin(1)
+            if len(set(order)) == len(order):
+                actual.update({key: array[order] for key, array in actual.items() if key.startswith(group)})
+
+
+def difference(expected, actual):
+    """What is wrong with a result, or None."""
+    expected, actual = leaves(expected), leaves(actual)
+    if list(expected) != list(actual):
+        return f"outputs {list(actual)} instead of {list(expected)}"
+    align_detections(expected, actual)
+    for name, want in expected.items():
+        got = actual[name]
+        if (want.shape, want.dtype) != (got.shape, got.dtype):
+            return f"{name} is {got.dtype}{got.shape} instead of {want.dtype}{want.shape}"
+        if want.dtype.kind != "f":
+            if not np.array_equal(want, got):
+                return f"{name} differs"
+            continue
+        usual = np.abs(want) < 1e30
+        if not np.allclose(want[~usual], got[~usual], equal_nan=True):
+            return f"{name} differs in its infinities"
+        error = np.linalg.norm(got[usual] - want[usual]) / max(np.linalg.norm(want[usual]), 1e-12)
+        if not error <= TOLERANCE:
+            return f"{name} has a relative error of {error:.2g}"
+    return None
+
+
+def declared_axes(model, samples):
+    """dynamic_axes and profiles that cover both samples."""
+    if isinstance(samples[0], Mapping):
+        first, second = ({name: array for name, array in sample.items()} for sample in samples)
+        pairs = {name: (first[name].shape, second[name].shape) for name in first}
+        return {"profiles": {name: (np.minimum(a, b).tolist(), a, np.maximum(a, b).tolist()) for name, (a, b) in pairs.items()}}
+    import inspect
+
+    names = list(inspect.signature(model.forward).parameters)
+    first, second = ({k: v for name, arg in zip(names, s, strict=False) for k, v in leaves(arg, name).items()} for s in samples)
+    axes, profile = {}, {}
+    for name in first:
+        for axis, (a, b) in enumerate(zip(first[name].shape, second[name].shape, strict=True)):
+            if a != b:
+                axes.setdefault(name, {})[axis] = f"n{a}_{b}"
+                profile[f"n{a}_{b}"] = (min(a, b), a, max(a, b))
+    return {"dynamic_axes": axes, "profiles": profile}
+
+
+def judge(model, samples, expected, may_refuse_second, /, **options):
+    try:
+        fast = t2e.convert(model, samples[0], **options)
+    except t2e.Error as error:
+        return {"outcome": "refused", "detail": f"{type(error).__name__}: {error}"}
+    report = fast.report
+    result = {
+        "outcome": "partial" if report.left_in_torch else "whole engine",
+        "engine_share": report.engine_share,
+        "exporter": report.exporter,
+        "rewrites": sorted(report.rewrites),
+        "verified_on": report.verified_on,
+        "built_with": report.built_with,
+        "detail": "; ".join([*(part["reason"] for part in report.left_in_torch), *report.notes]),
+    }
+    for number, (sample, want) in enumerate(zip(samples, expected, strict=True)):
+        for _ in range(3):  # On a GPU, later calls replay a CUDA graph.
+            try:
+                got = fast(**sample) if isinstance(sample, Mapping) else fast(*sample)
+            except t2e.InputError as error:
+                outcome = "second call refused" if may_refuse_second and number else "wrong"
+                return {**result, "outcome": outcome, "detail": str(error)}
+            if problem := difference(want, got):
+                return {**result, "outcome": "wrong", "detail": f"sample {number + 1}: {problem}"}
+    return result
+
+
+def run_case(file, name, modes, fallback):
+    warnings.simplefilter("ignore")
+    model, samples = cases_of(file)[name]()
+    if file == "onnx_graphs":
+        import onnxruntime
+
+        onnxruntime.set_default_logger_severity(4)
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        expected = [outputs[0] if len(outputs := session.run(None, feed)) == 1 else outputs for feed in samples]
+    else:
+        with torch.no_grad():
+            expected = [model(*sample) for sample in samples]
+    results = {}
+    if "both" in modes:
+        results["both"] = judge(model, samples, expected, False, samples=samples[1:], fallback=fallback)
+    if "first" in modes:
+        results["first"] = judge(model, samples, expected, True, fallback=fallback, **declared_axes(model, samples))
+    return results
+
+
+def in_a_process(file, name, arguments):
+    """A crash in one case must not end the sweep."""
+    command = [sys.executable, "-m", "benchmarks.sweep", "--one", file, name, "--fallback", arguments.fallback]
+    start = time.perf_counter()
+    try:
+        done = subprocess.run([*command, "--modes", *arguments.modes], capture_output=True, text=True, timeout=arguments.limit)
+        results, detail = done.returncode == 0 and json.loads(done.stdout.splitlines()[-1]), done.stderr[-1500:]
+    except subprocess.TimeoutExpired:
+        results, detail = None, f"no result within {arguments.limit} s"
+    results = results or {mode: {"outcome": "crash", "detail": detail} for mode in arguments.modes}
+    first = results[arguments.modes[0]]
+    outcomes = " / ".join(result["outcome"] for result in results.values())
+    print(f"{name:26}{outcomes:36}{first.get('engine_share', 0):5.2f} {first.get('exporter', ''):12}{time.perf_counter() - start:4.0f} s")
+    for detail in dict.fromkeys(r["detail"] for r in results.values() if r["outcome"] != "whole engine" or arguments.verbose):
+        print("    " + detail[: 3000 if arguments.verbose else 300].replace("\n", "\n    "))
+    sys.stdout.flush()
+    return {"file": file, "name": name, **results}
+
+
+def write_table(runs, path):
+    """One pair of columns for each run."""
+    places = [next(f"{r['both']['built_with']}, run on {r['both']['verified_on']}" for r in run if "built_with" in r["both"]) for run in runs]
+    lines = [
+        "# Coverage",
+        "",
+        "`make sweep` converts each model in `tests/cases/` and compares the results with the original's: relative L2",
+        f"error at most {TOLERANCE:g}, integers exact, detections paired by position. It does not rely on `verify`.",
+        "The first outcome is from both samples. The second, where it differs, is from the first sample alone with its",
+        "axes declared. `python -m benchmarks.sweep --from-json A.json B.json --table docs/coverage.md` writes this page.",
+    ]
+    for file in FILES:
+        lines += ["", f"## {file}.py", "", f"| case | {' | '.join(places)} | exporter | rewrites |", "|---" * (len(runs) + 3) + "|"]
+        for rows in zip(*([row for row in run if row["file"] == file] for run in runs), strict=True):
+            cells = [" / ".join(dict.fromkeys(_cell(row[mode]) for mode in ("both", "first") if mode in row)) for row in rows]
+            last = rows[-1]["both"]
+            lines.append(f"| {rows[0]['name']} | {' | '.join(cells)} | {last.get('exporter', '')} | {', '.join(last.get('rewrites', ()))} |")
+        counts = [Counter(row["both"]["outcome"] for row in run if row["file"] == file) for run in runs]
+        lines.append(f"| **total** | {' | '.join(', '.join(f'{n} {o}' for o, n in c.most_common()) for c in counts)} | | |")
+    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _cell(result):
+    return result["outcome"] + (f" ({result['engine_share']:.2f})" if result["outcome"] == "partial" else "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="cases or files; default: all")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--modes", nargs="+", choices=["both", "first"], default=["both", "first"])
+    parser.add_argument("--fallback", choices=["torch", "error"], default="torch")
+    parser.add_argument("--limit", type=int, default=1200, help="seconds for one case")
+    parser.add_argument("--verbose", action="store_true")
+    parser.add_argument("--json", help="where to write the results")
+    parser.add_argument("--from-json", nargs="+", help="earlier results to use instead of running")
+    parser.add_argument("--table", help="where to write the Markdown page")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.one:
+        print(json.dumps(run_case(*arguments.one, arguments.modes, arguments.fallback)))
+        return 0
+    if arguments.from_json:
+        runs = [json.loads(Path(path).read_text(encoding="utf-8")) for path in arguments.from_json]
+    else:
+        chosen = [(f, n) for f in FILES[::-1] for n in cases_of(f) if not arguments.names or {f, n} & set(arguments.names)]
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            runs = [list(pool.map(lambda case: in_a_process(*case, arguments), chosen))]
+    if arguments.json:
+        Path(arguments.json).write_text(json.dumps(runs[0], indent=1), encoding="utf-8")
+    if arguments.table:
+        write_table(runs, arguments.table)
+    outcomes = Counter(row[mode]["outcome"] for run in runs for row in run for mode in ("both", "first") if mode in row)
+    print(dict(outcomes))
+    return int(not outcomes or bool(outcomes["wrong"] or outcomes["crash"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

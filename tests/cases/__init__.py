@@ -1,0 +1,1 @@
+"""Models to convert, of the kinds that people report trouble with."""

@@ -1,0 +1,1 @@
+"""TensorRT's parser and builder, kept in a child process."""

@@ -1,0 +1,1 @@
+"""What a call to a model looks like, and which calls an engine accepts. Imports no torch."""

@@ -1,0 +1,2 @@
+from typing import Any
+DECOMPOSITIONS: dict[object, Any] = {}

@@ -1,0 +1,111 @@
+"""An engine on a GPU: its bindings, by name, and TensorRT's reasons when something fails."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _cuda, _tensorrt
+from .._calls.contract import DATA_CHECK, SHAPE_CHECK
+from .._engine import Engine
+from ..errors import EnvironmentProblem, LoadError, brief
+
+_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+_recent = threading.local()
+
+
+def last_error() -> str:
+    """What TensorRT has reported in this thread since the last time of asking."""
+    texts = _recent.__dict__.pop("texts", [])
+    return brief(" ".join(texts)) or "TensorRT gave no reason"
+
+
+@functools.cache
+def _reporters(trt: Any) -> tuple[Any, Any]:
+    """A silent logger and an error recorder. TensorRT keeps bare pointers to them, so they live for ever."""
+
+    class Recorder(trt.IErrorRecorder):  # type: ignore[misc]
+        def report_error(self, code: Any, text: str) -> bool:
+            _recent.texts = [*getattr(_recent, "texts", [])[-2:], text]
+            return False
+
+        def num_errors(self) -> int:
+            return 0
+
+        get_num_errors = num_errors
+
+        def has_overflowed(self) -> bool:
+            return False
+
+        def clear(self) -> None:
+            _recent.texts = []
+
+    return trt.Logger(trt.Logger.INTERNAL_ERROR), Recorder()
+
+
+def deserialize(trt: Any, plan: bytes, plugins: tuple[str, ...] = ()) -> tuple[Any, Any]:
+    """The runtime, which must outlive the engine, and the engine, or None if the plan does not load."""
+    logger, recorder = _reporters(trt)
+    _tensorrt.load_plugins(trt, logger, plugins)
+    runtime = trt.Runtime(logger)
+    runtime.error_recorder = recorder
+    recorder.clear()
+    return runtime, runtime.deserialize_cuda_engine(plan)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`index` is the tensor's place in the contract. `on_host` marks one whose values TensorRT uses as a shape."""
+
+    name: str
+    index: int
+    dtype: str
+    on_host: bool
+
+
+class LoadedEngine:
+    def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
+        self.trt = trt = engine.flavour.load()
+        self.contract = contract = engine.graph.contract
+        runtime, native = deserialize(trt, engine.plan, plugins)
+        if native is None:
+            raise LoadError(
+                f"The plan built with {engine.built_with} does not load with version {trt.__version__} "
+                f"on {_cuda.describe(device)}: {last_error()}"
+            )
+        self._factory = _tensorrt.ContextFactory(trt, native, engine.kernels.read())
+        self._owners = (runtime, native)
+        self._lock = threading.Lock()
+        self.scratch_bytes: int = native.device_memory_size_v2
+
+        def bind(name: str, index: int) -> Binding:
+            on_host = native.get_tensor_location(name) == trt.TensorLocation.HOST
+            return Binding(name, index, _DTYPES[native.get_tensor_dtype(name).name], on_host)
+
+        # The engine's order is its own, and it may have dropped inputs that the graph does not use.
+        present = {native.get_tensor_name(index) for index in range(native.num_io_tensors)}
+        inputs = [spec.name for spec in contract.inputs]
+        outputs = [spec.name for spec in contract.outputs]
+        outputs += [name for name in (DATA_CHECK, SHAPE_CHECK) if name in present]
+        if odd := (present - {*inputs, *outputs}) | (set(outputs) - present):
+            raise LoadError(f"The plan and its graph disagree about the tensors {sorted(odd)}. Convert the model again.")
+        self.inputs = [bind(name, index) for index, name in enumerate(inputs) if name in present]
+        self.outputs = [bind(name, index) for index, name in enumerate(outputs)]
+
+    def create_context(self, profile: int, stream: int, one_shape: bool) -> Any:
+        with self._lock:
+            context = self._factory.create(one_shape)
+        if context is None or (profile and not context.set_optimization_profile_async(profile, stream)):
+            raise EnvironmentProblem(f"TensorRT could not set up the engine: {last_error()}. Free GPU memory and retry.")
+        return context

@@ -1,0 +1,97 @@
+"""The model as exporters like it, tensors in and tensors out, and their graph as we like it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from .._arrays import StoredArray
+from .._calls import structure
+from .._calls.contract import Contract
+from .._calls.signature import Signature
+from .._execution.torch_memory import is_tensor, to_numpy
+from .._graph.graph import Graph
+from .._graph.normalize import normalize
+from .._graph.ops import Ops, fresh_names
+from .._spool import Spool
+
+PREFIX = "model."
+
+
+class Flat(nn.Module):
+    """`around` is entered for the model's run. The tensors that it yields are returned after the model's own."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        signature: Signature,
+        around: Callable[[], contextlib.AbstractContextManager[Sequence[torch.Tensor]]],
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+        self._signature = signature
+        self._around = around
+
+    def train(self, mode: bool = True) -> Flat:
+        return self
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call = self._signature.call(tensors)
+        with self._around() as extra:
+            result = self.model(*call.args, **call.kwargs)
+            outputs = structure.flatten(self._signature.result, result, is_tensor, _same_number)
+        return (*outputs, *extra)
+
+
+def _same_number(expected: Any, actual: Any) -> bool:
+    """A size in the output is a symbol while tracing. Comparing it makes the exporter guard it."""
+    traced = isinstance(actual, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool))
+    return traced and isinstance(expected, (int, float)) and bool(actual == expected)
+
+
+def as_graph(
+    model: ir.Model,
+    inputs: Sequence[ir.Value | None],
+    weights: Mapping[ir.Value, torch.Tensor],
+    contract: Contract,
+) -> Graph:
+    """Gives inputs, outputs and weights the user's names. `inputs` has None where the exporter dropped one."""
+    graph = model.graph
+    if model.functions:
+        ir.passes.common.InlinePass()(model)
+    names = fresh_names(model)
+    ops = Ops(model.opset_imports[""], names)
+    ranks = [len(spec.shape) for spec in contract.outputs] + [1] * len(contract.checks)
+    outputs = [ops.Identity(value) for value in graph.outputs]
+    graph.extend(ops.nodes)
+    graph.outputs[:] = outputs
+    wanted = {value: spec.name for value, spec in zip(inputs, contract.inputs, strict=True) if value is not None}
+    wanted.update(zip(outputs, [item.name for item in (*contract.outputs, *contract.checks)], strict=True))
+    for value in weights:
+        if value.is_initializer():
+            del graph.initializers[str(value.name)]
+        name = str(value.name).removeprefix(PREFIX)
+        wanted[value] = name + ".weight" * (name in wanted.values())
+    taken = set(wanted.values())
+    for value in (*list(graph.initializers.values()), *(v for node in graph.all_nodes() for v in node.outputs)):
+        if value.name in taken:
+            value.name = next(names)
+    for value, name in wanted.items():
+        value.name = name
+    for value, rank in zip(outputs, ranks, strict=True):
+        value.shape = ir.Shape([None] * rank)
+
+    spool = Spool()
+    stored = {str(value.name): StoredArray.of(to_numpy(tensor), spool) for value, tensor in weights.items()}
+    for value, tensor in weights.items():
+        value.const_value, value.shape = None, ir.Shape(tensor.shape)
+    graph.inputs[:] = [*filter(None, inputs), *weights]
+    normalize(model, contract.inputs)
+    return Graph(onnx.ModelProto(), stored, contract).edited(model)

@@ -1,0 +1,1 @@
+"""Leaving in PyTorch what TensorRT cannot take."""

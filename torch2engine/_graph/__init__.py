@@ -1,0 +1,1 @@
+"""ONNX graphs: reading, analysing, simplifying and editing them. Imports no torch."""

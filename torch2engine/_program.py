@@ -1,0 +1,58 @@
+"""A converted model as plain data: what a file holds, and what a runtime is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ._arrays import StoredArray
+from ._calls.contract import Contract
+from ._calls.signature import Signature
+from ._engine import Engine
+from ._graph.graph import Graph
+from ._report import Report
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Made-up inputs, and what the original gave for them."""
+
+    inputs: Sequence[StoredArray]
+    outputs: Sequence[StoredArray]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A submodule as one graph. `path` is "" for the whole model, and `engine` is None where none was built."""
+
+    path: str
+    signature: Signature
+    graph: Graph
+    engine: Engine | None
+    reference: Reference | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    """The model that calls the parts, where some of it stayed in PyTorch. `on_cpu` names inputs that it wants there."""
+
+    signature: Signature
+    contract: Contract
+    on_cpu: tuple[str, ...]
+    state: Mapping[str, StoredArray]
+
+
+@dataclass(frozen=True)
+class Program:
+    parts: Sequence[Part]
+    report: Report
+    cuda_graphs: bool = True
+    host: Host | None = None
+
+    @property
+    def signature(self) -> Signature:
+        return (self.host or self.parts[0]).signature
+
+    @property
+    def contract(self) -> Contract:
+        return (self.host or self.parts[0].graph).contract

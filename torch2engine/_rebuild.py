@@ -1,0 +1,44 @@
+"""A new engine from a saved graph, for when the saved plan does not fit this GPU or TensorRT."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ._builder.choice import choose_flavour, require_working
+from ._calls.contract import BrokenAssumption, corner
+from ._options import Options
+from ._program import Part
+from ._setbacks import Setback
+from ._verify.compare import compare_outputs
+from ._verify.judge import Run, default_tolerance
+from ._verify.original import graph_ties
+from ._verify.probes import made_up_call
+from .build import compile_graph, settings_for
+from .errors import LoadError
+
+
+def rebuild(part: Part, gpu: int | None, options: Options) -> Part:
+    contract = part.graph.contract
+    settings = settings_for(choose_flavour(gpu) or require_working(gpu), gpu, options)
+    try:
+        engine = compile_graph(part.graph, settings, [made_up_call(contract, corner(contract.profiles[0], 1))])
+    except Setback as setback:
+        raise setback.explain() from None
+    return replace(part, graph=engine.graph, engine=engine)
+
+
+def check_reference(part: Part, run: Run) -> bool:
+    """Raises if the outputs are not the stored ones. False if there are none that the engine can be tried on."""
+    if part.reference is None:
+        return False
+    inputs, expected = ([stored.read() for stored in side] for side in (part.reference.inputs, part.reference.outputs))
+    try:
+        actual = run(inputs)
+    except BrokenAssumption:
+        return False
+    tolerance = default_tolerance(part.graph, tf32=True)
+    verdicts = compare_outputs(expected, actual, tolerance, True, lambda: graph_ties(part.graph, inputs, tolerance))
+    for spec, verdict in zip(part.graph.contract.outputs, verdicts, strict=True):
+        if verdict.problem:
+            raise LoadError(f"The rebuilt engine is wrong: {spec.name!r} {verdict.problem}. Convert the model again here.")
+    return True

@@ -1,0 +1,1 @@
+"""Exact rewrites of what TensorRT rejects or runs slowly. Imports no torch."""

@@ -1,0 +1,144 @@
+"""The first step of a conversion: the model and its calls, described."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from ._arrays import Array
+from ._calls import structure
+from ._calls.axes import plan_axes
+from ._calls.call import Call, collect_calls
+from ._calls.contract import Contract, corner
+from ._calls.signature import Signature
+from ._execution.torch_memory import from_numpy, to_numpy
+from ._exporters import torchscript
+from ._exporters.borrowing import borrowed
+from ._exporters.job import ExportJob, run_exporter
+from ._graph.graph import Graph
+from ._graph.normalize import with_inputs
+from ._graph.onnx_files import read_onnx
+from ._options import Options
+from ._verify.judge import Judge
+from ._verify.original import OnnxOriginal, Original
+from ._verify.probes import made_up_call
+from ._verify.torch_original import TorchOriginal
+from .errors import InputError
+
+DEFAULT_OPSET = 20
+EXPORT_TIME_LIMIT = 180.0
+
+
+@dataclass(frozen=True)
+class Source:
+    """`exporters` are the ways to a raw graph, in the order to try them."""
+
+    judge: Judge
+    contract: Contract
+    open_minimum: tuple[str, ...]
+    exporters: Mapping[str, Callable[[], Graph]]
+    model: nn.Module | None = None
+    device: torch.device | None = None
+
+    @property
+    def signature(self) -> Signature:
+        return self.judge.original.signature
+
+
+@contextmanager
+def described(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> Iterator[Source]:
+    if isinstance(model, (str, os.PathLike, onnx.ModelProto)):
+        yield _describe_onnx(read_onnx(model), collect_calls(example, samples), options)
+        return
+    model = unwrapped(model)
+    with borrowed(model):
+        calls = collect_calls(example, samples)
+        if not calls:
+            raise InputError("An example call is needed: convert(model, example), or samples=[...].")
+        yield _describe_module(model, calls, options)
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """The module inside wrappers that only distribute or compile it."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be an nn.Module, an ONNX file's path or an onnx.ModelProto, not {model!r:.80}.")
+    while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or "_orig_mod" in model._modules:
+        model = model._modules.get("_orig_mod") or model.module
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError("model is a TorchScript module. Pass the nn.Module that it was made from, or an ONNX file of it.")
+    if any(isinstance(value, nn.parameter.UninitializedTensorMixin) or value.is_meta for value in model.parameters()):
+        raise InputError("The model has lazy or meta parameters without values. Load its weights, or call it once, first.")
+    return model  # type: ignore[no-any-return]
+
+
+def _judge(original: Original, calls: Sequence[Sequence[Array]], samples: int, options: Options) -> Judge:
+    verify = options.verify
+    if not callable(verify):
+        return Judge(original, calls, samples, options.tolerance)
+
+    def accept(*sides: Sequence[Array]) -> bool:
+        return bool(verify(*(structure.assemble(original.signature.result, map(from_numpy, side)) for side in sides)))
+
+    return Judge(original, calls, samples, options.tolerance, accept)
+
+
+def _describe_module(model: nn.Module, calls: Sequence[Call], options: Options) -> Source:
+    original = TorchOriginal(model, calls)
+    axes = plan_axes(original.inputs, original.calls, options.dynamic_axes, options.profiles)
+    contract = replace(axes.contract, outputs=original.outputs)
+    judge = _judge(original, original.calls, len(calls), options)
+    traced = functools.cache(lambda: _call_to_trace(judge, contract))
+    names = [options.exporter]
+    if options.exporter == "auto":
+        names = ["torchscript", "dynamo"] if torchscript.is_available() else ["dynamo"]
+    limit = options.timeout or (EXPORT_TIME_LIMIT if len(names) > 1 else None)
+
+    def export(name: str) -> Graph:
+        job = ExportJob(model, original.signature, contract, original.tensors(traced()), options.opset or DEFAULT_OPSET)
+        return run_exporter(name, torchscript.export if name == "torchscript" else _dynamo_export, job, limit)
+
+    exporters = {name: functools.partial(export, name) for name in names}
+    return Source(judge, contract, axes.open_minimum, exporters, model, original.device)
+
+
+def _dynamo_export(job: ExportJob) -> Graph:
+    from ._exporters import dynamo  # It takes seconds to import, and is often not needed.
+
+    return dynamo.export(job)
+
+
+def _call_to_trace(judge: Judge, contract: Contract) -> Sequence[Array]:
+    """One with no dynamic size of 0 or 1, which models and exporters treat as special."""
+    calls = [(call, contract.sizes_of(call)) for call in judge.calls]
+    for call, sizes in calls:
+        if min(sizes.values(), default=2) > 1:
+            return call
+    call, sizes = calls[0]
+    trial = judge.probe(contract, [{axis: max(size, 2) for axis, size in sizes.items()}], "")
+    return call if isinstance(trial, str) else trial.arrays
+
+
+def _describe_onnx(graph: Graph, calls: Sequence[Call], options: Options) -> Source:
+    if options.exporter != "auto":
+        raise InputError(f"exporter={options.exporter!r} has no meaning for an ONNX model. Leave it out.")
+    declared = graph.contract
+    signature = Signature.of_graph([spec.name for spec in declared.inputs], [spec.name for spec in declared.outputs])
+    arrays = []
+    for call in calls:
+        values = signature.flatten(call.args, call.kwargs, lambda value: isinstance(value, (torch.Tensor, np.ndarray)))
+        arrays.append([to_numpy(value) if isinstance(value, torch.Tensor) else value for value in values])
+    axes = plan_axes(declared.inputs, arrays, options.dynamic_axes, options.profiles, declared=True)
+    contract = replace(axes.contract, outputs=declared.outputs)
+    graph = with_inputs(graph, contract)
+    seen = arrays or [made_up_call(contract, corner(contract.profiles[0], 1))]
+    judge = _judge(OnnxOriginal(graph, signature), seen, len(arrays), options)
+    return Source(judge, contract, axes.open_minimum, {"onnx": lambda: graph})

@@ -1,0 +1,101 @@
+"""How TensorRT 10, TensorRT 11 and TensorRT-RTX differ. Features are detected, never version numbers."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import EnvironmentProblem, brief
+
+
+@dataclass(frozen=True)
+class Flavour:
+    """`lacks` names what other flavours have and this one rejects; a rewrite can ask for it."""
+
+    module: str
+    title: str
+    extra: str
+    builds_without_gpu: bool
+    lacks: frozenset[str]
+
+    @property
+    def installed(self) -> bool:
+        return importlib.util.find_spec(self.module) is not None
+
+    @property
+    def install_hint(self) -> str:
+        return f'pip install "torch2engine[{self.extra}]"'
+
+    def load(self) -> Any:
+        try:
+            return importlib.import_module(self.module)
+        except (ImportError, OSError) as error:
+            raise EnvironmentProblem(f"{self.title} does not import ({brief(error)}). Run: {self.install_hint}") from error
+
+
+STANDARD = Flavour("tensorrt", "TensorRT", "tensorrt", False, frozenset())
+RTX = Flavour("tensorrt_rtx", "TensorRT-RTX", "rtx", True, frozenset({"NonZero", "NonMaxSuppression", "plugins"}))
+FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}
+
+
+def create_network(trt: Any, builder: Any) -> Any:
+    """All three make explicit-batch networks only, and all accept this flag, which 11 and RTX imply."""
+    return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+
+def load_plugins(trt: Any, logger: Any, paths: Sequence[str]) -> None:
+    """Registers NVIDIA's own plugins, where there are any, and the user's libraries."""
+    if not trt.init_libnvinfer_plugins(logger, "") and not hasattr(trt, "IRuntimeCache"):
+        raise EnvironmentProblem(f"TensorRT could not register its plugins. Run: {STANDARD.install_hint}")
+    for path in paths:
+        try:
+            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        except OSError as error:
+            raise EnvironmentProblem(f"The plugin library {path} does not load: {error}.") from error
+        # Older libraries register their plugins as they load; newer ones wait to be asked.
+        if hasattr(library, "getCreators") and not trt.get_plugin_registry().load_library(path):
+            raise EnvironmentProblem(f"TensorRT refuses the plugin library {path}. Build it for this TensorRT version.")
+
+
+class ContextFactory:
+    """Makes execution contexts that use the caller's scratch memory.
+
+    RTX compiles kernels for each new context, unless it finds them in the cache that these contexts share.
+    """
+
+    def __init__(self, trt: Any, engine: Any, kernels: bytes = b"") -> None:
+        self._trt = trt
+        self._engine = engine
+        self._configs: dict[bool, Any] = {}
+        self._cache: Any = None
+        if hasattr(trt, "IRuntimeCache"):
+            strategies = trt.DynamicShapesKernelSpecializationStrategy
+            for one_shape, strategy in ((False, strategies.NONE), (True, strategies.EAGER)):
+                config = self._configs[one_shape] = engine.create_runtime_config()
+                config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+                config.dynamic_shapes_kernel_specialization_strategy = strategy
+                if self._cache is None:
+                    self._cache = config.create_runtime_cache()
+                    # A cache from another GPU is rejected and leaves this one empty, which costs only time.
+                    if kernels and not self._cache.deserialize(kernels):
+                        self._cache.reset()
+                if not config.set_runtime_cache(self._cache):
+                    raise EnvironmentProblem("TensorRT-RTX refused its own kernel cache. Run: torch2engine doctor")
+
+    def create(self, one_shape: bool) -> Any:
+        """A context, or None on failure. One that serves `one_shape` may compile kernels for just that shape."""
+        if self._configs:
+            return self._engine.create_execution_context(self._configs[one_shape])
+        return self._engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+
+    def kernels(self) -> bytes:
+        return b"" if self._cache is None else bytes(self._cache.serialize() or b"")
+
+
+def can_capture(context: Any, stream: int) -> bool:
+    """RTX can tell beforehand. With the others, trying is the test."""
+    return not hasattr(context, "is_stream_capturable") or bool(context.is_stream_capturable(stream))

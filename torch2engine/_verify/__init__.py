@@ -1,0 +1,1 @@
+"""Proving a conversion against the original model."""

@@ -1,0 +1,164 @@
+"""Running a candidate beside the original, on the samples and across the profiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from .._arrays import Array
+from .._calls.contract import BrokenAssumption, Contract, corner, show_sizes
+from .._graph.element_types import mentions
+from .._graph.graph import Graph
+from ..errors import BuildError, InputError, VerificationError
+from .compare import Verdict, compare_arrays, compare_draws, compare_outputs
+from .original import Original, OriginalFailedError
+from .probes import Sizes, resized_calls, sizes_between
+
+Run = Callable[[Sequence[Array]], Sequence[Array]]
+Accept = Callable[[Sequence[Array], Sequence[Array]], bool]
+
+LARGEST_PROBE = 1 << 28
+_DRAWS = 6
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    arrays: Sequence[Array]
+    expected: Sequence[Array]
+    is_sample: bool
+
+
+@dataclass
+class Findings:
+    """What a verification that passed has to say."""
+
+    tolerance: float
+    errors: dict[str, float] = field(default_factory=dict)
+    checked: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class MismatchError(VerificationError):
+    """A trial failed. `blame` turns it into the error that the user sees."""
+
+    def __init__(self, trial: Trial, problem: str, tolerance: float, refused: bool = False) -> None:
+        super().__init__(f"On {trial.label}: {problem}")
+        self.trial = trial
+        self.tolerance = tolerance
+        self.refused = refused
+
+
+def default_tolerance(graph: Graph, tf32: bool) -> float:
+    if mentions(graph, "bfloat16"):
+        return 5e-2
+    if graph.operators & {"QuantizeLinear", "DequantizeLinear"}:
+        return 1.5e-1
+    return 1e-2 if mentions(graph, "float16") else 5e-3 if tf32 else 1e-3
+
+
+@dataclass(frozen=True)
+class Judge:
+    """`tolerance` and `accept` are the user's, where given. `calls` may be made up, and `samples` says how many are not."""
+
+    original: Original
+    calls: Sequence[Sequence[Array]]
+    samples: int
+    tolerance: float | None = None
+    accept: Accept | None = None
+
+    def tolerance_for(self, graph: Graph, on_gpu: bool) -> float:
+        return default_tolerance(graph, on_gpu or self.original.on_gpu) if self.tolerance is None else self.tolerance
+
+    def verify(self, run: Run, graph: Graph, on_gpu: bool) -> Findings:
+        contract = graph.contract
+        findings = Findings(self.tolerance_for(graph, on_gpu))
+        for trial in self._trials(contract, findings.unchecked):
+            try:
+                verdicts = self.judge(run, trial, contract, findings.tolerance)
+            except MismatchError as mismatch:
+                check = mismatch.__cause__.check if isinstance(mismatch.__cause__, BrokenAssumption) else None
+                # Made-up data may take another branch or pass a bound. The check has then done its job.
+                if trial.is_sample or check is None or not check.on_data or check.kind == "value":
+                    raise
+                findings.unchecked.append(f"{trial.label}: its made-up data was refused. {check.message}")
+                continue
+            findings.checked.append(trial.label)
+            for spec, verdict, expected in zip(contract.outputs, verdicts, trial.expected, strict=True):
+                findings.errors[spec.name] = max(findings.errors.get(spec.name, 0.0), verdict.error)
+                note = verdict.note or ("was empty, which proves little" if trial.is_sample and not expected.size else "")
+                if note and (line := f"{spec.name} {note}") not in findings.notes:
+                    findings.notes.append(line)
+        if not findings.checked:
+            raise VerificationError(
+                f"Nothing could be verified. {findings.unchecked[0]} Give an example, or pass verify=False."
+            )
+        return findings
+
+    def judge(self, run: Run, trial: Trial, contract: Contract, tolerance: float) -> list[Verdict]:
+        try:
+            actual = run(trial.arrays)
+        except (InputError, BuildError) as error:
+            raise MismatchError(trial, error.summary, tolerance, refused=isinstance(error, BrokenAssumption)) from error
+        verdicts = compare_outputs(
+            trial.expected, actual, tolerance, self.tolerance is None, lambda: self.original.ties(trial.arrays, tolerance)
+        )
+        if self.accept is not None:
+            if not self.accept(trial.expected, actual):
+                raise MismatchError(trial, "the verify function returned False.", tolerance)
+            return [Verdict(v.error if math.isfinite(v.error) else 0.0, note="was judged by the verify function") for v in verdicts]
+        if self.original.is_random and any(verdict.problem for verdict in verdicts):
+            runs = [trial.expected, *(self.original.run(trial.arrays) for _ in range(_DRAWS - 1))]
+            for index, draws in enumerate(zip(*runs, strict=True)):
+                if verdicts[index].problem and any(compare_arrays(draws[0], d, tolerance / 4).problem for d in draws):
+                    verdicts[index] = compare_draws(draws, actual[index])
+        for spec, verdict in zip(contract.outputs, verdicts, strict=True):
+            if verdict.problem:
+                raise MismatchError(trial, f"{spec.name!r} {verdict.problem}.", tolerance)
+        return verdicts
+
+    def require_accepted(self, run: Run, call: Sequence[Array], contract: Contract) -> None:
+        """Only that the graph's conditions and checks let the call through."""
+        try:
+            if contract.conditions or contract.checks:
+                run(call)
+        except BrokenAssumption as error:
+            raise MismatchError(Trial("a sample", call, self.original.run(call), True), error.summary, 1.0, True) from error
+
+    def probe(self, contract: Contract, options: Sequence[Sizes], what: str) -> Trial | str:
+        """A trial at the first of these sizes that the original takes, or why there is none."""
+        reason = ""
+        for sizes in options:
+            label = f"{what} ({show_sizes(sizes)})" if sizes else what
+            if sum(math.prod(spec.sized(sizes)) for spec in contract.inputs) > LARGEST_PROBE:
+                reason = reason or f"{label}: its inputs would have more than {LARGEST_PROBE:,} elements."
+                continue
+            for arrays in resized_calls(contract, self.calls, sizes):
+                try:
+                    return Trial(label, arrays, self.original.run(arrays), is_sample=False)
+                except OriginalFailedError as error:
+                    reason = reason or f"{label}: the original does not take the made-up input ({error})."
+        return reason
+
+    def _trials(self, contract: Contract, unchecked: list[str]) -> Iterator[Trial]:
+        seen = [contract.sizes_of(call) for call in self.calls]
+        for number, (call, sizes) in enumerate(zip(self.calls[: self.samples], seen, strict=False), 1):
+            label = ("the example" if number == 1 else f"call {number}") + (f" ({show_sizes(sizes)})" if sizes else "")
+            try:
+                expected = self.original.run(call)
+            except OriginalFailedError as error:
+                raise InputError(f"The original model cannot be run on {label}: {error}") from error
+            yield Trial(label, call, expected, is_sample=True)
+        done = seen[: self.samples]
+        for profile in contract.profiles:
+            points = {"the smallest shapes": [corner(profile, 0)], "the largest shapes": [corner(profile, 2)]}
+            points = {what: options for what, options in points.items() if profile and options[0] not in done}
+            points["a size in between" if profile else "other values"] = sizes_between(profile, seen)
+            for what, options in points.items():
+                trial = self.probe(contract, options, what)
+                if isinstance(trial, str):
+                    unchecked.append(trial)
+                else:
+                    yield trial

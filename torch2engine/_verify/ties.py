@@ -1,0 +1,45 @@
+"""Counting the choices in a run of the original that rounding could have turned the other way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._arrays import Array, is_float
+
+
+@dataclass
+class Ties:
+    """`exact` and `near` count elements; `ranks` says that an order or a selection had ties; `rounds`, a rounding."""
+
+    tolerance: float
+    exact: int = 0
+    near: int = 0
+    ranks: bool = False
+    rounds: bool = False
+
+    def _margin(self, values: Array) -> float:
+        finite = values[np.isfinite(values)]
+        return 2 * self.tolerance * float(np.sqrt(np.mean(finite**2))) if finite.size else 0.0
+
+    def add_ranking(self, values: Array, axis: int, count: int | None, largest: bool) -> None:
+        """The `count` largest or smallest along an axis, or all of them in order."""
+        if values.ndim == 0 or values.size == 0:
+            return
+        margin = self._margin(values.astype(np.float64)) if is_float(values) else 0.0
+        ordered = np.sort(np.moveaxis(values.astype(np.float64), axis, -1) * (-1 if largest else 1))
+        leading = ordered[..., : None if count is None else count + 1]
+        with np.errstate(invalid="ignore"):
+            equal, close = leading[..., 1:] == leading[..., :-1], np.diff(leading) <= margin
+        moved = 1 if count == 1 else 2
+        if count != 1:  # The first of equal maxima is well defined; the order of equals in a top-k is not.
+            self.exact += moved * np.count_nonzero(equal)
+        self.near += moved * np.count_nonzero(close & is_float(values))
+        self.ranks |= count != 1 and bool((equal | close).any())
+
+    def add_threshold(self, left: Array, right: Array) -> None:
+        if is_float(left) and left.size:
+            with np.errstate(invalid="ignore"):
+                gaps = np.abs(left.astype(np.float64) - right.astype(np.float64))
+            self.near += np.count_nonzero(gaps <= self._margin(left.astype(np.float64)))

@@ -1,0 +1,158 @@
+"""A PyTorch module as the original. The caller has it borrowed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from .._arrays import DTYPES, Array
+from .._calls import structure
+from .._calls.call import Call, list_hint
+from .._calls.contract import TensorSpec
+from .._calls.signature import Signature
+from .._execution.torch_memory import dtype_name, from_numpy, is_tensor, to_numpy
+from .._exporters.borrowing import ModelChangesStateError, Snapshot, WriteGuard, owned_tensors
+from ..errors import ExportError, InputError, brief
+from .compare import compare_arrays
+from .original import OriginalFailedError
+from .ties import Ties
+from .watching import IndexGuard, TieWatch
+
+
+class TorchOriginal:
+    """Runs the example to learn the result's structure. `calls` has the tensors of each call, on the host."""
+
+    name = "PyTorch"
+
+    def __init__(self, model: nn.Module, calls: Sequence[Call]) -> None:
+        self.model = model
+        self.signature = Signature.of(model.forward, calls[0], is_tensor)
+        self._state = {f"its tensor {name!r}": tensor for name, tensor in owned_tensors(model).items()}
+        self._snapshot = Snapshot(model)
+        flat = [self._flatten(call, number) for number, call in enumerate(calls, 1)]
+        if not flat[0]:
+            raise InputError("The example holds no torch tensor. Pass the model's inputs as tensors.")
+        self.inputs = _specs(self.signature.tensor_names, flat[0], InputError)
+        self.calls = [[to_numpy(tensor) for tensor in tensors] for tensors in flat]
+        self._devices = [tensor.device for tensor in flat[0]]
+        home = next((tensor.device for tensor in self._state.values() if tensor.is_cuda), None)
+        if home is not None and not any(tensor.is_cuda for tensor in flat[0]):
+            self._devices = [home] * len(flat[0])
+        self.device = home or next((device for device in self._devices if device.type == "cuda"), torch.device("cpu"))
+        self.on_gpu = self.device.type == "cuda"
+        apart = zip(self.inputs, self._devices, strict=True)
+        self.inputs_on_cpu = tuple(spec.name for spec, device in apart if self.on_gpu and device.type == "cpu")
+        try:
+            self._learn_result()
+        except OriginalFailedError as error:
+            raise InputError(f"The model itself fails on the example: {error}.{list_hint(calls[0])}") from error
+
+    def _flatten(self, call: Call, number: int) -> Sequence[torch.Tensor]:
+        try:
+            return self.signature.flatten(call.args, call.kwargs, is_tensor)
+        except InputError as error:
+            raise InputError(
+                f"Call {number} differs from the example: {error} Only tensors may vary between calls.{list_hint(call)}"
+            ) from None
+
+    def _learn_result(self) -> None:
+        buffers = {name: value for name, value in self.model.state_dict(keep_vars=True).items() if is_tensor(value)}
+        before = self._random_state()
+        first = self._call(self.calls[0])
+        self.is_random = not all(map(torch.equal, before, self._random_state()))
+        for name, now in self.model.state_dict(keep_vars=True).items():
+            if name in buffers and now is not buffers[name] and not torch.equal(now, buffers[name]):
+                raise ModelChangesStateError(
+                    f"The model replaces its tensor {name!r} as it runs, which an engine cannot reproduce. "
+                    "Pass state in as an argument and return the new state."
+                )
+        self.signature = replace(self.signature, result=structure.describe(first, "output", is_tensor))
+        tensors = structure.flatten(self.signature.result, first, is_tensor)
+        if not tensors:
+            raise ExportError(f"The model returns no tensor, but {type(first).__name__}. An engine can only give tensors.")
+        taken = set(self.signature.tensor_names)
+        names = [name + ".result" * (name in taken) for name in self.signature.result.tensor_names]
+        self.outputs = _specs(names, tensors, ExportError)
+        once = [to_numpy(tensor).copy() for tensor in tensors]
+        again = self.run(self.calls[0])
+        for spec, a, b in zip(self.outputs, once, again, strict=True):
+            # A GPU's atomic additions make small differences.
+            if not self.is_random and compare_arrays(a, b, 5e-2 if self.on_gpu else 1e-5, outliers=False).problem:
+                raise ModelChangesStateError(
+                    f"The model gives another {spec.name!r} when called twice with the example, so it keeps state or "
+                    "draws random numbers outside torch. Pass state in as an argument, and draw with torch."
+                )
+
+    def _random_state(self) -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if self.on_gpu else [])]
+
+    def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
+        return [from_numpy(array).to(device) for array, device in zip(arrays, self._devices, strict=True)]
+
+    def _call(self, arrays: Sequence[Array], watch: Any = None) -> Any:
+        tensors = self.tensors(arrays)
+        inputs = {f"its input {spec.name!r}": tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
+        call = self.signature.call(tensors)
+        try:
+            with WriteGuard({**self._state, **inputs}), IndexGuard(), watch or contextlib.nullcontext():
+                return self.model(*call.args, **call.kwargs)
+        except ModelChangesStateError:
+            raise
+        except Exception as error:
+            raise OriginalFailedError(brief(error)) from error
+
+    def _arrays(self, result: Any) -> list[Array]:
+        try:
+            tensors = structure.flatten(self.signature.result, result, is_tensor)
+        except InputError as error:
+            raise ExportError(
+                f"The model's result changes in more than its tensors from call to call: {error} "
+                "Return a tensor in place of each Python number, and stack lists whose length varies."
+            ) from None
+        return [to_numpy(tensor) for tensor in tensors]
+
+    def restore(self) -> None:
+        self._snapshot.restore()
+
+    def call_once(self, arrays: Sequence[Array], watch: Any = None) -> Any:
+        """The model's result. Whatever the call, or the caller beforehand, set on the model is taken off again."""
+        try:
+            return self._call(arrays, watch)
+        finally:
+            self.restore()
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        return self._arrays(self.call_once(arrays))
+
+    def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
+        ties = Ties(tolerance)
+        self.call_once(arrays, TieWatch(ties))
+        return ties
+
+    def submodule_outputs(self, arrays: Sequence[Array]) -> list[tuple[str, Array]]:
+        found: list[tuple[str, Array]] = []
+        for path, module in self.model.named_modules():
+
+            def record(_module: nn.Module, _args: Any, result: Any, path: str = path) -> None:
+                tensors = [leaf for leaf in tree_leaves(result) if is_tensor(leaf) and dtype_name(leaf) in DTYPES]
+                if tensors and not tensors[0].is_nested:
+                    found.append((path, np.array(to_numpy(tensors[0]))))
+
+            module.register_forward_hook(record)  # `run` takes the hooks off again.
+        self.run(arrays)
+        return found
+
+
+def _specs(names: Sequence[str], tensors: Sequence[torch.Tensor], error: type[Exception]) -> tuple[TensorSpec, ...]:
+    for name, tensor in zip(names, tensors, strict=True):
+        if dtype_name(tensor) not in DTYPES:
+            hint = " Use torch.view_as_real at the model's edge." if tensor.is_complex() else ""
+            raise error(f"{name!r} has dtype {dtype_name(tensor)}, but engines take and give only {DTYPES}.{hint}")
+    return tuple(TensorSpec(name, dtype_name(t), tuple(t.shape)) for name, t in zip(names, tensors, strict=True))

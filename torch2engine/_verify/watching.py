@@ -1,0 +1,79 @@
+"""Watching the operators of a PyTorch run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .._execution.torch_memory import to_numpy
+from .ties import Ties
+
+_ALONG_AN_AXIS = {"gather", "index_select", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}
+_EXTREMES = {"argmax": True, "max": True, "argmin": False, "min": False}
+
+
+def _named(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    parameters = func._schema.arguments
+    given = {p.name: p.default_value for p in parameters if p.has_default_value()}
+    given.update(zip((p.name for p in parameters), args, strict=False), **kwargs)
+    return func._schema.name.partition("::")[2].rstrip("_"), given
+
+
+def _check_range(index: Any, size: int, negative: bool = False) -> None:
+    if isinstance(index, Tensor) and index.numel() and (index.max() >= size or index.min() < -size * negative):
+        raise IndexError(f"an index is outside an axis of size {size}")
+
+
+class IndexGuard(TorchDispatchMode):
+    """Raises where a made-up input would index out of range. On a GPU that would end CUDA for the whole process."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name, given = _named(func, args, kwargs or {})
+        if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
+            _check_range(given["indices"], args[0].shape[0])
+        elif name in _ALONG_AN_AXIS and args[0].dim():
+            _check_range(given["index"], args[0].shape[given["dim"]])
+        elif name in ("index", "index_put"):
+            axis = 0
+            for index in given["indices"]:
+                is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+                if not is_mask:
+                    _check_range(index, args[0].shape[axis], negative=True)
+                axis += index.dim() if is_mask else 1
+        elif "rois" in given:
+            _check_range(given["rois"][:, 0], args[0].shape[0])
+        elif name == "_assert_async" and not args[0].all():
+            raise AssertionError(given.get("assert_msg", "an assertion failed"))
+        elif name == "repeat_interleave":
+            _check_range(args[0], 2**31)
+        return func(*args, **(kwargs or {}))
+
+
+class TieWatch(TorchDispatchMode):
+    def __init__(self, ties: Ties) -> None:
+        super().__init__()
+        self._ties = ties
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name, given = _named(func, args, kwargs or {})
+        result = func(*args, **(kwargs or {}))
+        ties = self._ties
+        if name == "topk":
+            ties.add_ranking(to_numpy(args[0]), given["dim"], given["k"], given["largest"])
+        elif name == "sort" and not (given.get("stable") and not args[0].is_floating_point()):
+            ties.add_ranking(to_numpy(args[0]), given["dim"], None, True)
+        elif name == "nms":
+            ties.add_ranking(to_numpy(given["scores"]), 0, None, True)
+        elif name in _EXTREMES and "dim" in given:
+            values = to_numpy(args[0] if given["dim"] is not None else args[0].flatten())
+            ties.add_ranking(values, given["dim"] or 0, 1, _EXTREMES[name])
+        elif name in ("gt", "ge", "lt", "le"):
+            ties.add_threshold(to_numpy(args[0]), to_numpy(args[1]) if isinstance(args[1], Tensor) else np.array(args[1]))
+        elif name in ("round", "floor", "ceil", "trunc", "_to_copy") and args[0].is_floating_point():
+            ties.rounds |= name != "_to_copy" or not result.is_floating_point()
+        return result

@@ -1,0 +1,128 @@
+"""Step two: from an ONNX graph to a TensorRT engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
+from ._arrays import Array
+from ._builder.choice import choose_flavour, require_working
+from ._builder.diagnosis import find_blockers
+from ._builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
+from ._calls.axes import Profiles, plan_axes
+from ._calls.contract import Contract, corner
+from ._devices import gpu_index
+from ._engine import Engine
+from ._files import PathLike
+from ._graph.checks import seal_checks, settle_checks
+from ._graph.element_types import mentions, retyped
+from ._graph.folding import fold_weights
+from ._graph.graph import Graph
+from ._graph.normalize import with_inputs
+from ._graph.onnx_files import read_onnx
+from ._options import Options
+from ._rewrites.apply import apply_rewrites
+from ._rewrites.catalog import rewrites_for
+from ._rewrites.form import Limits
+from ._setbacks import Setback
+from ._tensorrt import Flavour
+from ._verify.probes import made_up_call, resized_calls
+from .errors import BuildError, EnvironmentProblem, InputError
+
+__all__ = ["Engine", "build_engine"]
+
+Calls = Sequence[Sequence[Array]]
+_CALLS_SURVEYED = 4
+
+
+def build_engine(
+    graph_or_path: Graph | PathLike | onnx.ModelProto,
+    *,
+    profiles: Profiles | None = None,
+    workspace: int | None = None,
+    max_loop_steps: int = 1000,
+    max_items: int | None = None,
+    timeout: float | None = None,
+    device: Any = None,
+    progress: bool | None = None,
+    plugins: Sequence[PathLike] = (),
+) -> Engine:
+    """Rewrites what TensorRT rejects, and builds. Nothing is verified. The options are those of `convert`."""
+    options = Options(
+        profiles=profiles,
+        workspace=workspace,
+        max_loop_steps=max_loop_steps,
+        max_items=max_items,
+        timeout=timeout,
+        progress=progress,
+        plugins=plugins,
+    )
+    index = gpu_index(device)
+    flavour = choose_flavour(index) or require_working(index)
+    if not isinstance(graph_or_path, (Graph, str, onnx.ModelProto)) and not hasattr(graph_or_path, "__fspath__"):
+        raise InputError(f"build_engine takes a Graph, an ONNX file's path or an onnx.ModelProto, not {graph_or_path!r:.80}.")
+    graph = graph_or_path if isinstance(graph_or_path, Graph) else read_onnx(graph_or_path)
+    if profiles is not None or graph is not graph_or_path:
+        planned = plan_axes(graph.contract.inputs, [], None, profiles, declared=True).contract
+        values = {**graph.contract.values, **planned.values}
+        graph = with_inputs(graph, replace(graph.contract, inputs=planned.inputs, profiles=planned.profiles, values=values))
+    for profile in graph.contract.profiles:
+        for which in range(3):
+            graph.contract.check_conditions(corner(profile, which))
+    calls = [made_up_call(graph.contract, corner(graph.contract.profiles[0], 1))]
+    try:
+        prepared = graph if graph.is_prepared else prepare(graph, flavour, calls, options)
+        return compile_graph(prepared, settings_for(flavour, index, options), calls)
+    except Setback as setback:
+        raise setback.explain() from None
+
+
+def settings_for(flavour: Flavour, device: int | None, options: Options) -> Settings:
+    if options.plugins and "plugins" in flavour.lacks:
+        raise EnvironmentProblem(f'{flavour.title} takes no plugins. Run: pip install "torch2engine[tensorrt]"')
+    workspace = None if options.workspace is None else int(options.workspace)
+    return Settings(flavour, device, workspace, options.plugin_paths, options.timeout or BUILD_TIME_LIMIT, options.progress)
+
+
+def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options) -> Graph:
+    """The graph as TensorRT gets it. With no flavour given, it suits all of them."""
+    limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
+    if mentions(graph, "float64"):  # TensorRT has no float64.
+        graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
+    try:
+        graph = apply_rewrites(graph, rewrites_for(flavour), calls[:_CALLS_SURVEYED], limits, options.opset is not None)
+    except BuildError as error:
+        raise Setback.of(error) from None
+    return replace(seal_checks(fold_weights(settle_checks(graph))), is_prepared=True)
+
+
+def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:
+    """Raises `Setback` if TensorRT refuses the graph."""
+    outcome = run_builder(graph, settings)
+    if not isinstance(outcome, Refusal):
+        built = graph.with_contract(shape_inputs=outcome.shape_inputs)
+        return Engine(built, settings.flavour, outcome.version, outcome.plan, outcome.kernels)
+    refusal = outcome
+    if refusal.stage in ("start", "load"):
+        require_working(settings.device)
+    if refusal.stage == "start":
+        raise EnvironmentProblem(f"{refusal.reason.rstrip('.')}. `torch2engine doctor` checks the installation.")
+    step = "timeout" if refusal.stage == "timeout" else "build"
+    raise Setback(BuildError, step, refusal.reason, lambda: _explain(graph, refusal, settings, calls))
+
+
+def _explain(graph: Graph, refusal: Refusal, settings: Settings, calls: Calls) -> BuildError:
+    if refusal.stage == "timeout":
+        return BuildError(f"{refusal.reason}, and was stopped. Pass a larger timeout, or narrow the profile.")
+    blockers, complete = find_blockers(graph, refusal, settings, lambda: _at_corners(graph.contract, calls))
+    message = f"{settings.flavour.title} cannot build the graph"
+    if not blockers:
+        return BuildError(f"{message}: {refusal.reason}. The search for the node at fault ran out of time.")
+    return BuildError(f"{message}{'' if complete else ' (the search for more blockers ran out of time)'}:", blockers)
+
+
+def _at_corners(contract: Contract, calls: Calls) -> Calls:
+    return [next(resized_calls(contract, calls, corner(contract.profiles[0], which))) for which in (1, 0, 2)]

@@ -1,0 +1,72 @@
+"""The library's errors and its warning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """One place in a model that stops its conversion."""
+
+    operator: str
+    reason: str
+    remedy: str
+    submodule: str = ""
+    location: str = ""
+    node: str = ""
+    reproducer: str = ""
+
+    def __str__(self) -> str:
+        place = f" in submodule {self.submodule!r}" if self.submodule else ""
+        place += f" at {self.location}" if self.location else ""
+        place += f" (node {self.node!r})" if self.node else ""
+        lines = [f"{self.operator}{place}: {self.reason}", f"Remedy: {self.remedy}"]
+        if self.reproducer:
+            lines.append(f"Smallest failing graph: {self.reproducer}")
+        return "\n    ".join(lines)
+
+
+class Error(Exception):
+    """Base of every error that torch2engine raises. `blockers` lists the places at fault, where known."""
+
+    def __init__(self, message: str, blockers: Sequence[Blocker] = ()) -> None:
+        super().__init__("\n  - ".join([message, *map(str, blockers)]))
+        self.summary = message
+        self.blockers = tuple(blockers)
+
+
+class ExportError(Error):
+    """The model could not be turned into an ONNX graph."""
+
+
+class BuildError(Error):
+    """TensorRT could not turn the graph into a working engine."""
+
+
+class VerificationError(Error):
+    """The converted model does not give the original's results."""
+
+
+class InputError(Error, ValueError):
+    """An argument or option is not one that is allowed."""
+
+
+class LoadError(Error):
+    """A file could not be read."""
+
+
+class EnvironmentProblem(Error):  # noqa: N818
+    """A library, driver or GPU is missing or does not work."""
+
+
+class ConversionWarning(UserWarning):
+    """The result is right, but does not run wholly in the TensorRT engine that was asked for."""
+
+
+def brief(error: BaseException | str, limit: int = 400) -> str:
+    """Another library's error as one short line."""
+    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    line = " ".join(text.strip().split("\n\n")[0].split())
+    return line if len(line) <= limit else line[:limit] + "..."

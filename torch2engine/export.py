@@ -1,0 +1,148 @@
+"""Step one: from a model to a simplified ONNX graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ._calls.axes import DynamicAxes, Profiles
+from ._clock import Clock
+from ._execution.on_onnxruntime import OnnxRuntimeExecutor
+from ._graph.checks import frozen_values, settle_checks
+from ._graph.graph import Graph
+from ._graph.normalize import at_opset
+from ._graph.simplify import simplified
+from ._options import Options
+from ._setbacks import Setback, final_error, wrong_result
+from ._source import Source, described
+from ._verify.blame import EXPORT, ONNXSIM
+from ._verify.judge import Judge, MismatchError
+from ._verify.minimum import lower_minimum
+from .errors import Blocker, EnvironmentProblem, ExportError, VerificationError
+
+__all__ = ["Graph", "export_onnx"]
+
+_Result = TypeVar("_Result")
+
+
+def export_onnx(
+    model: nn.Module,
+    example: Any = None,
+    *,
+    samples: Iterable[Any] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
+    profiles: Profiles | None = None,
+    opset: int | None = None,
+    simplify: bool = True,
+    exporter: str = "auto",
+    verify: bool | Callable[[Any, Any], bool] = True,
+    tolerance: float | None = None,
+    timeout: float | None = None,
+) -> Graph:
+    """Exports and simplifies a model, and verifies the graph on ONNX Runtime. The options are those of `convert`."""
+    options = Options(
+        dynamic_axes=dynamic_axes,
+        profiles=profiles,
+        opset=opset,
+        simplify=simplify,
+        exporter=exporter,
+        verify=verify,
+        tolerance=tolerance,
+        timeout=timeout,
+    )
+    with described(model, example, samples, options) as source:
+
+        def finish(candidate: Candidate) -> Graph:
+            graph = lower_minimum(candidate.graph, source.judge, source.open_minimum)
+            try:
+                if options.verify:
+                    source.judge.verify(OnnxRuntimeExecutor(graph).run_arrays, _stretched(graph), on_gpu=False)
+            except MismatchError as mismatch:
+                raise wrong_result(mismatch, candidate.steps, source.judge) from None
+            return graph
+
+        return first_that_works(source, options, Clock(), finish)
+
+
+def _stretched(graph: Graph) -> Graph:
+    """An ONNX file has no profile, so an axis that was seen at one size must prove itself at larger ones."""
+    profiles = tuple(
+        {axis: (low, opt, 2 * high + 3 if opt == high else high) for axis, (low, opt, high) in profile.items()}
+        for profile in graph.contract.profiles
+    )
+    return graph.with_contract(profiles=profiles)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`steps` has the graph as each step left it."""
+
+    exporter: str
+    steps: Mapping[str, Graph]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def graph(self) -> Graph:
+        return list(self.steps.values())[-1]
+
+
+def first_that_works(source: Source, options: Options, clock: Clock, finish: Callable[[Candidate], _Result]) -> _Result:
+    """Hands `finish` each exporter's graph, simplified and then not, until it raises no `Setback`."""
+    setbacks: dict[str, Setback] = {}
+    for exporter in source.exporters:
+        notes = tuple(f"The {name} exporter's graph was not used: {setback}" for name, setback in setbacks.items())
+        try:
+            for candidate in _candidates(source, exporter, options, clock):
+                try:
+                    return finish(replace(candidate, notes=notes + candidate.notes))
+                except Setback as setback:
+                    if exporter not in setbacks or setbacks[exporter].step == ONNXSIM:
+                        setbacks[exporter] = setback
+                    if setback.is_final:
+                        break
+                    notes += (f"The graph from onnxsim was dropped: {setback}",)
+        except ExportError as error:
+            setbacks[exporter] = Setback.of(error)
+        if setbacks[exporter].step == "timeout":
+            break
+    raise final_error(setbacks)
+
+
+def _candidates(source: Source, exporter: str, options: Options, clock: Clock) -> Iterator[Candidate]:
+    with clock("export"):
+        raw = source.exporters[exporter]()
+        raw = raw if options.opset is None else at_opset(raw, options.opset)
+        _refuse_frozen_values(raw)
+    notes: tuple[str, ...] = ()
+    if options.simplify:
+        try:
+            with clock("simplify"):
+                graph = settle_checks(simplified(raw))
+                if not options.verify:
+                    _check_against(raw, graph, source.judge)
+        except (ExportError, VerificationError) as error:
+            notes = (f"The graph from onnxsim was dropped: {error.summary}",)
+        else:
+            yield Candidate(exporter, {EXPORT: raw, ONNXSIM: graph})
+    yield Candidate(exporter, {EXPORT: settle_checks(raw)}, notes)
+
+
+def _refuse_frozen_values(graph: Graph) -> None:
+    remedy = "Keep the value in a tensor, or take it with .item() and use it only in arithmetic and as a size."
+    blockers = [Blocker("Python value", check.message, remedy, check.submodule) for check in frozen_values(graph)]
+    if blockers:
+        raise ExportError("Tracing would freeze values that depend on the input:", list(dict.fromkeys(blockers)))
+
+
+def _check_against(raw: Graph, graph: Graph, judge: Judge) -> None:
+    """With verification off, nothing later would show that onnxsim went wrong."""
+    try:
+        judge.verify(OnnxRuntimeExecutor(graph).run_arrays, graph, on_gpu=False)
+    except MismatchError as mismatch:
+        if wrong_result(mismatch, {EXPORT: raw, ONNXSIM: graph}, judge).step == ONNXSIM:
+            raise
+    except (EnvironmentProblem, VerificationError):
+        pass  # ONNX Runtime cannot run it, so there is nothing to compare.
