@@ -26,7 +26,7 @@ from ._verify.minimum import lower_minimum
 from ._verify.original import OriginalFailedError
 from ._verify.probes import made_up_call
 from .build import compile_graph, prepare, settings_for
-from .errors import EnvironmentProblem, VerificationError
+from .errors import EnvironmentProblem, ExportError, VerificationError
 from .export import Candidate, first_that_works
 from .runtime import Executor, executor_for
 
@@ -109,6 +109,10 @@ class _Attempt:
         except MismatchError as mismatch:
             build = (lambda opened: on_arrays(self._start(opened)[1])) if on_gpu else None
             raise wrong_result(mismatch, {**self.candidate.steps, REWRITE: graph}, judge, build) from None
+        except EnvironmentProblem as problem:
+            if on_gpu:
+                raise
+            raise Setback.of(ExportError(f"The graph cannot be verified without a GPU. {problem}")) from problem
         return None
 
     def _rule_out_a_wrong_graph(self, graph: Graph) -> None:
@@ -116,8 +120,11 @@ class _Attempt:
         try:
             with self.clock("verify"):
                 self._verify(OnnxRuntimeExecutor(graph).run_arrays, graph, on_gpu=False)
-        except (EnvironmentProblem, VerificationError):
-            return
+        except VerificationError:
+            return  # Nothing could be compared.
+        except Setback as setback:
+            if setback.kind is VerificationError:
+                raise
 
     def _report(self, graph: Graph, engine: Engine | None, findings: Findings | None) -> Report:
         contract = graph.contract

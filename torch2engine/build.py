@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from ._arrays import Array
+from ._arrays import Calls
 from ._builder.choice import choose_flavour, require_working
 from ._builder.diagnosis import find_blockers
 from ._builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
@@ -34,7 +34,6 @@ from .errors import BuildError, EnvironmentProblem, InputError
 
 __all__ = ["Engine", "build_engine"]
 
-Calls = Sequence[Sequence[Array]]
 _CALLS_SURVEYED = 4
 
 
@@ -92,10 +91,19 @@ def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Option
     limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
     if mentions(graph, "float64"):  # TensorRT has no float64.
         graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
+    contract = graph.contract
+
+    def largest() -> Calls:
+        return [next(resized_calls(contract, calls, corner(profile, 2))) for profile in contract.profiles]
+
     try:
-        graph = apply_rewrites(graph, rewrites_for(flavour), calls[:_CALLS_SURVEYED], limits, options.opset is not None)
+        surveyed = calls[:_CALLS_SURVEYED]
+        graph = apply_rewrites(graph, rewrites_for(flavour), surveyed, largest, limits, options.opset is not None)
     except BuildError as error:
         raise Setback.of(error) from None
+    for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.
+        if mentions(graph, dtype) and "DequantizeLinear" not in graph.operators:
+            graph = retyped(graph, dtype, "int32")
     return replace(seal_checks(fold_weights(settle_checks(graph))), is_prepared=True)
 
 

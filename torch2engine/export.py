@@ -62,6 +62,8 @@ def export_onnx(
                     source.judge.verify(OnnxRuntimeExecutor(graph).run_arrays, _stretched(graph), on_gpu=False)
             except MismatchError as mismatch:
                 raise wrong_result(mismatch, candidate.steps, source.judge) from None
+            except EnvironmentProblem as problem:
+                raise Setback.of(ExportError(f"{problem} To export it unverified, pass verify=False.")) from problem
             return graph
 
         return first_that_works(source, options, Clock(), finish)

@@ -17,7 +17,8 @@ from ..errors import brief
 from .progress import log, progress_bar
 
 BUILD_TIME_LIMIT = 3600.0
-_PREAMBLE = re.compile(r"^(\S+: ?)?(Error Code \d+: )+|^Assertion failed: .*?(: |&& \")| In \w+ at /\S+(?=\)?$)")
+# TensorRT's own source positions and error codes, and what it says of a missing GPU.
+_NOISE = re.compile(r"\[checkMacros\S*\] .*|(\[?\w+[.:]\S+ )?Error Code \d+: | In \w+ at /_src[^\s)]+|^Assertion failed: .*?: ")
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         except ChildDiedError as death:
             return Refusal("timeout" if death.timed_out else stage, f"{settings.flavour.title} {death}")
         if "problems" in result:
-            texts = dict.fromkeys(_PREAMBLE.sub("", brief(problem["text"], 2000)) for problem in result["problems"][:3])
+            texts = dict.fromkeys(_NOISE.sub("", brief(problem["text"], 2000)) for problem in result["problems"][:3])
             node = next((problem["node"] for problem in result["problems"] if problem.get("node")), "")
             return Refusal(result["stage"], brief(" ".join(texts), 600), node)
         spool = Spool()

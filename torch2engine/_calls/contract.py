@@ -140,7 +140,7 @@ class Contract:
         """Takes what one of the two check outputs reports."""
         if number:
             check = self.checks[number - 1]
-            raise BrokenAssumption(f"{self.show_call(shapes)}. {check.message}", check)
+            raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks an assumption of the graph. {check.message}", check)
 
     def show_call(self, shapes: Sequence[Shape]) -> str:
         parts = [f"{spec.name!r} of shape {tuple(shape)}" for spec, shape in zip(self.inputs, shapes, strict=True)]

@@ -1,22 +1,31 @@
-"""Replacing torch functions that an exporter lacks, or gets wrong, while it traces."""
+"""Replacing functions that an exporter lacks, or gets wrong, while it traces."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
+from .._decompositions import complex_numbers
 from .._decompositions.catalog import DECOMPOSITIONS
-from .._decompositions.form import Decomposition, key_of
+from .._decompositions.form import Decomposition, key_of, replaces
 from ..errors import InputError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_registered: dict[object, Decomposition] = {}
+_registered: list[Decomposition] = []
 
 
 def register_decomposition(*functions: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Makes the decorated function stand in for torch functions or operators in every later export.
+    """Makes the decorated function stand in for torch functions, operators or plain functions in every later export.
 
     It gets the same arguments, and computes the same result with other operators, or returns `NotImplemented`.
     """
@@ -24,28 +33,82 @@ def register_decomposition(*functions: Callable[..., Any]) -> Callable[[_Functio
         raise InputError("Name what to replace: @register_decomposition(torch.lgamma, torch.Tensor.lgamma).")
 
     def register(replacement: _Function) -> _Function:
-        _registered.update(dict.fromkeys(map(key_of, functions), replacement))
+        _registered.append(replaces(*functions)(replacement))
         return replacement
 
     return register
 
 
-class Decomposing(TorchFunctionMode):
+class _Decomposing(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
+        self.table = {target: each for each in (*DECOMPOSITIONS, *_registered) for target in each.targets}
         self._active: list[object] = []
+        self._thread = threading.get_ident()
+
+    def replaced(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The replacement's result, or NotImplemented. A replacement that calls its own target gets the real one."""
+        key = key_of(func)
+        if key not in self.table or key in self._active or threading.get_ident() != self._thread:
+            return NotImplemented
+        self._active.append(key)
+        try:
+            return self.table[key](*args, **kwargs)
+        finally:
+            self._active.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        key = key_of(func)
-        replacement = _registered.get(key) or DECOMPOSITIONS.get(key)
-        if replacement is not None and key not in self._active:
-            self._active.append(key)
-            try:
-                with self:  # A replacement may use functions that are replaced in turn.
-                    result = replacement(*args, **kwargs)
-            finally:
-                self._active.pop()
+        name = getattr(func, "__name__", "")
+        if key_of(func) in self.table:
+            with self:  # A replacement may use functions that are replaced in turn.
+                result = self.replaced(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
+        operands = tree_leaves(args) if torch.jit.is_tracing() and name not in ("__get__", "size", "dim") else ()
+        if any(map(complex_numbers.is_complex, operands)):
+            with self:
+                return complex_numbers.apply(name, func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, (Tensor, complex_numbers.Pair)) and value.dim() else len(value)
+
+
+@contextmanager
+def decomposing(model: nn.Module) -> Iterator[None]:
+    """torch's functions are replaced through its own hook; plain ones, by name in the modules that may call them.
+
+    `len` is one of those. The built-in must return a plain int, which would freeze the size.
+    """
+    mode = _Decomposing()
+    own = [inspect.unwrap(type(module).forward) for module in model.modules()]
+    spaces = {function.__globals__["__name__"]: function.__globals__ for function in own if inspect.isfunction(function)}
+    changes = [(space, "len", _length) for name, space in spaces.items() if "len" not in space and name.split(".")[0] != "torch"]
+    homes = {key.rpartition(".")[0] for key in mode.table if isinstance(key, str)}
+    homes |= {home.rpartition(".")[0] for home in homes}
+    spaces.update({home: vars(sys.modules[home]) for home in homes if home in sys.modules})
+
+    def stand_in(function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = mode.replaced(function, *args, **kwargs)
+            return function(*args, **kwargs) if result is NotImplemented else result
+
+        return call
+
+    hooked = torch.overrides.get_testing_overrides()
+    for space in spaces.values():
+        functions = {name: value for name, value in space.items() if inspect.isfunction(value) and value not in hooked}
+        changes += [(space, name, stand_in(value)) for name, value in functions.items() if key_of(value) in mode.table]
+    before = [space.get(name) for space, name, _ in changes]
+    for space, name, value in changes:
+        space[name] = value
+    try:
+        with mode:
+            yield
+    finally:
+        for (space, name, _), value in zip(changes, before, strict=True):
+            space.pop(name, None)
+            space.update({} if value is None else {name: value})

@@ -16,11 +16,10 @@ import torch.fx.experimental._config as symbolic_config
 from .._graph.graph import Graph
 from .._graph.origin import Origin, user_location
 from ..errors import Blocker, ExportError
-from .decomposing import Decomposing
+from .decomposing import decomposing
 from .flat import PREFIX, Flat, as_graph
 from .job import NO_OPERATOR_REMEDY, ExportJob
 from .shape_guards import conditions_of
-from .tracing import traced_len
 
 OLDEST_OPSET = 18
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -29,7 +28,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 def export(job: ExportJob) -> Graph:
     @contextmanager
     def around() -> Iterator[Sequence[torch.Tensor]]:
-        with traced_len(job.model), Decomposing():
+        with decomposing(job.model):
             yield ()
 
     flat = Flat(job.model, job.signature, around)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,10 +16,10 @@ import torch
 from .._graph.graph import Graph
 from .._graph.origin import Origin, user_location
 from ..errors import Blocker, ExportError
-from .decomposing import Decomposing
+from .decomposing import decomposing
 from .flat import Flat, as_graph
 from .job import NO_OPERATOR_REMEDY, ExportJob
-from .tracing import Guards, traced_len
+from .tracing import Guards
 
 NEWEST_OPSET = 20
 _FRAME = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
@@ -46,7 +46,7 @@ def export(job: ExportJob) -> Graph:
         @contextmanager
         def around() -> Iterator[Sequence[torch.Tensor]]:
             torch._C._jit_set_onnx_log_enabled(False)  # `verbose` keeps source lines, but would print the graph too.
-            with traced_len(job.model), guards, Decomposing():
+            with guards, decomposing(job.model):
                 yield guards.flags
 
         flat = Flat(job.model, job.signature, around)
@@ -63,11 +63,13 @@ def export(job: ExportJob) -> Graph:
             export_params=False,
             keep_initializers_as_inputs=True,
             do_constant_folding=False,
+            autograd_inlining=False,
             operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
         )
     model = ir.from_proto(onnx.load_model_from_string(file.getvalue()))
+    paths = dict(job.model.named_modules(remove_duplicate=False))
     for node in model.graph.all_nodes():
-        node.doc_string = Origin(_submodule(node.name or ""), user_location(_FRAME.findall(node.doc_string or ""))).doc
+        node.doc_string = Origin(_submodule(node.name or "", paths), user_location(_FRAME.findall(node.doc_string or ""))).doc
     _refuse_foreign_operators(model)
     found = {value.name: value for value in model.graph.inputs}
     state = flat.state_dict(keep_vars=True)
@@ -76,11 +78,14 @@ def export(job: ExportJob) -> Graph:
     return as_graph(model, [found.get(name) for name in names], weights, contract)
 
 
-def _submodule(node_name: str) -> str:
-    """From "/model/layer1/layer1.0/conv/Conv" to "layer1.0.conv"."""
-    scopes = node_name.split("/")[2:-1]
-    following = [*scopes[1:], ""]
-    return ".".join(scope for scope, inner in zip(scopes, following, strict=False) if not inner.startswith(scope + "."))
+def _submodule(node_name: str, paths: Collection[str]) -> str:
+    """From "/model/layer1/layer1.0/relu_2/Relu" to "layer1.0.relu". Names overlap, and later calls are numbered."""
+    path = ""
+    for scope in node_name.split("/")[2:-1]:
+        parents = [path.rsplit(".", depth)[0] for depth in range(path.count(".") + 1)] + [""]
+        options = (f"{parent}.{name}".lstrip(".") for parent in parents for name in (scope, scope.rpartition("_")[0]) if name)
+        path = next((option for option in options if option in paths), path)
+    return path
 
 
 def _refuse_foreign_operators(model: ir.Model) -> None:
@@ -88,7 +93,7 @@ def _refuse_foreign_operators(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         if node.domain in ("aten", "prim", "torchvision", "org.pytorch.aten", "quantized"):
             origin = Origin.parse(node.doc_string)
-            operator = f"{node.domain}::{node.op_type}"
+            operator = f"{node.domain.removeprefix('org.pytorch.')}::{node.op_type}"
             reason = "the exporter has no ONNX form for it"
             blockers[operator, origin] = Blocker(operator, reason, NO_OPERATOR_REMEDY, origin.submodule, origin.location)
     if blockers:

@@ -5,12 +5,12 @@ The tracer makes every size a tensor, so this covers branches and loops on shape
 
 from __future__ import annotations
 
+import dis
 import linecache
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from .._calls.contract import Check
+from .._decompositions.form import untraced
 from .._graph.origin import Origin
 
 _READS = {"__int__", "__float__", "__index__", "__complex__", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
@@ -54,7 +55,8 @@ class Guards(TorchFunctionMode):
             flag = (torch.eq if name == "equal" else torch.isclose)(*args, **kwargs).all()
             self._add(flag if result else ~flag, "branch", f"was {result}")
         elif name in _READS:
-            self._pin(args[0])
+            if not _is_formatting():
+                self._pin(args[0])
         elif name == "__len__":
             self._pin(args[0].size(0))
         elif name in _COUNTING:
@@ -77,7 +79,7 @@ class Guards(TorchFunctionMode):
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if name in _CONSTRUCTORS and args and any(isinstance(leaf, Tensor) for leaf in _numbers(args[-1])):
-            with _untraced():
+            with untraced():
                 like = func(*args, **kwargs)
             return _stacked(args[-1], like)
         return NotImplemented
@@ -101,11 +103,11 @@ class Guards(TorchFunctionMode):
                 self._add(fits, "branch", f"gave {len(parts)} parts")
 
     def _pin(self, tensor: Any) -> None:
-        with _untraced():
+        with untraced():
             held = tensor.detach().clone()
         same = tensor == held
         shown = f"the value {held.item()}" if held.numel() == 1 else "certain values"
-        self._add(same if held.dim() == 0 else same.all(), "value", f"turned a tensor into Python, with {shown},")
+        self._add(same if held.dim() == 0 else same.all(), "value", f"read {shown} from a tensor")
 
     def _add(self, flag: Tensor, kind: str, outcome: str) -> None:
         origin = Origin.of_frames(list(traceback.walk_stack(sys._getframe())), self._paths)
@@ -114,8 +116,15 @@ class Guards(TorchFunctionMode):
         code = linecache.getline(file, int(line)).strip() if location else ""
         subject = f"`{code}` at {location}" if code else f"The code at {location or 'an unknown place'}"
         self.flags.append(flag.reshape(1))
-        message = f"{subject} {outcome} when it was traced, and the graph holds only while that is so."
+        message = f"{subject} {outcome} when it was traced."
         self.checks.append(Check(f"t2e.check.{len(self.checks)}", kind, message, submodule=origin.submodule))
+
+
+def _is_formatting() -> bool:
+    """Whether the value is only going into an f-string, as the sizes in an assertion's message do."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(frame for frame in frames if frame.f_code.co_name not in ("_is_formatting", "__torch_function__"))
+    return dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith(("FORMAT_", "CONVERT_VALUE"))
 
 
 def _numbers(data: Any) -> list[Any]:
@@ -129,31 +138,3 @@ def _stacked(data: Any, like: Tensor) -> Tensor:
         return torch.tensor(data, dtype=like.dtype, device=like.device)
     items = [_stacked(item, like) for item in data]
     return torch.stack([item.reshape(()) if isinstance(raw, Tensor) else item for item, raw in zip(items, data, strict=True)])
-
-
-@contextmanager
-def _untraced() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(state)
-
-
-def _length(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
-
-
-@contextmanager
-def traced_len(model: nn.Module) -> Iterator[None]:
-    """Lets `len(tensor)` in the model's own code stay symbolic. The built-in must return a plain int."""
-    spaces = {id(space): space for m in model.modules() if (space := getattr(type(m).forward, "__globals__", None))}
-    patched = [s for s in spaces.values() if "len" not in s and s.get("__name__", "").partition(".")[0] != "torch"]
-    for space in patched:
-        space["len"] = _length
-    try:
-        yield
-    finally:
-        for space in patched:
-            space.pop("len", None)

@@ -40,7 +40,7 @@ def settle_checks(graph: Graph) -> Graph:
         if source == Source.CONSTANT or (expression is not None and not axes_in(expression) and evaluate(expression, {})):
             model.graph.outputs.remove(value)
         elif expression is not None:
-            conditions.setdefault(repr(expression), Condition(expression, check.message))
+            conditions.setdefault(repr(expression), Condition(expression, check.message.rstrip(".")))
             model.graph.outputs.remove(value)
         else:
             kept.append(replace(check, on_data=source > Source.INPUT_SHAPES))
@@ -73,6 +73,8 @@ def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:
             return None
         size = measured.shape[index.item()]
         return size if isinstance(size, int) else size.value if size.value in axes else None
+    if node.op_type == "Equal" and node.inputs[0] is node.inputs[1]:
+        return True
     if node.op_type not in (*_CARRIERS, *_SYMBOLS) or node.attributes.get_int("fmod"):
         return None
     parts = [_expression(part, axes) for part in (node.inputs[:1] if node.op_type in _CARRIERS else node.inputs)]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 BOOL, INT32, INT64, FLOAT = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT
 END = 2**31 - 1
-BOUNDED = "t2e.bounded"  # Marks a Loop that is sure to end.
+SETTLED = "t2e.settled"  # Marks a node that a rewrite wrote, and must not match again.
 
 _COMPARISONS = {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"}
 _ONE_TYPE = {*_COMPARISONS, "Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Clip", "Range", "Concat", "MatMul", "Pow"}
@@ -53,7 +53,7 @@ class Ops:
             raise AttributeError(operator)
         return lambda *inputs, **attributes: self.add(operator, *inputs, **attributes)
 
-    def add(self, operator: str, /, *inputs: Any, results: Sequence[ir.DataType] = (), **attributes: Any) -> Any:
+    def add(self, operator: str, /, *inputs: Any, results: Sequence[ir.DataType | None] = (), **attributes: Any) -> Any:
         """`results` gives the output types of an operator that has several outputs, or an unusual type."""
         try:
             schema = onnx.defs.get_schema(operator, self.opset)
@@ -65,9 +65,9 @@ class Ops:
             raise OpsetTooOldError(operator)
         peers = inputs[1:] if operator == "Where" else inputs if operator in _ONE_TYPE else ()
         common = next((value.dtype for value in peers if isinstance(value, ir.Value)), None)
-        values = [v if v is None or isinstance(v, ir.Value) else self.constant(v, common) for v in inputs]
-        kinds = results or [_result_type(operator, values, attributes)]
-        outputs = [self.value(kind) for kind in kinds]
+        kinds = [BOOL if operator == "Where" else common] + [common] * len(inputs)
+        values = [v if v is None or isinstance(v, ir.Value) else self.constant(v, kind) for v, kind in zip(inputs, kinds, strict=False)]
+        outputs = [self.value(kind) for kind in results or [_result_type(operator, values, attributes)]]
         named = ir.convenience.convert_attributes(attributes)
         node = ir.Node("", operator, values, named, outputs=outputs, name=outputs[0].name, doc_string=self._doc)
         self.nodes.append(node)
@@ -83,8 +83,7 @@ class Ops:
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
         array = np.asarray(data)
         default = {"f": np.float32, "i": np.int64}.get(array.dtype.kind, array.dtype)
-        result: ir.Value = self.Constant(value=ir.tensor(array.astype(default if dtype is None else dtype.numpy())))
-        return result
+        return self.Constant(value=ir.tensor(array.astype(default if dtype is None else dtype.numpy())))
 
     def cast(self, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
         assert dtype is not None
@@ -92,41 +91,38 @@ class Ops:
 
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         """The length of one axis, as a vector of one element."""
-        result: ir.Value = self.Gather(self.Shape(value), [axis])
-        return result
+        return self.Gather(self.Shape(value), [axis])
 
     def vector(self, *parts: ir.Value | int) -> ir.Value:
         """Numbers and int64 vectors, joined."""
-        result: ir.Value = self.Concat(*([part] if isinstance(part, int) else part for part in parts), axis=0)
-        return result
+        return self.Concat(*([part] if isinstance(part, int) else part for part in parts), axis=0)
 
     def reshape(self, value: ir.Value, *sizes: ir.Value | int) -> ir.Value:
         """A size of 0 means 0 here, where the opset allows, and not "as before"."""
         exact = {"allowzero": 1} if self.opset >= 14 and not any(size == -1 for size in sizes) else {}
-        result: ir.Value = self.Reshape(value, self.vector(*sizes), **exact)
-        return result
+        return self.Reshape(value, self.vector(*sizes), **exact)
 
     def scalar(self, value: ir.Value) -> ir.Value:
-        result: ir.Value = self.Reshape(value, np.zeros(0, np.int64))
-        return result
+        return self.Reshape(value, np.zeros(0, np.int64))
 
     def count(self, length: ir.Value) -> ir.Value:
         """0, 1, ... up to a length."""
-        result: ir.Value = self.Range(0, self.scalar(length), 1)
-        return result
+        return self.Range(0, self.scalar(length), 1)
+
+    def along(self, vector: ir.Value, axis: int, rank: int) -> ir.Value:
+        """A vector, laid along one axis of a tensor of this rank."""
+        others = [other for other in range(rank) if other != axis]
+        return self.Unsqueeze(vector, axes=others) if others else vector
 
     def cut(self, value: ir.Value, axis: int, start: ir.Value | int, end: ir.Value | int = END) -> ir.Value:
         bounds = ([bound] if isinstance(bound, int) else bound for bound in (start, end))
-        result: ir.Value = self.Slice(value, *bounds, [axis])
-        return result
+        return self.Slice(value, *bounds, [axis])
 
     def full(self, shape: ir.Value, fill: float, dtype: ir.DataType | None) -> ir.Value:
-        result: ir.Value = self.Expand(self.constant(fill, dtype), shape)
-        return result
+        return self.Expand(self.constant(fill, dtype), shape)
 
     def any(self, mask: ir.Value) -> ir.Value:
-        result: ir.Value = self.Greater(self.ReduceSum(self.cast(mask, INT32), keepdims=0), 0)
-        return result
+        return self.Greater(self.ReduceSum(self.cast(mask, INT32), keepdims=0), 0)
 
     def nested(self) -> Ops:
         """A writer for nodes that go into a subgraph."""
@@ -146,7 +142,7 @@ class Ops:
         inputs = [self.value(INT64, ()), self.value(BOOL, ()), *(self.value(value.dtype) for value in state)]
         body = self.body(inputs, lambda ops, _step, _again, *values: step(ops, *values))
         final = self.Loop(None, True, *state, body=body, results=[value.dtype for value in state])
-        self.nodes[-1].metadata_props[BOUNDED] = "yes"
+        self.nodes[-1].metadata_props[SETTLED] = "yes"
         return final if isinstance(final, list) else [final]
 
 

@@ -1,19 +1,16 @@
-"""onnxsim, in a child process, with its known faults prevented."""
+"""onnxsim, with its known faults prevented."""
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
+import io
+from contextlib import redirect_stdout
 
 import onnx
 import onnx_ir as ir
 
-from .._child import ChildDiedError, Message, Send, run_in_child
 from ..errors import ExportError, brief
 from .graph import RANDOM_OPERATORS, Graph, all_nodes
 from .normalize import forget_shapes
-
-_TIME_LIMIT = 300.0
 
 
 def simplified(graph: Graph) -> Graph:
@@ -27,16 +24,14 @@ def simplified(graph: Graph) -> Graph:
     for node, mark in zip(unseeded, marks, strict=True):
         node.attribute.append(onnx.helper.make_attribute("seed", mark))
 
-    with tempfile.TemporaryDirectory(prefix="torch2engine-") as folder:
-        path = Path(folder, "graph.onnx")
-        path.write_bytes(proto.SerializeToString())
-        try:
-            failure = run_in_child(__name__, {"path": str(path)}, _TIME_LIMIT).get("failure")
-        except ChildDiedError as death:
-            failure = str(death)
-        if failure:
-            raise ExportError(f"onnxsim {failure}")
-        result = onnx.load_model_from_string(path.read_bytes())
+    try:
+        import onnxsim  # It takes a second to import.
+
+        with redirect_stdout(io.StringIO()):
+            # Folding a large Expand or Tile would only trade a cheap layer for a large constant.
+            result, _ = onnxsim.simplify(proto, tensor_size_threshold="1MB")
+    except Exception as error:
+        raise ExportError(f"onnxsim failed ({brief(error)})") from error
 
     for node in all_nodes(result.graph):
         for attribute in list(node.attribute):
@@ -47,17 +42,3 @@ def simplified(graph: Graph) -> Graph:
     model = ir.from_proto(result)
     model.graph.sort()  # onnxsim can return its nodes out of order.
     return graph.edited(model)
-
-
-def work(job: Message, send: Send) -> Message:
-    """The child's side."""
-    try:
-        import onnxsim
-
-        path = Path(job["path"])
-        # Folding a large Expand or Tile would only trade a cheap layer for a large constant.
-        result, _ = onnxsim.simplify(onnx.load_model_from_string(path.read_bytes()), tensor_size_threshold="1MB")
-        path.write_bytes(result.SerializeToString())
-    except Exception as error:
-        return {"failure": f"failed ({brief(error)})"}
-    return {}

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from .._arrays import Array
+from .._arrays import Calls
 from .._graph.analysis import typed
 from .._graph.graph import Graph, discard
 from .._graph.normalize import at_opset
 from .._graph.ops import OpsetTooOldError, fresh_names
 from ..errors import BuildError, Error, brief
-from .form import Limits, NotHereError, Rewrite, Site, Survey
+from .form import ANY_OPERATOR, Limits, NotHereError, Rewrite, Site, Survey
 
 _WORKING_OPSET = 20
 _MOST_SWEEPS = 12
 
 
 def apply_rewrites(
-    graph: Graph, rewrites: Sequence[Rewrite], calls: Sequence[Sequence[Array]], limits: Limits, keep_opset: bool
+    graph: Graph, rewrites: Sequence[Rewrite], calls: Calls, largest: Callable[[], Calls], limits: Limits, keep_opset: bool
 ) -> Graph:
-    """`calls` are sample inputs, the example first. Rewrites may use operators that other rewrites replace."""
+    """`calls` are sample inputs, the example first, and `largest` gives some at the profiles' largest shapes.
+
+    A rewrite may use operators that other rewrites replace.
+    """
     for _ in range(_MOST_SWEEPS):
         try:
-            changed = _sweep(Survey(graph, calls, limits), rewrites)
+            changed = _sweep(graph, calls, largest, limits, rewrites)
         except OpsetTooOldError as lack:
             if keep_opset or graph.opset >= _WORKING_OPSET:
                 raise BuildError(
@@ -40,14 +43,14 @@ def apply_rewrites(
     raise BuildError(f"The rewrites {list(graph.rewrites)} keep changing the graph. One must match its own result.")
 
 
-def _sweep(survey: Survey, rewrites: Sequence[Rewrite]) -> Graph | None:
-    graph = survey.graph
+def _sweep(graph: Graph, calls: Calls, largest: Callable[[], Calls], limits: Limits, rewrites: Sequence[Rewrite]) -> Graph | None:
     model = typed(graph)
+    survey = Survey(graph, calls, largest, limits)
     names = fresh_names(model)
     counts: Counter[str] = Counter()
     for node in list(model.graph.all_nodes()):
         for candidate in rewrites:
-            if node.op_type in candidate.operators and _try(candidate, node, model, survey, names):
+            if {node.op_type, ANY_OPERATOR} & set(candidate.operators) and _try(candidate, node, model, survey, names):
                 counts[candidate.name] += 1
                 break
     if not counts:
@@ -59,7 +62,8 @@ def _sweep(survey: Survey, rewrites: Sequence[Rewrite]) -> Graph | None:
 
 def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, survey: Survey, names: Iterator[str]) -> bool:
     owner = node.graph
-    if owner is None or not any(value.uses() or value.is_graph_output() for value in node.outputs):
+    discarded = owner is None or (node.inputs and not any(node.inputs))
+    if discarded or owner is None or not any(value.uses() or value.is_graph_output() for value in node.outputs):
         return False
     site = Site(node, survey, names, top_level=owner is model.graph)
     try:

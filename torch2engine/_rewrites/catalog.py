@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .._tensorrt import Flavour
 from ..errors import InputError
-from . import batch_norm, control_flow
+from . import batch_norm, control_flow, integers, regions, resampling, sampling, scatter, selection, sequences, signal, top_k
 from .form import Apply, Rewrite, rewrite
 
 REWRITES: list[Rewrite] = [
@@ -14,6 +14,31 @@ REWRITES: list[Rewrite] = [
     control_flow.if_of_two_ranks,
     control_flow.squeeze_without_axes,
     control_flow.bounded_loop,
+    integers.bit_shift,
+    integers.narrow_integers,
+    integers.truth_values_as_integers,
+    integers.bitwise_logic,
+    integers.bitwise_not,
+    regions.affine_grid,
+    regions.deformable_convolution,
+    regions.roi_align,
+    resampling.antialiased_resize,
+    resampling.max_pool_indices,
+    sampling.bernoulli,
+    sampling.multinomial,
+    scatter.scatter_elements_reduction,
+    scatter.scatter_nd_reduction,
+    selection.compress,
+    selection.non_max_suppression,
+    selection.nonzero,
+    selection.unique,
+    sequences.joined_sequence,
+    sequences.sequence_item,
+    sequences.sequence_length,
+    signal.fold,
+    signal.fourier_transform,
+    signal.short_time_fourier_transform,
+    top_k.large_top_k,
 ]
 
 _registered: list[Rewrite] = []

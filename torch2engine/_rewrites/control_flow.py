@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from .._graph.analysis import constant, producer
-from .._graph.ops import BOOL, BOUNDED, INT64
+from .._graph.ops import BOOL, INT64, SETTLED
 from .form import Replacement, Site, rewrite
 
 
@@ -78,7 +78,7 @@ def bounded_loop(node: ir.Node, site: Site) -> Replacement:
     trips, start, *state = node.inputs
     body: ir.Graph = site.attribute("body")
     counted = trips is not None and _always_true(start) and _always_true(body.outputs[0], body.inputs[1])
-    if counted or BOUNDED in node.metadata_props or (start is None and trips is not None):
+    if counted or SETTLED in node.metadata_props or (start is None and trips is not None):
         return None
     limit = site.limits.max_loop_steps
     fixed = constant(trips)
@@ -100,7 +100,7 @@ def bounded_loop(node: ir.Node, site: Site) -> Replacement:
     outputs = site.Loop(
         bound, first, *state, 0, site.scalar(first), body=body, results=[*kinds[: len(state)], INT64, BOOL, *kinds[len(state) :]]
     )
-    site.nodes[-1].metadata_props[BOUNDED] = "yes"
+    site.nodes[-1].metadata_props[SETTLED] = "yes"
     taken, unfinished, *scans = outputs[len(state) :]
     if fixed is None or fixed.item() > limit:
         cut_short = unfinished if trips is None else site.And(unfinished, site.Less(taken, site.scalar(trips)))

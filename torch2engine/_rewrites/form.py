@@ -9,13 +9,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from .._arrays import Array, Shape
+from .._arrays import Array, Calls, Shape
 from .._calls.contract import Check
 from .._execution.observation import observe_shapes, observe_values
-from .._graph.analysis import constant
+from .._graph.analysis import Source, constant, dependences
 from .._graph.graph import Graph
 from .._graph.ops import Ops
 from .._graph.origin import Origin
+
+ANY_OPERATOR = "*"
+PAIRWISE_ITEMS = 16384
 
 Replacement = ir.Value | Sequence[ir.Value | None] | None
 Apply = Callable[[ir.Node, "Site"], Replacement]
@@ -53,13 +56,22 @@ class Survey:
     """What one sweep over a graph knows of it, and the checks that the sweep adds."""
 
     graph: Graph
-    calls: Sequence[Sequence[Array]]
+    calls: Calls
+    largest: Callable[[], Calls]
     limits: Limits
     checks: list[tuple[Check, ir.Value]] = field(default_factory=list)
 
     @cached_property
     def shapes(self) -> list[dict[str, Shape]]:
         return observe_shapes(self.graph, self.calls)
+
+    @cached_property
+    def largest_shapes(self) -> list[dict[str, Shape]]:
+        return observe_shapes(self.graph, self.largest()) or self.shapes
+
+    @cached_property
+    def sources(self) -> dict[str | None, Source]:
+        return {value.name: found.value for value, found in dependences(self.graph.edit().graph, self.graph.weights).items()}
 
 
 class Site(Ops):
@@ -93,9 +105,21 @@ class Site(Ops):
 
     def seen_shapes(self, value: ir.Value) -> list[Shape]:
         """The value's shape on each sample."""
-        if value.name in (names := [spec.name for spec in self._survey.graph.contract.inputs]):
-            return [call[names.index(value.name)].shape for call in self._survey.calls]
         return [shapes[value.name] for shapes in self._survey.shapes if value.name in shapes]
+
+    def largest_shapes(self, value: ir.Value) -> list[Shape]:
+        """The value's shape at each profile's largest inputs."""
+        return [shapes[value.name] for shapes in self._survey.largest_shapes if value.name in shapes]
+
+    def source(self, value: ir.Value) -> Source:
+        return self._survey.sources.get(value.name, Source.DATA)
+
+    def bounded(self, items: ir.Value, expected: int) -> ir.Value:
+        """Items that will be compared pairwise. A call with more than `max_items` of them fails."""
+        limit = self.limits.max_items or max(PAIRWISE_ITEMS, min(2 * expected, 2 * PAIRWISE_ITEMS))
+        message = f"has more than max_items={limit} items to compare pairwise. Filter them first, or raise max_items"
+        self.check(self.Less(self.size(items, 0), limit + 1), "bound", message)
+        return self.cut(items, 0, 0, limit)
 
     def seen_value(self, value: ir.Value) -> Array:
         """The value on the example."""

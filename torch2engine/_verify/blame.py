@@ -27,12 +27,6 @@ _REMEDIES = {
 }
 
 
-class WrongStepError(VerificationError):
-    def __init__(self, message: str, blockers: Sequence[Blocker], step: str) -> None:
-        super().__init__(message, blockers)
-        self.step = step
-
-
 def guilty_step(mismatch: MismatchError, steps: Mapping[str, Graph], judge: Judge, ran_on_gpu: bool) -> str:
     """`steps` has the graph after each step, in order. The first that fails the trial on ONNX Runtime is guilty."""
     for step, graph in steps.items():
@@ -50,11 +44,11 @@ def guilty_step(mismatch: MismatchError, steps: Mapping[str, Graph], judge: Judg
 
 def explain(
     mismatch: MismatchError, step: str, steps: Mapping[str, Graph], judge: Judge, build: Callable[[Graph], Run] | None
-) -> WrongStepError:
+) -> VerificationError:
     """`build` makes an engine of a graph, for looking inside one."""
     if mismatch.refused:
         remedy = "Write that step with tensor operators, or convert with a profile and samples that stay on one side of it."
-        return WrongStepError(f"The graph does not cover all that it must. {mismatch.summary} {remedy}", [], step)
+        return VerificationError(f"The graph does not cover all that it must. {mismatch.summary} {remedy}")
     arrays, tolerance, order = mismatch.trial.arrays, mismatch.tolerance, list(steps)
     graph = steps.get(step) or steps[order[-1]]
     if step == TENSORRT:
@@ -66,11 +60,11 @@ def explain(
         node = _first_difference(graph, before, observe_values(graph, arrays), tolerance)
     message = f"The result differs from that of {judge.original.name}, and {step} caused it. {mismatch.summary}"
     if node is None:
-        return WrongStepError(f"{message} No single layer could be shown to diverge. {_REMEDIES[step]}", [], step)
+        return VerificationError(f"{message} No single layer could be shown to diverge. {_REMEDIES[step]}")
     origin = Origin.parse(node.doc_string)
     reason = "the first layer that diverges"
     blocker = Blocker(node.op_type, reason, _REMEDIES[step], origin.submodule, origin.location, node.name or "")
-    return WrongStepError(message, [blocker], step)
+    return VerificationError(message, [blocker])
 
 
 def _first_difference(

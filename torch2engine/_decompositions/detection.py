@@ -1,0 +1,76 @@
+"""torchvision's helpers, whose own tracing variants use loops, freeze sizes or round differently."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .form import replaces, untraced
+
+
+@replaces("torchvision.ops.boxes.batched_nms", only_torchscript=True)
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """Each class is moved to a place of its own, in float32 whatever the boxes' type."""
+    corners = torch.cat([boxes.float().reshape(-1), boxes.new_zeros(1).float()])
+    apart = boxes.float() + idxs.float()[:, None] * (corners.max() - corners.min() + 1)
+    return torch.ops.torchvision.nms(apart, scores.float(), iou_threshold)
+
+
+@replaces("torchvision.ops.poolers._setup_scales", only_torchscript=True)
+def pooler_scales(features: list[Tensor], image_shapes: Any, canonical_scale: int, canonical_level: int) -> Any:
+    """The pooler works its scales out at its first call and keeps them, so they are constants."""
+    from torchvision.ops import poolers
+
+    with untraced():
+        sizes = [(int(height), int(width)) for height, width in image_shapes]
+        return poolers._setup_scales(features, sizes, canonical_scale, canonical_level)
+
+
+def _power_of_two_up_to(value: Tensor) -> Tensor:
+    powers = 2 ** torch.arange(30)
+    return torch.where(powers <= value.unsqueeze(-1), powers, 1).max(-1).values
+
+
+def scaled_size(size: Tensor, target: Tensor, side: Tensor) -> Tensor:
+    """`math.floor(size * (target / side))` as Python's doubles give it, in integers, since TensorRT has no float64.
+
+    The exact product is rounded down, except that a whole number can come out just short of itself: when the
+    quotient was rounded down by enough to move the product more than half a unit in its last place.
+    """
+    whole = size * target // side
+    scale = _power_of_two_up_to(target * 2**14 // side)  # 2**14 times the power of two below the quotient.
+    dropped = (target * (2**30 // scale) % side) * (2**18 % side) % side * (2**18 % side) % side
+    is_short = (2 * dropped < side) & (2 * size * dropped * scale > side * _power_of_two_up_to(whole - 1) * 2**14)
+    return whole - (is_short & (size * target % side == 0)).long()
+
+
+@replaces("torchvision.models.detection.transform._resize_image_and_masks", only_torchscript=True)
+def resize_image(image: Tensor, self_min_size: int, self_max_size: int, target: Any = None, fixed_size: Any = None) -> Any:
+    """torchvision's traced variant scales in float32, and so is a pixel off at some image sizes."""
+    if target is not None or fixed_size is not None:
+        return NotImplemented
+    height, width = image.shape[-2:]
+    short, long = torch.minimum(height, width), torch.maximum(height, width)
+    by_short = self_min_size * long <= self_max_size * short
+    wanted = torch.where(by_short, torch.tensor(self_min_size), torch.tensor(self_max_size))
+    size = [scaled_size(side, wanted, torch.where(by_short, short, long)) for side in (height, width)]
+    return F.interpolate(image[None], size, mode="bilinear", align_corners=False)[0], None
+
+
+@replaces("torchvision.models.detection.roi_heads.paste_masks_in_image", only_torchscript=True)
+def paste_masks(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor:
+    """Resizing a mask into its box is a product with one matrix for the rows and one for the columns."""
+    side = int(masks.shape[-1]) + 2 * padding
+    centres, halves = (boxes[:, 2:] + boxes[:, :2]) * 0.5, (boxes[:, 2:] - boxes[:, :2]) * 0.5 * (side / (side - 2 * padding))
+    first, last = (centres - halves).long(), (centres + halves).long()
+    cells = torch.arange(side, device=masks.device)
+    matrices = []
+    for axis, size in zip((1, 0), img_shape, strict=True):
+        start, end = first[:, axis, None, None], last[:, axis, None, None]
+        pixels = torch.arange(size, device=masks.device)[:, None]
+        source = (((pixels - start).float() + 0.5) * (side / (end - start + 1).clamp(min=1).float()) - 0.5).clamp(0, side - 1)
+        matrices.append(((1 - (source - cells).abs()).relu() * ((pixels >= start) & (pixels <= end))).to(masks.dtype))
+    return (matrices[0] @ F.pad(masks[:, 0], (padding,) * 4) @ matrices[1].transpose(1, 2))[:, None]

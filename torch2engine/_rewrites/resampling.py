@@ -1,0 +1,90 @@
+"""Resizing and pooling."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from .._graph.ops import FLOAT, INT32, INT64
+from .form import NotHereError, Replacement, Site, rewrite
+
+_MOST_TAPS = 64
+
+
+def _filter(site: Site, distance: ir.Value) -> ir.Value:
+    if site.attribute("mode") == "linear":
+        return site.Relu(site.Sub(1.0, distance))
+    a = site.attribute("cubic_coeff_a", -0.75)
+    near = site.Add(site.Mul(site.Sub(site.Mul(distance, a + 2), a + 3), site.Mul(distance, distance)), 1.0)
+    far = site.Mul(site.Sub(site.Mul(site.Add(site.Mul(site.Sub(distance, 5.0), distance), 8.0), distance), 4.0), a)
+    return site.Where(site.Less(distance, 1.0), near, site.Where(site.Less(distance, 2.0), far, 0.0))
+
+
+@rewrite("Resize")
+def antialiased_resize(node: ir.Node, site: Site) -> Replacement:
+    """One matrix product for each resized axis, with weights computed from the sizes."""
+    data, scales, sizes = site.operand(0), site.operand(2), site.operand(3)
+    centred = site.attribute("coordinate_transformation_mode", "half_pixel") in ("half_pixel", "pytorch_half_pixel")
+    stretched = site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not site.attribute("antialias") or site.attribute("mode") not in ("linear", "cubic") or not (centred and stretched):
+        return None
+    rank = site.rank(data)
+    listed = [axis % rank for axis in site.attribute("axes", range(rank))]
+    shapes = list(zip(site.seen_shapes(data), site.seen_shapes(node.outputs[0]), strict=False))
+    if not shapes:
+        raise NotHereError
+    result = site.cast(data, FLOAT)
+    for position, axis in enumerate(listed):
+        if axis < 2 and all(before[axis] == after[axis] for before, after in shapes):
+            continue
+        size = site.size(data, axis)
+        length = site.cast(size, FLOAT)
+        if sizes is None:
+            scale = site.Gather(scales, [position])
+            count = site.cast(site.Floor(site.Mul(length, scale)), INT64)
+        else:
+            count = site.Gather(sizes, [position])
+            scale = site.Div(site.cast(count, FLOAT), length)
+        shrink = site.Min(scale, 1.0)
+        sources = site.count(size)
+        if not site.attribute("exclude_outside"):  # The edge pixels stand in for those beyond them.
+            margin = site.Add(site.Div(site.Mul(size, 2), count), 3)
+            sources = site.Sub(site.count(site.Add(size, site.Mul(margin, 2))), margin)
+            result = site.Gather(result, site.Min(site.Max(sources, 0), site.Sub(size, 1)), axis=axis)
+        centres = site.Sub(site.Div(site.Add(site.cast(site.count(count), FLOAT), 0.5), scale), 0.5)
+        apart = site.Sub(site.Unsqueeze(site.cast(sources, FLOAT), axes=[1]), centres)
+        weights = _filter(site, site.Mul(site.Abs(apart), shrink))
+        order = list(range(rank))
+        order[axis], order[-1] = order[-1], order[axis]
+        product = site.MatMul(site.Transpose(result, perm=order), site.Div(weights, site.ReduceSum(weights, axes=[0])))
+        result = site.Transpose(product, perm=order)
+    return site.cast(result, data.dtype)
+
+
+@rewrite("MaxPool")
+def max_pool_indices(node: ir.Node, site: Site) -> Replacement:
+    """TensorRT gives only the maxima. The first tap of each window that equals its maximum gives the index."""
+    data, window = site.operand(0), list(site.attribute("kernel_shape"))
+    if len(node.outputs) < 2 or site.attribute("storage_order"):
+        return None
+    values = site.MaxPool(data, **node.attributes)
+    if not (node.outputs[1].uses() or node.outputs[1].is_graph_output()):
+        return values
+    if math.prod(window) > _MOST_TAPS or site.attribute("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        raise NotHereError
+    rank = len(window)
+    strides, dilations = (np.array(site.attribute(name, [1] * rank)) for name in ("strides", "dilations"))
+    before, after = np.array(site.attribute("pads", [0] * 2 * rank)).reshape(2, rank)
+    padding = [0, 0, *before, 0, 0, *(after + strides)]
+    numbers = site.reshape(site.cast(site.count(site.Size(data)), INT32), site.Shape(data))
+    padded, numbered = site.Pad(data, padding), site.Pad(numbers, padding, site.constant(-1, INT32))
+    span = site.Mul(site.cut(site.Shape(values), 0, 2), strides)
+    found = site.constant(0, INT32)
+    for tap in reversed(list(itertools.product(*map(range, window)))):
+        start = np.array(tap) * dilations
+        value, number = (site.Slice(each, start, site.Add(span, start), list(range(2, rank + 2)), strides) for each in (padded, numbered))
+        found = site.Where(site.And(site.Equal(value, values), site.Greater(number, -1)), number, found)
+    return [values, site.cast(found, INT64)]

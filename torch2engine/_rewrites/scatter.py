@@ -1,0 +1,68 @@
+"""Scatter with a reduction."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from .._graph.ops import INT32, INT64, Ops
+from .form import Replacement, Site, rewrite
+
+_COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+
+
+def _scatter_flat(site: Site, data: ir.Value, targets: ir.Value, updates: ir.Value) -> ir.Value:
+    """Each round applies one of the updates that wait for each target, so memory stays linear."""
+    combine = _COMBINE[site.attribute("reduction")]
+    size, count = (site.Reshape(site.Size(value), [1]) for value in (data, updates))
+    spare = site.cast(size, INT32)
+    values, tickets = site.reshape(updates, count), site.cast(site.count(count), INT32)
+    blank = site.full(site.Add(size, 1), -1, INT32)
+
+    def step(ops: Ops, result: ir.Value, waiting: ir.Value) -> list[ir.Value]:
+        served = ops.Equal(ops.Gather(ops.ScatterElements(blank, waiting, tickets), waiting), tickets)
+        merged = ops.add(combine, ops.Gather(result, waiting), values)
+        left = ops.Where(served, spare, waiting)
+        return [ops.any(ops.Less(left, spare)), ops.ScatterElements(result, ops.Where(served, waiting, spare), merged), left]
+
+    start = site.Concat(site.reshape(data, size), [0], axis=0)
+    result, _ = site.repeat([start, site.cast(site.reshape(targets, count), INT32)], step)
+    return site.reshape(site.cut(result, 0, 0, size), site.Shape(data))
+
+
+def _counted_from_start(site: Site, index: ir.Value, size: ir.Value) -> ir.Value:
+    index = site.cast(index, INT64)
+    return site.Where(site.Less(index, 0), site.Add(index, size), index)
+
+
+@rewrite("ScatterElements", lacking="plugins")
+def scatter_elements_reduction(node: ir.Node, site: Site) -> Replacement:
+    """Only a plugin has this."""
+    data, indices, updates = map(site.operand, range(3))
+    if site.attribute("reduction") not in _COMBINE:
+        return None
+    rank = site.rank(data)
+    targets = site.constant(0)
+    for axis in range(rank):
+        if axis == site.attribute("axis", 0) % rank:
+            position = _counted_from_start(site, indices, site.size(data, axis))
+        else:
+            position = site.along(site.count(site.size(indices, axis)), axis, rank)
+        targets = site.Add(site.Mul(targets, site.size(data, axis)), position)
+    return _scatter_flat(site, data, targets, updates)
+
+
+@rewrite("ScatterND")
+def scatter_nd_reduction(node: ir.Node, site: Site) -> Replacement:
+    """No flavour has this."""
+    data, indices, updates = map(site.operand, range(3))
+    if site.attribute("reduction") not in _COMBINE:
+        return None
+    depth = site.fixed_size(indices, -1)
+    rows = site.constant(0)
+    for axis in range(depth):
+        position = _counted_from_start(site, site.Gather(indices, [axis], axis=-1), site.size(data, axis))
+        rows = site.Add(site.Mul(rows, site.size(data, axis)), position)
+    width = site.constant([1])
+    for axis in range(depth, site.rank(data)):
+        width = site.Mul(width, site.size(data, axis))
+    return _scatter_flat(site, data, site.Add(site.Mul(rows, width), site.count(width)), updates)
