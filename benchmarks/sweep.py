@@ -7,6 +7,7 @@ Both modules are then called with both samples. The exit status is 1 if any resu
 """
 
 import argparse
+import inspect
 import json
 import subprocess
 import sys
@@ -19,12 +20,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torchvision.ops import box_iou
 
 import torch2engine as t2e
 from tests.cases import onnx_graphs, small_models
 
 FILES = ("onnx_graphs", "small_models", "architectures")
 TOLERANCE = 5e-3
+NMS_THRESHOLD = 0.5  # That of every detector among the cases.
 
 
 def cases_of(file):
@@ -51,17 +54,27 @@ def leaves(value, path="output"):
 
 
 def align_detections(expected, actual):
-    """Detections whose scores are equal to rounding may come in either order, so pair them by position."""
+    """Pairs detections by position, as equal scores may come in either order.
+
+    A box may be on one side alone only if it overlaps another by NMS's threshold to within 0.001, and may then push
+    the last box off a full list.
+    """
     for name in [name for name in expected if name.endswith(".boxes")]:
         group = name.removesuffix("boxes")
         if not len(expected[name]):
             raise ValueError("the original detects nothing, which would prove nothing")
-        if expected[name].shape == actual[name].shape:
-            apart = np.abs(expected[name][:, None] - actual[name][None]).max(2)
-            apart += 1000 * (expected[group + "labels"][:, None] != actual[group + "labels"][None])
-            order = apart.argmin(1)
-            if len(set(order)) == len(order):
-                actual.update({key: array[order] for key, array in actual.items() if key.startswith(group)})
+        apart = np.abs(expected[name][:, None] - actual[name][None]).max(2)
+        pairs = np.argwhere((apart < 1) & (expected[group + "labels"][:, None] == actual[group + "labels"][None]))
+        alone, borderline = [], 0
+        for side, paired in zip((expected, actual), pairs.T, strict=True):
+            boxes = torch.from_numpy(side[name])
+            close = ((box_iou(boxes, boxes) - NMS_THRESHOLD).abs() < 0.001).any(1)
+            rows = [row for row in range(len(boxes)) if row not in paired]
+            borderline += sum(bool(close[row]) for row in rows)
+            alone += [row == len(boxes) - 1 for row in rows if not close[row]]
+        if all(alone) and len(alone) <= borderline <= 1:
+            for side, paired in zip((expected, actual), pairs.T, strict=True):
+                side.update({key: array[paired] for key, array in side.items() if key.startswith(group)})
 
 
 def difference(expected, actual):
@@ -93,8 +106,6 @@ def declared_axes(model, samples):
         first, second = ({name: array for name, array in sample.items()} for sample in samples)
         pairs = {name: (first[name].shape, second[name].shape) for name in first}
         return {"profiles": {name: (np.minimum(a, b).tolist(), a, np.maximum(a, b).tolist()) for name, (a, b) in pairs.items()}}
-    import inspect
-
     names = list(inspect.signature(model.forward).parameters)
     first, second = ({k: v for name, arg in zip(names, s, strict=False) for k, v in leaves(arg, name).items()} for s in samples)
     axes, profile = {}, {}

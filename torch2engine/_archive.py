@@ -95,6 +95,7 @@ class _Writer:
             and {
                 "flavour": engine.flavour.module,
                 "version": engine.version,
+                "tf32": engine.tf32,
                 "data": self.member(f"{folder}/plan", engine.stored_plan),
                 "kernels": self.member(f"{folder}/kernels", engine.kernels),
             },
@@ -190,7 +191,7 @@ class _Reader:
         engine = reference = None
         if plan := entry["plan"]:
             stored = self.member(plan["data"]), self.member(plan["kernels"])
-            engine = Engine(graph, FLAVOURS[plan["flavour"]], plan["version"], *stored)
+            engine = Engine(graph, FLAVOURS[plan["flavour"]], plan["version"], *stored, plan["tf32"])
         if sides := entry["reference"]:
             reference = Reference(*(list(self.arrays(sides[side]).values()) for side in ("inputs", "outputs")))
         return Part(entry["submodule"], Signature.from_json(entry["signature"], self._known), graph, engine, reference)

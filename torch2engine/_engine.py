@@ -19,6 +19,7 @@ class Engine:
     version: str
     stored_plan: Chunk
     kernels: Chunk
+    tf32: bool
 
     @property
     def plan(self) -> bytes:

@@ -20,6 +20,7 @@ from .errors import LoadError
 def rebuild(part: Part, gpu: int | None, options: Options) -> Part:
     contract = part.graph.contract
     settings = settings_for(choose_flavour(gpu) or require_working(gpu), gpu, options)
+    settings = replace(settings, tf32=part.engine is None or part.engine.tf32)
     try:
         engine = compile_graph(part.graph, settings, [made_up_call(contract, corner(contract.profiles[0], 1))])
     except Setback as setback:

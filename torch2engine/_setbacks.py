@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ class Setback(Exception):  # noqa: N818
     step: str
     summary: str
     explain: Callable[[], Error]
+    is_rounding: bool = False  # The engine ran, and only it gave other numbers.
 
     @classmethod
     def of(cls, error: Error) -> Setback:
@@ -41,7 +43,9 @@ def wrong_result(
 ) -> Setback:
     """`build` is given where the trial ran on a GPU."""
     step = blame.guilty_step(mismatch, steps, judge, ran_on_gpu=build is not None)
-    return Setback(VerificationError, step, mismatch.summary, lambda: blame.explain(mismatch, step, steps, judge, build))
+    explain = functools.partial(blame.explain, mismatch, step, steps, judge, build)
+    is_rounding = step == blame.TENSORRT and mismatch.__cause__ is None
+    return Setback(VerificationError, step, mismatch.summary, explain, is_rounding)
 
 
 def final_error(setbacks: Mapping[str, Setback]) -> Error:

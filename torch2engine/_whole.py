@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from . import _cuda
 from ._arrays import FLOATS, Array, StoredArray
+from ._calls.contract import Contract
 from ._clock import Clock
 from ._engine import Engine
 from ._execution.on_onnxruntime import OnnxRuntimeExecutor
@@ -60,15 +61,30 @@ def convert_whole(source: Source, target: Target, options: Options, clock: Clock
         with clock("verify"):
             lowered = lower_minimum(graph, source.judge, source.open_minimum)
         attempt = _Attempt(source, candidate, target, options, clock)
-        try:
-            return attempt.build_and_verify(lowered)
-        except Setback as setback:
-            if lowered.contract.profiles == graph.contract.profiles or setback.step == "timeout":
-                raise
-        # ONNX Runtime took the smaller sizes, but TensorRT may not, and some in between may fail.
-        return attempt.build_and_verify(lowered.with_contract(profiles=graph.contract.profiles))
+        while True:
+            try:
+                return attempt.build_and_verify(lowered)
+            except Setback as setback:
+                if setback.is_rounding and attempt.tf32 and mentions(graph, "float32"):
+                    note = f"TF32 is off, as the engine did not verify with it. {setback}"
+                    attempt = replace(attempt, tf32=False, notes=(*attempt.notes, note))
+                elif lowered.contract.profiles != graph.contract.profiles and setback.step != "timeout":
+                    # ONNX Runtime took the smaller sizes, but TensorRT may not, and some in between may fail.
+                    lowered = _less_lowered(lowered, graph.contract)
+                    note = f"Some axes start at the smallest size seen, as the engine failed from 1. {setback}"
+                    attempt = replace(attempt, tf32=True, notes=(note,))
+                else:
+                    raise
 
     return first_that_works(source, options, clock, finish)
+
+
+def _less_lowered(graph: Graph, seen: Contract) -> Graph:
+    """Back to the smallest sizes seen: first on all axes but batch axes, which matter most, and then on those too."""
+    leading = {spec.shape[0] for spec in seen.inputs if spec.shape}
+    pairs = zip(graph.contract.profiles, seen.profiles, strict=True)
+    partly = tuple({axis: (now if axis in leading else first)[axis] for axis in now} for now, first in pairs)
+    return graph.with_contract(profiles=seen.profiles if partly == graph.contract.profiles else partly)
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,8 @@ class _Attempt:
     target: Target
     options: Options
     clock: Clock
+    tf32: bool = True
+    notes: tuple[str, ...] = ()
 
     def build_and_verify(self, graph: Graph) -> Converted:
         try:
@@ -95,7 +113,8 @@ class _Attempt:
     def _start(self, graph: Graph) -> tuple[Part, Executor]:
         target, options, engine = self.target, self.options, None
         if target.flavour is not None:
-            engine = compile_graph(graph, settings_for(target.flavour, target.gpu, options), self.source.judge.calls)
+            settings = replace(settings_for(target.flavour, target.gpu, options), tf32=self.tf32)
+            engine = compile_graph(graph, settings, self.source.judge.calls)
         part = Part("", self.source.signature, graph if engine is None else engine.graph, engine)
         return part, executor_for(part, target.gpu, options.cuda_graphs, options.plugin_paths)
 
@@ -138,7 +157,7 @@ class _Attempt:
             built_with=engine.built_with if engine else None,
             rewrites=graph.rewrites,
             conditions=[*map(str, contract.conditions), *dict.fromkeys(check.message for check in contract.checks)],
-            notes=self.candidate.notes,
+            notes=self.candidate.notes + self.notes,
         )
         return with_findings(report, findings, self.source.judge, self.target)
 

@@ -112,7 +112,7 @@ def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:
     outcome = run_builder(graph, settings)
     if not isinstance(outcome, Refusal):
         built = graph.with_contract(shape_inputs=outcome.shape_inputs)
-        return Engine(built, settings.flavour, outcome.version, outcome.plan, outcome.kernels)
+        return Engine(built, settings.flavour, outcome.version, outcome.plan, outcome.kernels, settings.tf32)
     refusal = outcome
     if refusal.stage in ("start", "load"):
         require_working(settings.device)

@@ -29,6 +29,7 @@ class Settings:
     plugins: tuple[str, ...] = ()
     timeout: float = BUILD_TIME_LIMIT
     progress: bool | None = False
+    tf32: bool = True
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             "flavour": settings.flavour.module,
             "device": settings.device,
             "workspace": settings.workspace,
+            "tf32": settings.tf32,
             "plugins": settings.plugins,
             "verbose": log.isEnabledFor(logging.DEBUG),
             "graph": str(folder / "graph.onnx"),

@@ -72,6 +72,8 @@ class _Build:
             self.require(config.add_optimization_profile(profile) >= 0, "build", "a profile is invalid")
         if job["workspace"] is not None:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
+        if not job["tf32"]:
+            config.clear_flag(trt.BuilderFlag.TF32)
         monitor = _monitor(trt, self.send)
         config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from .._tensorrt import Flavour
 from ..errors import InputError
-from . import batch_norm, control_flow, integers, regions, resampling, sampling, scatter, selection, sequences, signal, top_k
+from . import arithmetic, batch_norm, control_flow, integers, ranges, regions, resampling, sampling, scatter, selection, sequences, signal, top_k
 from .form import Apply, Rewrite, rewrite
 
 REWRITES: list[Rewrite] = [
+    arithmetic.add_of_filled_tensor,
     batch_norm.batch_norm_into_conv,
     control_flow.if_of_two_ranks,
     control_flow.squeeze_without_axes,
@@ -19,6 +20,7 @@ REWRITES: list[Rewrite] = [
     integers.truth_values_as_integers,
     integers.bitwise_logic,
     integers.bitwise_not,
+    ranges.bounded_range,
     regions.affine_grid,
     regions.deformable_convolution,
     regions.roi_align,

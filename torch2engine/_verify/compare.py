@@ -74,7 +74,7 @@ def compare_outputs(
                 verdicts[index] = Verdict(verdicts[index].error, note="differs only at ties")
     if ties.ranks:
         for index in [index for index, verdict in enumerate(verdicts) if verdict.problem]:
-            if verdicts[index].problem and (matched := compare_as_rows(expected, actual, index, tolerance)):
+            if verdicts[index].problem and (matched := compare_as_rows(expected, actual, index, ties)):
                 again = {member: plain(want, got) for member, (want, got) in matched.pairs.items()}
                 if not any(verdict.problem for verdict in again.values()):
                     for member, verdict in again.items():

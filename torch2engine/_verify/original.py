@@ -90,7 +90,9 @@ def graph_ties(graph: Graph, arrays: Sequence[Array], tolerance: float) -> Ties:
             largest = bool(node.attributes.get_int("largest", 1))
             ties.add_ranking(first, node.attributes.get_int("axis", -1), second.item(), largest)
         elif node.op_type == "NonMaxSuppression":
-            ties.add_ranking(second, -1, None, True)
+            threshold = held((*node.inputs, None, None)[3])
+            for boxes, scores in zip(first, second, strict=True):
+                ties.add_suppression(boxes, scores.max(0), 0.0 if threshold is None else threshold.item())
         else:
             ties.add_threshold(first, second)
     return ties

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._arrays import Array, is_float
+from .ties import Ties, overlaps
 
 _MOST_ROWS = 6000
 _MOST_COLUMNS = 32  # Enough to tell rows apart. All columns are compared once the rows are paired.
+_MOST_UNPAIRED = 0.1
 _SLACK = 5
 
 
@@ -23,11 +25,11 @@ class Matched:
     note: str
 
 
-def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: int, tolerance: float) -> Matched | None:
+def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties) -> Matched | None:
     """Pairs up the rows of output `index`, together with those of the outputs that have as many.
 
     Rows lie along the first axis, or along the second under a batch axis. A row may lack a partner only where its
-    score ties with the last one kept, and scores that the original gives in order must come in that order.
+    score ties with the last one kept, or NMS decided on it by a hair. Scores that the original gives in order must come in that order.
     """
     for depth in (1, 2):
         lead = expected[index].shape[:depth], actual[index].shape[:depth]
@@ -45,15 +47,15 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
             [side[member].reshape(batch, rows[-1], -1) for member in members]
             for side, rows in zip((expected, actual), lead, strict=True)
         )
-        orders = [_pair([w[b] for w in wants], [g[b] for g in gots], tolerance) for b in range(batch)]
+        orders = [_pair([w[b] for w in wants], [g[b] for g in gots], ties) for b in range(batch)]
         found = [order for order in orders if order is not None]
         if len(found) == batch:
             pairs = {
                 member: tuple(np.concatenate([side[b][found[b][s]] for b in range(batch)]) for s, side in enumerate(sides))
                 for member, *sides in zip(members, wants, gots, strict=True)
             }
-            left = batch * max(lead[0][-1], lead[1][-1]) - sum(len(order[0]) for order in found)
-            note = "has tied rows in another order" + (f", and {left} others at the cut-off" if left else "")
+            left = batch * (lead[0][-1] + lead[1][-1]) - 2 * sum(len(order[0]) for order in found)
+            note = "has tied rows in another order" + (f", and {left} that a tie kept or dropped" if left else "")
             return Matched(pairs, note)  # type: ignore[arg-type]
     return None
 
@@ -63,16 +65,14 @@ def _table(arrays: Sequence[Array], scales: Sequence[float]) -> Array:
     return np.nan_to_num(np.hstack([a.astype(np.float64) / scale for a, scale in zip(spaced, scales, strict=True)]))
 
 
-def _pair(wants: Sequence[Array], gots: Sequence[Array], tolerance: float) -> tuple[Array, Array] | None:
+def _pair(wants: Sequence[Array], gots: Sequence[Array], ties: Ties) -> tuple[Array, Array] | None:
     # In these units, two rows that are the same differ by at most 1 in every column.
     peaks = [float(np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0)).max(initial=0)) for want in wants]
-    scales = [_SLACK * tolerance * peak or 1e-9 if is_float(want) else 0.5 for want, peak in zip(wants, peaks, strict=True)]
+    scales = [_SLACK * ties.tolerance * peak or 1e-9 if is_float(w) else 0.5 for w, peak in zip(wants, peaks, strict=True)]
     want, got = _table(wants, scales), _table(gots, scales)
-    floats = _table([np.full_like(array, is_float(array), np.float64) for array in wants], [1] * len(wants))[0] > 0
-    scores = [c for c in np.flatnonzero(floats) if len(want) > 1 and (np.diff(want[:, c]) <= 0).all() and want[0, c] > want[-1, c]]
-    rising = [c for c in np.flatnonzero(floats) if len(want) > 2 and (np.diff(want[:, c]) >= 0).all()]
-    shared = min(len(want), len(got))
-    if len(want) > 3 and any(np.abs(want[:shared, c] - got[:shared, c]).max() > 1 for c in (*scores, *rising)):
+    floats = np.flatnonzero(_table([np.full((1, w.shape[1]), is_float(w)) for w in wants], [1] * len(wants))[0])
+    ordered = {sign: [c for c in floats if (sign * np.diff(want[:, c]) >= 0).all()] for sign in (1, -1)}
+    if len(want) > 3 and any((sign * np.diff(got[:, c]) < -1).any() for sign in ordered for c in ordered[sign]):
         return None
 
     free = np.ones(len(got), bool)
@@ -82,17 +82,42 @@ def _pair(wants: Sequence[Array], gots: Sequence[Array], tolerance: float) -> tu
         if distances.min() <= 1:
             partners[row] = distances.argmin()
             free[partners[row]] = False
-    paired = partners >= 0
-    loose = np.vstack([want[~paired], got[free]])
-    if len(loose):
-        at_cut_off = any((np.abs(loose[:, c] - min(want[-1, c], got[-1, c])) <= 2 / _SLACK).all() for c in scores)
-        if not at_cut_off or np.count_nonzero(~paired) > max(1, 0.1 * len(want)) or free.sum() > max(1, 0.1 * len(want)):
+    lost = partners < 0
+    if max(lost.sum(), free.sum()) > max(2, _MOST_UNPAIRED * len(want)) or lost.all():
+        return None
+    if lost.any() or free.any():
+        boxes = next(((w[:, :4], g[:, :4]) for w, g in zip(wants, gots, strict=True) if is_float(w) and w.shape[1] in (4, 5, 6)), None)
+        if not any(_are_ties(want[:, c], got[:, c], lost, free, boxes, ties) for c in ordered[-1]):
             return None
-        if not any(_tied_at_the_end(want[:, c], got[:, c]) for c in scores):
-            return None
-    return np.flatnonzero(paired), partners[paired]
+    return np.flatnonzero(~lost), partners[~lost]
 
 
-def _tied_at_the_end(want: Array, got: Array) -> bool:
-    """Swapping the last row for another takes a tie there. A row more or less takes only a score at the threshold."""
-    return len(want) != len(got) or bool(abs(want[-1] - want[-2]) <= 2 / _SLACK)
+def _are_ties(want: Array, got: Array, lost: Array, added: Array, boxes: tuple[Array, Array] | None, ties: Ties) -> bool:
+    """Whether ties explain the rows that only one side has. `want` and `got` are the scores."""
+    margin, turned = 2 / _SLACK, 0
+    if boxes is not None and ties.overlaps:
+        sides = ((want, boxes[0], lost, got, boxes[1]), (got, boxes[1], added, want, boxes[0]))
+        explained = [_suppressed_by_a_hair(*side, margin, ties) for side in sides]
+        lost, added, turned = lost & ~explained[0], added & ~explained[1], sum(each.sum() for each in explained)
+    # What is left must lie at or beyond the end of the other list.
+    if (want[lost] > got[-1] + margin).any() or (got[added] > want[-1] + margin).any():
+        return False
+    left = np.concatenate([want[lost], got[added]])
+    if len(left) <= turned:
+        return True
+    # A row more or less takes only a score at the threshold, but swapping the last row for another takes a tie there.
+    at_the_end = bool((left <= left.min() + margin).all())
+    return at_the_end and (not (lost.any() and added.any()) or bool(want[-2] - want[-1] <= margin))
+
+
+def _suppressed_by_a_hair(scores: Array, boxes: Array, loose: Array, other_scores: Array, others: Array, margin: float, ties: Ties) -> Array:
+    """The loose boxes that overlap one on the other side by just about NMS's threshold, or by more at a tied score."""
+    overlap = overlaps(boxes[loose][:, None], others[None])
+    gap = other_scores - scores[loose][:, None]
+    explained = np.zeros(len(boxes), bool)
+    for threshold in ties.overlaps:
+        borderline = (np.abs(overlap - threshold) <= 2 * ties.tolerance) & (gap > margin)
+        # Two boxes at one score may be one box that moved, so the original must have had such a tie itself.
+        swapped = (overlap > threshold) & (np.abs(gap) <= margin) & ties.rivals
+        explained[loose] |= (borderline | swapped).any(1)
+    return explained

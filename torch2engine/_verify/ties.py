@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from .._arrays import Array, is_float
 
+_NEIGHBOURS = 64
+
+
+def overlaps(first: Array, second: Array) -> Array:
+    """Intersection over union, of boxes given by two corners."""
+    a, b = first.astype(np.float64), second.astype(np.float64)
+    common = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
+    return common / np.maximum(sum((box[..., 2:] - box[..., :2]).prod(-1) for box in (a, b)) - common, 1e-12)
+
 
 @dataclass
 class Ties:
-    """`exact` and `near` count elements; `ranks` says that an order or a selection had ties; `rounds`, a rounding."""
+    """`exact` and `near` count elements. `ranks` says that an order or a selection had ties; `rounds`, a rounding.
+
+    `overlaps` has the thresholds of NMS, and `rivals` says that it chose between overlapping boxes at one score.
+    """
 
     tolerance: float
     exact: int = 0
     near: int = 0
     ranks: bool = False
     rounds: bool = False
+    overlaps: set[float] = field(default_factory=set)
+    rivals: bool = False
 
     def _margin(self, values: Array) -> float:
         finite = values[np.isfinite(values)]
@@ -37,6 +51,16 @@ class Ties:
             self.exact += moved * np.count_nonzero(equal)
         self.near += moved * np.count_nonzero(close & is_float(values))
         self.ranks |= count != 1 and bool((equal | close).any())
+
+    def add_suppression(self, boxes: Array, scores: Array, threshold: float) -> None:
+        self.add_ranking(scores, 0, None, True)
+        self.overlaps.add(threshold)
+        self.ranks = True
+        order = np.argsort(scores.astype(np.float64))
+        boxes, scores = boxes[order], scores[order].astype(np.float64)
+        for apart in range(1, min(len(scores), _NEIGHBOURS)):
+            tied = scores[apart:] - scores[:-apart] <= self._margin(scores)
+            self.rivals |= bool((tied & (overlaps(boxes[apart:], boxes[:-apart]) > threshold)).any())
 
     def add_threshold(self, left: Array, right: Array) -> None:
         if is_float(left) and left.size:

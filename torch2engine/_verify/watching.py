@@ -68,7 +68,7 @@ class TieWatch(TorchDispatchMode):
         elif name == "sort" and not (given.get("stable") and not args[0].is_floating_point()):
             ties.add_ranking(to_numpy(args[0]), given["dim"], None, True)
         elif name == "nms":
-            ties.add_ranking(to_numpy(given["scores"]), 0, None, True)
+            ties.add_suppression(to_numpy(args[0]), to_numpy(given["scores"]), given["iou_threshold"])
         elif name in _EXTREMES and "dim" in given:
             values = to_numpy(args[0] if given["dim"] is not None else args[0].flatten())
             ties.add_ranking(values, given["dim"] or 0, 1, _EXTREMES[name])
