@@ -9,7 +9,7 @@ Both modules are then called with both samples. The exit status is 1 if any resu
 import argparse
 import inspect
 import json
-import subprocess
+import logging
 import sys
 import time
 import warnings
@@ -23,19 +23,12 @@ import torch
 from torchvision.ops import box_iou
 
 import torch2engine as t2e
-from tests.cases import onnx_graphs, small_models
+from benchmarks.processes import PROCESSES
+from tests.cases import architectures, onnx_graphs, small_models
 
-FILES = ("onnx_graphs", "small_models", "architectures")
+FILES = {"architectures": architectures.CASES, "small_models": small_models.CASES, "onnx_graphs": onnx_graphs.CASES}
 TOLERANCE = 5e-3
 NMS_THRESHOLD = 0.5  # That of every detector among the cases.
-
-
-def cases_of(file):
-    if file == "architectures":
-        from tests.cases import architectures
-
-        return architectures.CASES
-    return {"onnx_graphs": onnx_graphs, "small_models": small_models}[file].CASES
 
 
 def leaves(value, path="output"):
@@ -146,7 +139,7 @@ def judge(model, samples, expected, may_refuse_second, /, **options):
 
 def run_case(file, name, modes, fallback):
     warnings.simplefilter("ignore")
-    model, samples = cases_of(file)[name]()
+    model, samples = FILES[file][name]()
     if file == "onnx_graphs":
         import onnxruntime
 
@@ -164,15 +157,25 @@ def run_case(file, name, modes, fallback):
     return results
 
 
+def report_case(pipe, file, name, arguments):
+    if arguments.verbose:
+        logging.basicConfig(format=f"  [{name}] %(message)s", stream=sys.stdout)
+        logging.getLogger("torch2engine").setLevel(logging.INFO)
+    pipe.send(run_case(file, name, arguments.modes, arguments.fallback))
+
+
 def in_a_process(file, name, arguments):
     """A crash in one case must not end the sweep."""
-    command = [sys.executable, "-m", "benchmarks.sweep", "--one", file, name, "--fallback", arguments.fallback]
     start = time.perf_counter()
+    ours, theirs = PROCESSES.Pipe(duplex=False)
+    process = PROCESSES.Process(target=report_case, args=(theirs, file, name, arguments))
+    process.start()
+    theirs.close()
     try:
-        done = subprocess.run([*command, "--modes", *arguments.modes], capture_output=True, text=True, timeout=arguments.limit)
-        results, detail = done.returncode == 0 and json.loads(done.stdout.splitlines()[-1]), done.stderr[-1500:]
-    except subprocess.TimeoutExpired:
-        results, detail = None, f"no result within {arguments.limit} s"
+        results, detail = ours.poll(arguments.limit) and ours.recv(), f"no result within {arguments.limit} s"
+    except EOFError:
+        results, detail = None, "the process ended without a result"
+    process.kill()
     results = results or {mode: {"outcome": "crash", "detail": detail} for mode in arguments.modes}
     first = results[arguments.modes[0]]
     outcomes = " / ".join(result["outcome"] for result in results.values())
@@ -220,15 +223,11 @@ def main():
     parser.add_argument("--json", help="where to write the results")
     parser.add_argument("--from-json", nargs="+", help="earlier results to use instead of running")
     parser.add_argument("--table", help="where to write the Markdown page")
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.one:
-        print(json.dumps(run_case(*arguments.one, arguments.modes, arguments.fallback)))
-        return 0
     if arguments.from_json:
         runs = [json.loads(Path(path).read_text(encoding="utf-8")) for path in arguments.from_json]
     else:
-        chosen = [(f, n) for f in FILES[::-1] for n in cases_of(f) if not arguments.names or {f, n} & set(arguments.names)]
+        chosen = [(f, n) for f in FILES for n in FILES[f] if not arguments.names or {f, n} & set(arguments.names)]
         with ThreadPoolExecutor(arguments.jobs) as pool:
             runs = [list(pool.map(lambda case: in_a_process(*case, arguments), chosen))]
     if arguments.json:

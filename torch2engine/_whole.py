@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from . import _cuda
 from ._arrays import FLOATS, Array, StoredArray
 from ._calls.contract import Contract
-from ._clock import Clock
+from ._clock import Clock, log
 from ._engine import Engine
 from ._execution.on_onnxruntime import OnnxRuntimeExecutor
 from ._execution.torch_memory import from_numpy, to_numpy
@@ -65,6 +65,7 @@ def convert_whole(source: Source, target: Target, options: Options, clock: Clock
             try:
                 return attempt.build_and_verify(lowered)
             except Setback as setback:
+                log.info("An attempt failed in the step %s: %s", setback.step, setback)
                 if setback.is_rounding and attempt.tf32 and mentions(graph, "float32"):
                     note = f"TF32 is off, as the engine did not verify with it. {setback}"
                     attempt = replace(attempt, tf32=False, notes=(*attempt.notes, note))

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from .._calls.contract import corner
 from .._child import ChildDiedError, Message, run_in_child
+from .._clock import log
 from .._graph.graph import Graph
 from .._spool import Chunk, Spool, blocks
 from .._tensorrt import Flavour
 from ..errors import brief
-from .progress import log, progress_bar
+from .progress import progress_bar
 
 BUILD_TIME_LIMIT = 3600.0
 # TensorRT's own source positions and error codes, and what it says of a missing GPU.

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from .._child import Message, Send
+from .._clock import log
 
-log = logging.getLogger("torch2engine")
+
+class _Bar(tqdm):  # type: ignore[misc,type-arg]
+    """By default tqdm starts a thread, and takes a lock that starts a process."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
 
 
 @contextmanager
@@ -19,7 +27,7 @@ def progress_bar(progress: bool | None) -> Iterator[Send]:
     """Gives a listener for the builder's events. It shows the innermost phase that is under way."""
     phases: dict[str, tuple[int, int]] = {}
     hidden = None if progress is None else not progress
-    with tqdm(desc="Building engine", total=1, disable=hidden, leave=False, file=sys.stderr, unit="step") as bar:
+    with _Bar(desc="Building engine", total=1, disable=hidden, leave=False, file=sys.stderr, unit="step") as bar:
 
         def listen(event: Message) -> None:
             if "log" in event:

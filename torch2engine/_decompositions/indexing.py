@@ -40,7 +40,7 @@ def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None
     # Mark where each run starts. The marks up to a position then tell which run it is in.
     counts = repeats.long().expand(length)
     used, ends, total = counts > 0, counts.cumsum(0), counts.sum()
-    marks = counts.new_zeros(total + 1).scatter(0, torch.where(used, ends - counts, total), torch.ones_like(counts))
+    marks = counts.new_zeros(total + length + 1).scatter(0, torch.where(used, ends - counts, total), torch.ones_like(counts))
     places = torch.where(used, used.long().cumsum(0), torch.zeros_like(counts))
     owners = counts.new_zeros(length + 1).scatter(0, places, torch.arange(length, device=counts.device))
     return source.index_select(axis, owners[marks[:total].cumsum(0)])

@@ -13,7 +13,7 @@ from .._arrays import Array
 from .graph import RANDOM_OPERATORS, Graph, bodies, operands
 
 # The operands whose values, and not only shapes, decide the shape of an operator's result.
-_SIZING_OPERANDS = {
+SIZING_OPERANDS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "OneHot", "Col2Im", "AffineGrid"), (1,)),
     **dict.fromkeys(("Pad", "DFT", "Upsample", "SplitToSequence", "SequenceAt", "CenterCropPad"), (1,)),
     **dict.fromkeys(("ConstantOfShape", "NonZero", "Unique", "HannWindow", "HammingWindow", "BlackmanWindow"), (0,)),
@@ -49,7 +49,7 @@ def dependences(graph: ir.Graph, weights: Container[str | None]) -> dict[ir.Valu
         found[value] = Dependence(Source.WEIGHTS if value.name in weights else Source.DATA, shape)
     for node in graph:
         known = [found[value] for value in operands(node)]
-        sizing = [v for i, v in enumerate(node.inputs) if v is not None and i in _SIZING_OPERANDS.get(node.op_type, ())]
+        sizing = [v for i, v in enumerate(node.inputs) if v is not None and i in SIZING_OPERANDS.get(node.op_type, ())]
         sources = [found[v].value for v in (operands(node) if bodies(node) else sizing)] + [k.shape for k in known]
         shape = min(max(sources, default=Source.CONSTANT), Source.DATA_DEPENDENT_SHAPES)
         if node.op_type in ("Shape", "Size"):

@@ -1,4 +1,4 @@
-"""Scatter with a reduction."""
+"""Scatter with a reduction, or with repeated targets."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ def _scatter_flat(site: Site, data: ir.Value, targets: ir.Value, updates: ir.Val
     size, count = (site.Reshape(site.Size(value), [1]) for value in (data, updates))
     spare = site.cast(size, INT32)
     values, tickets = site.reshape(updates, count), site.cast(site.count(count), INT32)
-    blank = site.full(site.Add(size, 1), -1, INT32)
+    room = site.Add(count, 1)  # A spare slot, and enough more that no scatter has more updates than targets.
+    blank = site.full(site.Add(size, room), -1, INT32)
 
     def step(ops: Ops, result: ir.Value, waiting: ir.Value) -> list[ir.Value]:
         served = ops.Equal(ops.Gather(ops.ScatterElements(blank, waiting, tickets), waiting), tickets)
@@ -24,7 +25,7 @@ def _scatter_flat(site: Site, data: ir.Value, targets: ir.Value, updates: ir.Val
         left = ops.Where(served, spare, waiting)
         return [ops.any(ops.Less(left, spare)), ops.ScatterElements(result, ops.Where(served, waiting, spare), merged), left]
 
-    start = site.Concat(site.reshape(data, size), [0], axis=0)
+    start = site.Concat(site.reshape(data, size), site.full(room, 0, data.dtype), axis=0)
     result, _ = site.repeat([start, site.cast(site.reshape(targets, count), INT32)], step)
     return site.reshape(site.cut(result, 0, 0, size), site.Shape(data))
 
@@ -49,6 +50,22 @@ def scatter_elements_reduction(node: ir.Node, site: Site) -> Replacement:
             position = site.along(site.count(site.size(indices, axis)), axis, rank)
         targets = site.Add(site.Mul(targets, site.size(data, axis)), position)
     return _scatter_flat(site, data, targets, updates)
+
+
+@rewrite("ScatterElements")
+def scatter_of_many(node: ir.Node, site: Site) -> Replacement:
+    """TensorRT refuses more updates than targets along the axis, so the targets are padded for the while."""
+    data, indices, updates = map(site.operand, range(3))
+    axis = site.attribute("axis", 0)
+    if site.attribute("reduction", "none") != "none" or str(node.name).startswith("t2e."):
+        return None
+    shapes = ((*site.seen_shapes(value), *site.largest_shapes(value)) for value in (data, indices))
+    if all(many[axis] <= few[axis] for few, many in zip(*shapes, strict=False)):
+        return None
+    length, rank = site.size(data, axis), site.rank(data)
+    shape = site.Where([other == axis % rank for other in range(rank)], site.Shape(indices), site.Shape(data))
+    padded = site.Concat(data, site.full(shape, 0, data.dtype), axis=axis)
+    return site.cut(site.ScatterElements(padded, _counted_from_start(site, indices, length), updates, axis=axis), axis, 0, length)
 
 
 @rewrite("ScatterND")
