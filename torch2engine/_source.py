@@ -97,14 +97,14 @@ def _describe_module(model: nn.Module, calls: Sequence[Call], options: Options) 
     contract = replace(axes.contract, outputs=original.outputs)
     judge = _judge(original, original.calls, len(calls), options)
     traced = functools.cache(lambda: _call_to_trace(judge, contract))
-    names = [options.exporter]
-    if options.exporter == "auto":
-        names = ["torchscript", "dynamo"] if torchscript.is_available() else ["dynamo"]
-    limit = options.timeout or (EXPORT_TIME_LIMIT if len(names) > 1 else None)
+    ways = {"torchscript": torchscript.export, "torchscript (scripted)": torchscript.export_scripted, "dynamo": _dynamo_export}
+    wanted = "dynamo" if options.exporter == "auto" and not torchscript.is_available() else options.exporter
+    names = [name for name in ways if wanted == "auto" or name.startswith(wanted)]
+    limit = options.timeout or (EXPORT_TIME_LIMIT if wanted == "auto" else None)
 
     def export(name: str) -> Graph:
         job = ExportJob(model, original.signature, contract, original.tensors(traced()), options.opset or DEFAULT_OPSET)
-        return run_exporter(name, torchscript.export if name == "torchscript" else _dynamo_export, job, limit)
+        return run_exporter(name, ways[name], job, limit)
 
     exporters = {name: functools.partial(export, name) for name in names}
     return Source(judge, contract, axes.open_minimum, exporters, model, original.device)

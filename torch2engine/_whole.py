@@ -11,6 +11,7 @@ from ._calls.contract import Contract
 from ._clock import Clock, log
 from ._engine import Engine
 from ._execution.on_onnxruntime import OnnxRuntimeExecutor
+from ._execution.on_tensorrt import TensorRTExecutor
 from ._execution.torch_memory import from_numpy, to_numpy
 from ._graph.element_types import mentions
 from ._graph.graph import Graph
@@ -108,6 +109,8 @@ class _Attempt:
             raise
         with self.clock("verify"):
             findings = self._verify(on_arrays(executor), part.graph, self.target.gpu is not None)
+            if isinstance(executor, TensorRTExecutor):
+                executor.reset()  # The probes' shapes must not keep the places for CUDA graphs.
             part = replace(part, reference=_reference(self.source.judge, part.graph))
         return Converted(part, executor, self._report(part.graph, part.engine, findings))
 

@@ -98,7 +98,8 @@ def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Option
 
     try:
         surveyed = calls[:_CALLS_SURVEYED]
-        graph = apply_rewrites(graph, rewrites_for(flavour), surveyed, largest, limits, options.opset is not None)
+        for rewrites in rewrites_for(flavour):
+            graph = apply_rewrites(graph, rewrites, surveyed, largest, limits, options.opset is not None)
     except BuildError as error:
         raise Setback.of(error) from None
     for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.

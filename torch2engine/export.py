@@ -11,6 +11,7 @@ from torch import nn
 from ._calls.axes import DynamicAxes, Profiles
 from ._clock import Clock
 from ._execution.on_onnxruntime import OnnxRuntimeExecutor
+from ._exporters.job import NotApplicableError
 from ._graph.checks import frozen_values, settle_checks
 from ._graph.graph import Graph
 from ._graph.normalize import at_opset
@@ -106,6 +107,8 @@ def first_that_works(source: Source, options: Options, clock: Clock, finish: Cal
                     if setback.is_final:
                         break
                     notes += (f"The graph from onnxsim was dropped: {setback}",)
+        except NotApplicableError:
+            continue
         except ExportError as error:
             setbacks[exporter] = Setback.of(error)
         if setbacks[exporter].step == "timeout":
@@ -133,7 +136,7 @@ def _candidates(source: Source, exporter: str, options: Options, clock: Clock) -
 
 
 def _refuse_frozen_values(graph: Graph) -> None:
-    remedy = "Keep the value in a tensor, or take it with .item() and use it only in arithmetic and as a size."
+    remedy = "Keep it in a tensor, or use .item() only for arithmetic and sizes. Write a loop so that torch.jit.script compiles it."
     blockers = [Blocker("Python value", check.message, remedy, check.submodule) for check in frozen_values(graph)]
     if blockers:
         raise ExportError("Tracing would freeze values that depend on the input:", list(dict.fromkeys(blockers)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ class _RefusedError(Exception):
 
 
 def work(job: Message, send: Send) -> Message:
+    if not job["tf32"]:
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT-RTX heeds this, and not the builder flag.
     try:
         trt = _tensorrt.FLAVOURS[job["flavour"]].load()
         with contextlib.nullcontext() if job["device"] is None else _cuda.Device(job["device"]):

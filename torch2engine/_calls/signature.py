@@ -69,6 +69,10 @@ class Signature:
         plain = all(tree.kind == "tensor" for tree in self.arguments.values())
         return len(self.arguments) if plain and tuple(self.arguments) == self.positional[: len(self.arguments)] else -1
 
+    @property
+    def is_plain(self) -> bool:
+        return self._plain_count >= 0
+
     def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         given = dict(zip(self.positional, args, strict=False))
         if len(args) > len(self.positional):

@@ -8,6 +8,7 @@ from .form import Decomposition
 DECOMPOSITIONS: list[Decomposition] = [
     *(complex_numbers.from_parts, complex_numbers.polar, complex_numbers.view_as_complex),
     *(detection.batched_nms, detection.paste_masks, detection.pooler_scales, detection.resize_image),
+    detection.multiscale_roi_align,
     *(*fourier.TRANSFORMS, fourier.istft, fourier.stft),
     *(*images.ADAPTIVE_POOLS, images.antialiased_interpolate, images.deformable_convolution),
     *(*indexing.IN_PLACE, indexing.accumulating_put, indexing.bincount, indexing.index_add, indexing.max_unpool),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -27,6 +28,26 @@ def pooler_scales(features: list[Tensor], image_shapes: Any, canonical_scale: in
     with untraced():
         sizes = [(int(height), int(width)) for height, width in image_shapes]
         return poolers._setup_scales(features, sizes, canonical_scale, canonical_level)
+
+
+@replaces("torchvision.ops.poolers._multiscale_roi_align", only_torchscript=True)
+def multiscale_roi_align(
+    x_filtered: list[Tensor], boxes: list[Tensor], output_size: Any, sampling_ratio: int, scales: Any, mapper: Any
+) -> Any:
+    """Sorting the boxes by level would make the GPU wait for each level's count. So each level pools every box.
+
+    Those of other levels are moved off the image, where they give zeros.
+    """
+    from torchvision.ops import poolers
+
+    if len(x_filtered) == 1:
+        return NotImplemented
+    rois, levels = poolers._convert_to_roi_format(boxes), mapper(boxes)[:, None]
+    pooled = []
+    for level, (features, scale) in enumerate(zip(x_filtered, scales, strict=True)):
+        moved = torch.cat([rois[:, :1], rois[:, 1:].masked_fill(levels != level, -4 / scale)], 1)
+        pooled.append(torch.ops.torchvision.roi_align(features, moved, scale, *output_size, sampling_ratio, False))
+    return functools.reduce(torch.add, pooled)
 
 
 def _power_of_two_up_to(value: Tensor) -> Tensor:

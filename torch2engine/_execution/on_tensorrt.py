@@ -55,6 +55,11 @@ class TensorRTExecutor:
             self._contract.raise_if_failed(number, route.shapes)
         return outputs
 
+    def reset(self) -> None:
+        """Frees all contexts and CUDA graphs. No call may be under way."""
+        self._lane_of.clear()
+        _close(self._lanes, self._device, os.getpid())
+
     def _admit(self, key: object, tensors: Sequence[Tensor], values: Sequence[Sequence[int]]) -> Route:
         shapes = [tuple(tensor.shape) for tensor in tensors]
         profile = self._contract.admit(shapes, [self._memory.dtype_name(tensor) for tensor in tensors])

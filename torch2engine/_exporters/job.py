@@ -35,6 +35,13 @@ class ExportJob:
     opset: int
 
 
+class NotApplicableError(ExportError):
+    """This way of exporting does not suit the model, and is not worth a mention."""
+
+    def __init__(self) -> None:
+        super().__init__("This exporter does not apply.")
+
+
 class _OutOfTime(BaseException):
     """Not an Exception, so that the exporters' own handlers let it through."""
 

@@ -16,9 +16,10 @@ import torch
 from .._graph.graph import Graph
 from .._graph.origin import Origin, user_location
 from ..errors import Blocker, ExportError
+from .cells import swap_cells
 from .decomposing import decomposing
 from .flat import Flat, as_graph
-from .job import NO_OPERATOR_REMEDY, ExportJob
+from .job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
 from .tracing import Guards
 
 NEWEST_OPSET = 20
@@ -30,15 +31,6 @@ def is_available() -> bool:
 
 
 def export(job: ExportJob) -> Graph:
-    if not is_available():
-        raise ExportError(f"torch {torch.__version__} no longer has the TorchScript exporter. Leave exporter out.")
-    if job.opset > NEWEST_OPSET:
-        raise ExportError(f"The TorchScript exporter stops at opset {NEWEST_OPSET}. Leave exporter or opset out.")
-    names = [f"t2e_input_{index}" for index in range(len(job.tensors))]
-    axes = {
-        name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for name, spec in zip(names, job.contract.inputs, strict=True)
-    }
     with warnings.catch_warnings(record=True) as log:
         warnings.simplefilter("always")
         guards = Guards(job.model, log)
@@ -50,32 +42,68 @@ def export(job: ExportJob) -> Graph:
                 yield guards.flags
 
         flat = Flat(job.model, job.signature, around)
-        file = io.BytesIO()
-        torch.onnx.export(
-            flat,
-            tuple(job.tensors),
-            file,  # type: ignore[arg-type]
-            dynamo=False,
-            verbose=True,
-            opset_version=job.opset,
-            input_names=names,
-            dynamic_axes=axes,
-            export_params=False,
-            keep_initializers_as_inputs=True,
-            do_constant_folding=False,
-            autograd_inlining=False,
-            operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
-        )
-    model = ir.from_proto(onnx.load_model_from_string(file.getvalue()))
+        model = _run(flat, job, verbose=True)
+    return _finish(model, flat, replace(job, contract=replace(job.contract, checks=tuple(guards.checks))))
+
+
+def export_scripted(job: ExportJob) -> Graph:
+    """Compiles the model's source instead of tracing it, which turns a Python loop into a Loop."""
+    if not job.signature.is_plain or any(tree.kind == "value" for tree in job.signature.result.walk()):
+        raise NotApplicableError
+    try:
+        swap_cells(job.model)
+        scripted = torch.jit.script(job.model)
+        graph = _finish(_run(scripted, job, verbose=False), job.model, job)
+    except Exception:  # Most models are not written in the subset of Python that compiles.
+        raise NotApplicableError from None
+    if "Loop" not in graph.operators:  # TensorRT's If is no gain on a guard, as it cannot change a shape.
+        raise NotApplicableError
+    return graph
+
+
+def _input_names(job: ExportJob) -> list[str]:
+    return [f"t2e_input_{index}" for index in range(len(job.tensors))]
+
+
+def _run(module: torch.nn.Module, job: ExportJob, verbose: bool) -> ir.Model:
+    if not is_available():
+        raise ExportError(f"torch {torch.__version__} no longer has the TorchScript exporter. Leave exporter out.")
+    if job.opset > NEWEST_OPSET:
+        raise ExportError(f"The TorchScript exporter stops at opset {NEWEST_OPSET}. Leave exporter or opset out.")
+    axes = {
+        name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        for name, spec in zip(_input_names(job), job.contract.inputs, strict=True)
+    }
+    file = io.BytesIO()
+    torch.onnx.export(
+        module,
+        tuple(job.tensors),
+        file,  # type: ignore[arg-type]
+        dynamo=False,
+        verbose=verbose,
+        opset_version=job.opset,
+        input_names=_input_names(job),
+        dynamic_axes=axes,
+        export_params=False,
+        keep_initializers_as_inputs=True,
+        do_constant_folding=False,
+        autograd_inlining=False,
+        operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
+    )
+    return ir.from_proto(onnx.load_model_from_string(file.getvalue()))
+
+
+def _finish(model: ir.Model, owner: torch.nn.Module, job: ExportJob) -> Graph:
+    """The graph's inputs are the call's tensors, and the weights under the names that `owner` has for them."""
     paths = dict(job.model.named_modules(remove_duplicate=False))
     for node in model.graph.all_nodes():
-        node.doc_string = Origin(_submodule(node.name or "", paths), user_location(_FRAME.findall(node.doc_string or ""))).doc
+        location = user_location(_FRAME.findall(node.doc_string or ""))
+        node.doc_string = Origin(_submodule(node.name or "", paths), location).doc
     _refuse_foreign_operators(model)
-    found = {value.name: value for value in model.graph.inputs}
-    state = flat.state_dict(keep_vars=True)
+    found, names = {str(value.name): value for value in model.graph.inputs}, _input_names(job)
+    state = {**dict(owner.named_buffers(remove_duplicate=False)), **owner.state_dict(keep_vars=True)}
     weights = {value: state[name] for name, value in found.items() if name not in names}
-    contract = replace(job.contract, checks=tuple(guards.checks))
-    return as_graph(model, [found.get(name) for name in names], weights, contract)
+    return as_graph(model, [found.get(name) for name in names], weights, job.contract)
 
 
 def _submodule(node_name: str, paths: Collection[str]) -> str:

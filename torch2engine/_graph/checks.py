@@ -48,8 +48,16 @@ def settle_checks(graph: Graph) -> Graph:
 
 
 def frozen_values(graph: Graph) -> list[Check]:
-    """The checks that pin a number read from the inputs' data. They would refuse almost every call."""
-    suspects = [check for check in graph.contract.checks if check.kind == "value"]
+    """The checks that would refuse almost every call.
+
+    They pin a number read from the inputs' data, or a line that the data sent both ways, as it does a `while`.
+    """
+    said = {check.message for check in graph.contract.checks}
+    suspects = [
+        check
+        for check in graph.contract.checks
+        if check.kind == "value" or ("was True" in check.message and check.message.replace("was True", "was False") in said)
+    ]
     if not suspects:
         return []
     model = graph.edit()

@@ -38,6 +38,9 @@ def normalize(model: ir.Model, inputs: Sequence[TensorSpec]) -> None:
         if spec.name in by_name:
             by_name[spec.name].shape = ir.Shape(spec.shape)
     forget_shapes(model)
+    for node in graph.all_nodes():
+        while node.inputs and node.inputs[-1] is None:  # TensorRT stumbles over a last input that is named "".
+            node.resize_inputs(len(node.inputs) - 1)
     ops = Ops(model.opset_imports[""], fresh_names(model))
     for index, value in enumerate(graph.outputs):
         if value.producer() is None or value in list(graph.outputs)[:index]:

@@ -59,6 +59,8 @@ class Ops:
             schema = onnx.defs.get_schema(operator, self.opset)
         except onnx.defs.SchemaError:
             raise OpsetTooOldError(operator) from None
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
         if "axes" in attributes and "axes" not in schema.attributes:
             inputs = (*inputs, list(attributes.pop("axes")))
         if not set(attributes) <= set(schema.attributes) or len(inputs) > schema.max_input:

@@ -9,11 +9,19 @@ from ..errors import InputError
 from . import arithmetic, batch_norm, control_flow, integers, ranges, regions, resampling, sampling, scatter, selection, sequences, signal, top_k
 from .form import Apply, Rewrite, rewrite
 
-REWRITES: list[Rewrite] = [
+# These tidy the graph, and are done with before the others begin.
+TIDYING: list[Rewrite] = [
     arithmetic.add_of_filled_tensor,
     batch_norm.batch_norm_into_conv,
     control_flow.if_of_two_ranks,
     control_flow.squeeze_without_axes,
+    scatter.shape_of_scatter,
+    selection.repeated_nonzero,
+    sequences.joined_sequence,
+    sequences.sequence_item,
+    sequences.sequence_length,
+]
+REWRITES: list[Rewrite] = [
     control_flow.bounded_loop,
     integers.bit_shift,
     integers.narrow_integers,
@@ -31,14 +39,12 @@ REWRITES: list[Rewrite] = [
     sampling.multinomial,
     scatter.scatter_elements_reduction,
     scatter.scatter_nd_reduction,
+    scatter.masked_assignment,
     scatter.scatter_of_many,
     selection.compress,
     selection.non_max_suppression,
     selection.nonzero,
     selection.unique,
-    sequences.joined_sequence,
-    sequences.sequence_item,
-    sequences.sequence_length,
     signal.fold,
     signal.fourier_transform,
     signal.short_time_fourier_transform,
@@ -63,6 +69,7 @@ def register_rewrite(*operators: str) -> Callable[[Apply], Apply]:
     return register
 
 
-def rewrites_for(flavour: Flavour | None) -> list[Rewrite]:
+def rewrites_for(flavour: Flavour | None) -> list[list[Rewrite]]:
+    """The rewrites of each phase."""
     needed = (each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks)
-    return [*_registered, *needed]
+    return [[*_registered, *TIDYING], [*_registered, *needed]]

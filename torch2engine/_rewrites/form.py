@@ -12,7 +12,7 @@ import onnx_ir as ir
 from .._arrays import Array, Calls, Shape
 from .._calls.contract import Check
 from .._execution.observation import observe_shapes, observe_values
-from .._graph.analysis import Source, constant, dependences
+from .._graph.analysis import Dependence, Source, constant, dependences
 from .._graph.graph import Graph
 from .._graph.ops import Ops
 from .._graph.origin import Origin
@@ -70,8 +70,8 @@ class Survey:
         return observe_shapes(self.graph, self.largest()) or self.shapes
 
     @cached_property
-    def sources(self) -> dict[str | None, Source]:
-        return {value.name: found.value for value, found in dependences(self.graph.edit().graph, self.graph.weights).items()}
+    def sources(self) -> dict[str | None, Dependence]:
+        return {value.name: found for value, found in dependences(self.graph.edit().graph, self.graph.weights).items()}
 
 
 class Site(Ops):
@@ -112,7 +112,12 @@ class Site(Ops):
         return [shapes[value.name] for shapes in self._survey.largest_shapes if value.name in shapes]
 
     def source(self, value: ir.Value) -> Source:
-        return self._survey.sources.get(value.name, Source.DATA)
+        found = self._survey.sources.get(value.name)
+        return Source.DATA if found is None else found.value
+
+    def is_sized_by_data(self, value: ir.Value) -> bool:
+        found = self._survey.sources.get(value.name)
+        return found is not None and found.shape > Source.INPUT_SHAPES
 
     def bounded(self, items: ir.Value, expected: int) -> ir.Value:
         """Items that will be compared pairwise. A call with more than `max_items` of them fails."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from .._graph.analysis import producer
 from .._graph.ops import INT32, INT64, Ops
 from .form import Replacement, Site, rewrite
 
@@ -74,6 +75,30 @@ def scatter_nd_reduction(node: ir.Node, site: Site) -> Replacement:
     data, indices, updates = map(site.operand, range(3))
     if site.attribute("reduction") not in _COMBINE:
         return None
+    return _scatter_flat(site, data, _flat_targets(site, data, indices), updates)
+
+
+@rewrite("Shape")
+def shape_of_scatter(node: ir.Node, site: Site) -> Replacement:
+    """A scatter keeps its shape. Asking before it frees the answer from any data-dependent size in the updates."""
+    scatter = producer(site.operand(0), "ScatterND", "ScatterElements")
+    return scatter and site.Shape(scatter.inputs[0], **node.attributes)
+
+
+@rewrite("ScatterND")
+def masked_assignment(node: ir.Node, site: Site) -> Replacement:
+    """TensorRT fails on a ScatterND whose number of updates depends on the data, but not on a flat ScatterElements."""
+    data, indices, updates = map(site.operand, range(3))
+    if site.attribute("reduction", "none") != "none" or not site.is_sized_by_data(indices):
+        return None
+    targets = _flat_targets(site, data, indices)
+    count, size = (site.Reshape(site.Size(value), [1]) for value in (targets, data))
+    padded = site.Concat(site.reshape(data, size), site.full(count, 0, data.dtype), axis=0)
+    result = site.ScatterElements(padded, site.reshape(targets, count), site.reshape(updates, count))
+    return site.reshape(site.cut(result, 0, 0, size), site.Shape(data))
+
+
+def _flat_targets(site: Site, data: ir.Value, indices: ir.Value) -> ir.Value:
     depth = site.fixed_size(indices, -1)
     rows = site.constant(0)
     for axis in range(depth):
@@ -82,4 +107,4 @@ def scatter_nd_reduction(node: ir.Node, site: Site) -> Replacement:
     width = site.constant([1])
     for axis in range(depth, site.rank(data)):
         width = site.Mul(width, site.size(data, axis))
-    return _scatter_flat(site, data, site.Add(site.Mul(rows, width), site.count(width)), updates)
+    return site.Add(site.Mul(rows, width), site.count(width))

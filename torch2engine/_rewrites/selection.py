@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from .._graph.analysis import producer
 from .._graph.ops import BOOL, FLOAT, INT32, INT64, Ops
 from .form import NotHereError, Replacement, Site, rewrite
 
@@ -17,6 +18,21 @@ def placed(ops: Ops, values: ir.Value, positions: ir.Value, chosen: ir.Value) ->
     targets = ops.Where(chosen, ops.cast(positions, INT32), ops.cast(length, INT32))  # The others land on a spare slot.
     buffer = ops.ScatterElements(ops.full(ops.Add(length, 1), 0, values.dtype), targets, values)
     return ops.cut(buffer, 0, 0, ops.cast(ops.ReduceSum(ops.cast(chosen, INT32)), INT64))
+
+
+@rewrite("NonZero")
+def repeated_nonzero(node: ir.Node, site: Site) -> Replacement:
+    """Each NonZero makes the GPU wait for the host, and exporters write one for every use of a mask."""
+    mask = site.operand(0)
+    if (expand := producer(mask, "Expand")) and (source := expand.inputs[0]) is not None:
+        seen = site.seen_shapes(source)
+        if seen and seen == site.seen_shapes(mask):
+            changed = site.any(site.Not(site.Equal(site.Shape(source), site.Shape(mask))))
+            site.check(site.Not(changed), "branch", "was converted for a mask that is not broadcast")
+            return site.NonZero(source)
+    twins = {user for user in mask.consumers() if user.op_type == "NonZero" and user.graph is node.graph}
+    first = next(each for each in node.graph or () if each in twins) if len(twins) > 1 else node
+    return None if first is node else first.outputs[0]
 
 
 @rewrite("NonZero", lacking="NonZero")

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from .._arrays import Array
 from .._calls.contract import BrokenAssumption, Contract, corner, show_sizes
 from .._graph.element_types import mentions
@@ -20,6 +22,8 @@ Accept = Callable[[Sequence[Array], Sequence[Array]], bool]
 
 LARGEST_PROBE = 1 << 28
 _DRAWS = 6
+# Later runs replay a CUDA graph with other kernels, and a kernel with a race can be right the first time.
+_GPU_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Judge:
         findings = Findings(self.tolerance_for(graph, on_gpu))
         for trial in self._trials(contract, findings.unchecked):
             try:
-                verdicts = self.judge(run, trial, contract, findings.tolerance)
+                verdicts = self.judge(run, trial, contract, findings.tolerance, _GPU_RUNS if on_gpu else 1)
             except MismatchError as mismatch:
                 check = mismatch.__cause__.check if isinstance(mismatch.__cause__, BrokenAssumption) else None
                 # Made-up data may take another branch or pass a bound. The check has then done its job.
@@ -97,11 +101,19 @@ class Judge:
             )
         return findings
 
-    def judge(self, run: Run, trial: Trial, contract: Contract, tolerance: float) -> list[Verdict]:
-        try:
-            actual = run(trial.arrays)
-        except (InputError, BuildError) as error:
-            raise MismatchError(trial, error.summary, tolerance, refused=isinstance(error, BrokenAssumption)) from error
+    def judge(self, run: Run, trial: Trial, contract: Contract, tolerance: float, runs: int = 1) -> list[Verdict]:
+        previous: Sequence[Array] = ()
+        for _ in range(runs):
+            try:
+                actual = run(trial.arrays)
+            except (InputError, BuildError) as error:
+                raise MismatchError(trial, error.summary, tolerance, isinstance(error, BrokenAssumption)) from error
+            if not previous or not (self.original.is_random or all(map(np.array_equal, previous, actual))):
+                verdicts = self._compare(trial, actual, contract, tolerance)
+            previous = actual
+        return verdicts
+
+    def _compare(self, trial: Trial, actual: Sequence[Array], contract: Contract, tolerance: float) -> list[Verdict]:
         verdicts = compare_outputs(
             trial.expected, actual, tolerance, self.tolerance is None, lambda: self.original.ties(trial.arrays, tolerance)
         )

@@ -1,0 +1,60 @@
+"""torch2engine bench"""
+
+from __future__ import annotations
+
+import argparse
+import time
+
+import numpy as np
+import torch
+
+from .._calls.contract import corner
+from .._convert import convert
+from .._execution.torch_memory import from_numpy
+from .._load import load
+from .._verify.probes import made_up_call
+from ..errors import InputError
+from .main import Result
+from .shapes import parse_shapes
+
+_WARM_UP = 5
+
+
+def run(arguments: argparse.Namespace) -> Result:
+    if arguments.calls < 1:
+        raise InputError(f"--calls is {arguments.calls}, but must be at least 1.")
+    given = parse_shapes("--shapes", arguments.shapes)
+    if arguments.file.lower().endswith(".onnx"):
+        module = convert(arguments.file, profiles={name: (shape,) * 3 for name, shape in given.items()})
+    else:
+        module = load(arguments.file)
+    contract = module._program.contract
+    sizes = corner(contract.profiles[0], 1)
+    specs = {spec.name: spec for spec in contract.inputs}
+    for name, shape in given.items():
+        if name not in specs:
+            raise InputError(f"--shapes names {name!r}, but the inputs are {list(specs)}.")
+        sizes.update({axis: size for axis, size in zip(specs[name].shape, shape, strict=False) if isinstance(axis, str)})
+    shapes = [given.get(spec.name, spec.sized(sizes)) for spec in contract.inputs]
+    contract.admit(shapes, [spec.dtype for spec in contract.inputs])
+    call = module._program.signature.call([from_numpy(array).to(module.device) for array in made_up_call(contract, sizes)])
+
+    def seconds(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            module(*call.args, **call.kwargs)
+        if module.device.type == "cuda":
+            torch.cuda.synchronize(module.device)
+        return time.perf_counter() - start
+
+    seconds(_WARM_UP)
+    times = [1000 * seconds(1) for _ in range(arguments.calls)]
+    latency = {f"p{percent}": float(np.percentile(times, percent)) for percent in (50, 90, 99)}
+    rate = arguments.calls / seconds(arguments.calls)
+    text = (
+        f"{contract.show_call(shapes)}, on {module.backend} ({module.device}).\n"
+        f"latency      {', '.join(f'{name} {value:.3f} ms' for name, value in latency.items())}\n"
+        f"throughput   {rate:,.0f} calls/s, back to back"
+    )
+    data = {"backend": module.backend, "shapes": dict(zip(specs, shapes, strict=True)), "calls": arguments.calls}
+    return Result({**data, "latency_ms": latency, "calls_per_second": rate}, text)

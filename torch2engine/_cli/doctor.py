@@ -1,0 +1,45 @@
+"""torch2engine doctor"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import platform
+
+from .. import __version__, _cuda
+from .._tensorrt import FLAVOURS, RTX, STANDARD
+from ..errors import EnvironmentProblem, brief
+from .main import EXIT_CODES, Result
+
+_LIBRARIES = ("torch", "numpy", "onnx", "onnx_ir", "onnxscript", "onnxsim", "onnxruntime")
+
+
+def run(arguments: argparse.Namespace) -> Result:
+    libraries, problems, advice = {}, [], []
+    for name in _LIBRARIES:
+        try:
+            libraries[name] = str(importlib.import_module(name).__version__)
+        except Exception as error:
+            libraries[name] = f"does not import ({brief(error, 120)})"
+            problems.append(f"Run: pip install --force-reinstall {name}")
+    gpus = [_cuda.describe(index) for index in range(_cuda.device_count())]
+    if not gpus:
+        advice.append("No NVIDIA GPU or driver was found. Calls will run on ONNX Runtime's CPU provider.")
+    if not problems:
+        from .._builder.choice import problem_with  # It needs the libraries above.
+
+        if gpus and not importlib.import_module("torch").cuda.is_available():
+            problems.append("torch cannot use the GPU. Install a CUDA build of torch that the driver supports.")
+        found = {flavour: problem_with(flavour, 0 if gpus else None) for flavour in FLAVOURS.values()}
+        libraries.update({f.module: problem or f"{f.load().__version__}, builds a trial engine" for f, problem in found.items()})
+        if all(found.values()):
+            problems.append(f"No TensorRT works here. Run: {(STANDARD if gpus else RTX).install_hint}")
+    facts = {
+        "torch2engine": __version__,
+        "python": f"{platform.python_version()} on {platform.system()}",
+        "driver": f"CUDA {version}" if (version := _cuda.driver_version()) else "none",
+        "gpus": "; ".join(gpus) or "none",
+    }
+    lines = [f"{name:<14}{value}" for name, value in {**facts, **libraries}.items()]
+    data = {**facts, "gpus": gpus, "libraries": libraries, "problems": problems, "advice": advice}
+    return Result(data, "\n".join([*lines, *advice, *problems]), EXIT_CODES[EnvironmentProblem] if problems else 0)

@@ -1,0 +1,94 @@
+"""torch2engine inspect"""
+
+from __future__ import annotations
+
+import argparse
+import zipfile
+from collections import Counter
+from typing import Any
+
+from .. import _cuda
+from .._archive import load_program
+from .._execution.loaded import deserialize, last_error
+from .._files import is_plan, opened
+from .._graph.graph import all_nodes
+from .._graph.onnx_files import read_onnx
+from .._tensorrt import FLAVOURS
+from ..errors import EnvironmentProblem, LoadError
+from .main import Result
+
+
+def run(arguments: argparse.Namespace) -> Result:
+    path, report = arguments.file, ""
+    with opened(path) as file:
+        plan = file.read() if is_plan(file) else None
+    if plan is not None:
+        data = _plan(path, plan)
+    elif str(path).lower().endswith(".t2e") or zipfile.is_zipfile(path):
+        program = load_program(path, {})
+        contract, report = program.contract, f"\n\n{program.report}"
+        data = {
+            "kind": "t2e",
+            "inputs": [_tensor(spec.name, spec.dtype, spec.shape) for spec in contract.inputs],
+            "outputs": [_tensor(spec.name, spec.dtype, None) for spec in contract.outputs],
+            "profiles": list(contract.profiles),
+            "engines": [repr(part.engine) for part in program.parts if part.engine],
+            "report": program.report.to_dict(),
+        }
+    else:
+        graph = read_onnx(path)
+        data = {
+            "kind": "onnx",
+            "opset": graph.opset,
+            "inputs": [_tensor(spec.name, spec.dtype, [size or "?" for size in spec.shape]) for spec in graph.contract.inputs],
+            "outputs": [_tensor(spec.name, spec.dtype, None) for spec in graph.contract.outputs],
+            "operators": dict(Counter(node.op_type for node in all_nodes(graph.skeleton.graph)).most_common()),
+            "weight_bytes": graph.weight_bytes,
+        }
+    lines = [f"{key:<13}{_show(value)}" for key, value in data.items() if key != "report"]
+    return Result(data, "\n".join(lines) + report)
+
+
+def _tensor(name: str, dtype: str, shape: Any) -> dict[str, Any]:
+    return {"name": name, "dtype": dtype, **({} if shape is None else {"shape": list(shape)})}
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return ("\n" + " " * 13).join(map(_show, value))
+    if isinstance(value, dict) and "dtype" in value:
+        return f"{value['name']}: {value['dtype']}{value.get('shape', '')}".replace("'", "")
+    return ", ".join(f"{key} {item}" for key, item in value.items()) if isinstance(value, dict) else str(value)
+
+
+def _plan(path: str, plan: bytes) -> dict[str, Any]:
+    """Only TensorRT can read a plan, and only on a GPU."""
+    if not _cuda.device_count():
+        raise EnvironmentProblem(
+            f"{path} is a raw TensorRT plan of {len(plan):,} bytes. Reading one takes a GPU, and none was found. "
+            "A .t2e file can be inspected anywhere."
+        )
+    reasons = []
+    for flavour in (flavour for flavour in FLAVOURS.values() if flavour.installed):
+        trt = flavour.load()
+        with _cuda.Device(0):
+            _runtime, engine = deserialize(trt, plan)
+            if engine is not None:
+                return _bindings(trt, engine)
+        reasons.append(f"{flavour.title} {trt.__version__}: {last_error()}")
+    raise LoadError(f"No installed TensorRT loads the plan {path}. {' '.join(reasons)} Use the version that built it.")
+
+
+def _bindings(trt: Any, engine: Any) -> dict[str, Any]:
+    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+    inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+    tensors = {name: _tensor(name, engine.get_tensor_dtype(name).name.lower(), engine.get_tensor_shape(name)) for name in names}
+    return {
+        "kind": "plan",
+        "inputs": [tensors[name] for name in inputs],
+        "outputs": [tensors[name] for name in names if name not in inputs],
+        "profiles": [
+            {name: [list(shape) for shape in engine.get_tensor_profile_shape(name, index)] for name in inputs}
+            for index in range(engine.num_optimization_profiles)
+        ],
+    }

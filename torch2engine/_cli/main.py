@@ -1,0 +1,121 @@
+"""Arguments, output and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from .. import __version__, errors
+
+EXIT_CODES = {
+    errors.BuildError: 1,
+    errors.ExportError: 1,
+    errors.InputError: 2,
+    errors.LoadError: 3,
+    errors.VerificationError: 4,
+    errors.EnvironmentProblem: 5,
+}
+_INTERRUPTED = 130
+_EXIT_HELP = """exit codes:
+  0 done   1 the model has blockers   2 bad arguments   3 unreadable file
+  4 the result would be wrong   5 a library, driver or GPU is missing"""
+_COMMANDS = {
+    "build": (
+        "build and verify an engine from an ONNX file",
+        "build model.onnx -o model.t2e",
+        "build model.onnx -o model.t2e --minShapes=x:1x3x64x64 --optShapes=x:8x3x64x64 --maxShapes=x:32x3x64x64",
+        "--onnx=m.onnx --workspace=2048 --saveEngine=m.engine --shapes=input:1x3x650x417 --verbose --explicitBatch",
+    ),
+    "check": ("list what stops an ONNX file from converting; needs no GPU", "check model.onnx"),
+    "inspect": ("show the inputs, outputs, profiles and report of an ONNX, plan or .t2e file", "inspect model.t2e --json"),
+    "bench": ("measure latency and throughput", "bench model.t2e --shapes=x:8x3x64x64 --calls 1000"),
+    "doctor": ("check the driver, the GPU and the libraries", "doctor"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What a command found, for programs and for people."""
+
+    data: dict[str, Any]
+    text: str
+    status: int = 0
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < 2**40:
+        raise ValueError(text)
+    return float(text)
+
+
+_positive.__name__ = "positive number"  # argparse shows this name.
+
+
+def _parser() -> argparse.ArgumentParser:
+    def epilog(examples: Sequence[str]) -> str:
+        return "examples:\n" + "".join(f"  torch2engine {example}\n" for example in examples) + "\n" + _EXIT_HELP
+
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    examples = [example for _, *examples in _COMMANDS.values() for example in examples]
+    parser = argparse.ArgumentParser("torch2engine", description="Verified TensorRT engines.", epilog=epilog(examples), **style)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (summary, *examples) in _COMMANDS.items():
+        add = commands.add_parser(name, help=summary, description=summary, epilog=epilog(examples), **style).add_argument
+        add("--json", action="store_true", help="print one JSON object")
+        add("--verbose", action="store_true", help="log each stage, and TensorRT's messages")
+        if name != "doctor":
+            add("file", nargs="?" if name == "build" else None)
+        if name in ("build", "check", "bench"):
+            add("--shapes", help="as for trtexec: name:1x3x224x224,other:1x8")
+        if name in ("build", "check"):
+            for bound in ("min", "opt", "max"):
+                add(f"--{bound}Shapes", help=f"the profile's {bound} shapes")
+            add("--workspace", type=_positive, metavar="MiB", help="the most scratch memory for one layer")
+            add("--timeout", type=_positive, metavar="SECONDS", help="the time limit of a build")
+            add("--max-loop-steps", type=int, default=1000, help="the bound on a loop that stops by itself")
+            add("--max-items", type=int, help="the bound on sizes that depend on the data")
+            add("--plugins", action="append", default=[], metavar="LIBRARY", help="a plugin library; may be repeated")
+        if name == "build":
+            add("--onnx", help="the ONNX file, as trtexec names it")
+            add("-o", "--output", help="the .t2e file to write")
+            add("--saveEngine", help="the raw plan to write")
+            add("--explicitBatch", action="store_true", help="accepted for trtexec's sake; every network is")
+            add("--no-verify", action="store_true", help="do not compare the engine with ONNX Runtime")
+            add("--tolerance", type=_positive, help="the relative L2 error allowed for each output")
+        if name == "bench":
+            add("--calls", type=int, default=200, help="how many calls to time")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] not in _COMMANDS and any(word.startswith("--onnx") for word in words):
+        words.insert(0, "build")  # A trtexec command line, as it is.
+    arguments = _parser().parse_args(words)
+    if arguments.verbose:
+        logger = logging.getLogger("torch2engine")
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.DEBUG)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            result: Result = importlib.import_module(f".{arguments.command}", __package__).run(arguments)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except errors.Error as error:
+        kind = next(kind for kind in EXIT_CODES if isinstance(error, kind))
+        data = {"error": kind.__name__, "message": str(error), "blockers": list(map(dataclasses.asdict, error.blockers))}
+        if not arguments.json:
+            print(f"error: {error}", file=sys.stderr)
+        result = Result(data, "", EXIT_CODES[kind])
+    if arguments.json or result.text:
+        print(json.dumps({"ok": not result.status, **result.data}, indent=1) if arguments.json else result.text)
+    return result.status
