@@ -28,8 +28,7 @@ FORMAT = 1
 _MARK = "torch2engine"  # An empty first member, so that a file's kind shows in its first bytes.
 _MANIFEST = "torch2engine.json"
 _MANIFEST_CHECKSUM = "torch2engine.sha256"
-_LARGEST_MARK = "torch2engine"  # An empty first member, so that a file's kind shows in its first bytes.
-_MANIFEST = 64 << 20
+_LARGEST_MANIFEST = 64 << 20
 
 
 def save_program(program: Program, path: PathLike) -> None:

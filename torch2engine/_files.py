@@ -13,7 +13,7 @@ from .errors import InputError, LoadError
 
 PathLike = str | os.PathLike[str]
 
-_PLAN_SIGNATURES = (b"ftrt", b"ptrt")
+_PLAN_SIGNATURES = (b"ftrt", b"ptrt", b"vtrt")
 _ZIP = "a zip archive. Unpack it first."
 
 

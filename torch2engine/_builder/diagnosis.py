@@ -44,6 +44,7 @@ def find_blockers(
             blockers.append(search.describe(culprit, outcome))
             blockers += [search.describe(twin, outcome, reproduce=False) for twin in search.twins(culprit, outcome)]
             outcome = search.attempt(search.nodes)
+        blockers += search.unknown_operators_left()
     except TimeoutError:
         return blockers, False
     return blockers, True
@@ -54,12 +55,13 @@ class _Search:
 
     def __init__(self, graph: Graph, settings: Settings, calls: Callable[[], Sequence[Sequence[Array]]]) -> None:
         self._model = typed(graph)
-        self._graph = graph.edited(typed(graph))
+        self._graph = graph.edited(self._model)
         self._settings = settings
         self._calls = calls
         self._deadline = time.monotonic() + min(SEARCH_TIME_LIMIT, settings.timeout * 4)
         self._sources = dependences(self._model.graph, graph.weights)
         self._folder: Path | None = None
+        self._reached: set[ir.Node] = set()
         self.nodes = [node for node in self._model.graph if node.op_type != "Constant"]
 
     @cached_property
@@ -88,6 +90,21 @@ class _Search:
         twins = [node for node in self.nodes if unknown and node is not culprit and node.op_type == culprit.op_type]
         self.nodes = [node for node in self.nodes if node is not culprit and node not in twins]
         return twins
+
+    def unknown_operators_left(self) -> list[Blocker]:
+        """Behind an operator whose results have no known shape, nodes can only be asked whether they exist at all."""
+        unreached = [node for node in self.nodes if node not in self._reached and not bodies(node)]
+        blockers = []
+        for node in {(node.domain, node.op_type): node for node in unreached}.values():
+            names = [f"input{index}" for index in range(len(node.inputs))]
+            alone = ir.node(node.op_type, [ir.val(n, ir.DataType.FLOAT, [1]) for n in names], domain=node.domain, name="alone")
+            alone.attributes.update(node.attributes)
+            body = ir.Graph(list(filter(None, alone.inputs)), alone.outputs, nodes=[alone], opset_imports=self._model.opset_imports)
+            contract = Contract(tuple(TensorSpec(name, "float32", (1,)) for name in names), ())
+            outcome = self._build(Graph(ir.to_proto(ir.Model(body, ir_version=self._model.ir_version)), {}, contract))
+            if isinstance(outcome, Refusal) and ("plugin" in outcome.reason.lower() or outcome.reason == "false"):
+                blockers += [self.describe(n, outcome, reproduce=False) for n in unreached if n.op_type == node.op_type]
+        return blockers
 
     def describe(self, node: ir.Node, refusal: Refusal, reproduce: bool = True) -> Blocker:
         origin = Origin.parse(node.doc_string)
@@ -156,6 +173,7 @@ class _Search:
                     specs.append(spec)
                     cut.add(spec.name)
                     profile.update(ranges)
+        self._reached = kept
         needed = ancestors([value for node in chosen & kept for value in node.outputs]) & kept
         ends = {v.name for node in chosen & kept for v in node.outputs if not needed & set(v.consumers()) and v.name}
         model = self._graph.edit()

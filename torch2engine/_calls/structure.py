@@ -50,6 +50,7 @@ class Tree:
     children: tuple[Tree, ...] = ()
     cls: type | None = None
     class_name: str = ""
+    ordered: bool = False  # For a mapping: the model's result depends on the order of its keys.
 
     def walk(self) -> Iterator[Tree]:
         yield self
@@ -150,6 +151,8 @@ def flatten(tree: Tree, value: Any, is_tensor: IsTensor, same: Callable[[Any, An
         right_class = tree.kind == "mapping" or type(value).__name__ == tree.class_name.rpartition(".")[2]
         if right_class and isinstance(fields, Mapping) and set(fields) == set(tree.keys):
             items = [fields[key] for key in tree.keys]
+            if tree.ordered and tuple(fields) != tree.keys:
+                raise InputError(f"{tree.path!r} has its keys in the order {list(fields)}, but the model reads {list(tree.keys)}.")
     if items is None:
         raise InputError(f"{tree.path!r} is {_show(value, is_tensor)}, but the model was converted for {_wanted(tree)}.")
     pairs = zip(tree.children, items, strict=True)
@@ -182,6 +185,11 @@ def assemble(tree: Tree, tensors: Iterator[Any]) -> Any:
     return instance
 
 
+def with_order(tree: Tree) -> Tree:
+    """The tree, with every mapping in it bound to its order."""
+    return dataclasses.replace(tree, children=tuple(map(with_order, tree.children)), ordered=tree.kind == "mapping")
+
+
 def _value_to_json(value: Any) -> Any:
     return value if type(value) in _PLAIN else {"text": _text(value)}
 
@@ -196,6 +204,7 @@ def to_json(tree: Tree) -> dict[str, Any]:
         data["value"] = _value_to_json(tree.value)
     elif tree.kind != "tensor":
         data["class"] = tree.class_name
+        data["ordered"] = tree.ordered
         data["keys"] = [_value_to_json(key) for key in tree.keys]
         data["children"] = [to_json(child) for child in tree.children]
     return data
@@ -211,4 +220,4 @@ def from_json(data: Mapping[str, Any], known: Mapping[str, Any]) -> Tree:
     if kind not in ("sequence", "mapping", "object") or len(keys) != len(children):
         raise ValueError(f"malformed structure at {data['path']!r}")
     cls = BUILTIN_CLASSES.get(data["class"]) or known.get(data["class"])
-    return Tree(kind, data["path"], None, keys, children, cls if isinstance(cls, type) else None, data["class"])
+    return Tree(kind, data["path"], None, keys, children, cls if isinstance(cls, type) else None, data["class"], data["ordered"])

@@ -100,9 +100,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words and words[0] not in _COMMANDS and any(word.startswith("--onnx") for word in words):
         words.insert(0, "build")  # A trtexec command line, as it is.
     arguments = _parser().parse_args(words)
+    logger, handler = logging.getLogger("torch2engine"), logging.StreamHandler()
     if arguments.verbose:
-        logger = logging.getLogger("torch2engine")
-        logger.addHandler(logging.StreamHandler())
+        logger.addHandler(handler)
         logger.setLevel(logging.DEBUG)
     try:
         with warnings.catch_warnings():
@@ -116,6 +116,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not arguments.json:
             print(f"error: {error}", file=sys.stderr)
         result = Result(data, "", EXIT_CODES[kind])
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
     if arguments.json or result.text:
         print(json.dumps({"ok": not result.status, **result.data}, indent=1) if arguments.json else result.text)
     return result.status

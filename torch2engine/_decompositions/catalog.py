@@ -13,7 +13,7 @@ DECOMPOSITIONS: list[Decomposition] = [
     *(*images.ADAPTIVE_POOLS, images.antialiased_interpolate, images.deformable_convolution),
     *(*indexing.IN_PLACE, indexing.accumulating_put, indexing.bincount, indexing.index_add, indexing.max_unpool),
     *(indexing.multinomial, indexing.repeat_interleave, indexing.scatter_reduce, indexing.sliding_windows),
-    indexing.unflatten,
+    *(images.fold, indexing.masked_assignment, indexing.movedim, indexing.unique, indexing.unflatten),
     *(matrices.cholesky, matrices.determinant, matrices.diag_embed, matrices.inverse, matrices.solve, matrices.trace),
     *(scans.bucketize, scans.cummax, scans.cummin, scans.cumprod, scans.kthvalue, scans.logcumsumexp, scans.median),
     *(scans.quantile, scans.searchsorted),

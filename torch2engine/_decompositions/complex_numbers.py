@@ -31,7 +31,7 @@ class Pair:
     def of(cls, value: Any) -> Pair:
         if isinstance(value, Pair):
             return value
-        if isinstance(value, Tensor) and not value.is_complex():
+        if isinstance(value, Tensor) and not is_complex(value):
             return cls(value, torch.zeros_like(value))
         with untraced():  # A number, or a complex tensor that the model holds.
             parts = [part.clone() if isinstance(part, Tensor) else torch.tensor(float(part)) for part in (value.real, value.imag)]

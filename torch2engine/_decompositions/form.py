@@ -49,7 +49,9 @@ def key_of(function: Any) -> object:
         function = function.overloadpacket
     if isinstance(function, torch._ops.OpOverloadPacket):
         return function._qualified_op_name
-    return f"{function.__module__}.{function.__qualname__}" if inspect.isfunction(function) else function
+    if not inspect.isfunction(function):
+        return function
+    return f"{function.__module__}.{function.__name__ if '<locals>' in function.__qualname__ else function.__qualname__}"
 
 
 @contextmanager

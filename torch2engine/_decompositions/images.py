@@ -54,6 +54,23 @@ def antialiased_interpolate(input: Tensor, size: Any = None, scale_factor: Any =
     )
 
 
+@replaces(F.fold, only_torchscript=True)
+def fold(input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:
+    """The exporter's own form takes no size that varies."""
+    if input.dim() != 3:
+        return NotImplemented
+    given = (output_size, kernel_size, dilation, padding, stride)
+    size, kernel, dilations, pads, strides = (list(v) if isinstance(v, (tuple, list)) else [v, v] for v in given)
+    return onnx_operator(
+        "Col2Im",
+        lambda: F.fold(input, *given),
+        *(input, sizes_tensor(*size), torch.tensor([int(side) for side in kernel])),
+        dilations_i=dilations,
+        pads_i=pads * 2,
+        strides_i=strides,
+    )
+
+
 @replaces("torchvision::deform_conv2d", only_torchscript=True)
 def deformable_convolution(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *numbers: Any) -> Tensor:
     *geometry, groups, offset_groups, use_mask = (int(number) for number in numbers)

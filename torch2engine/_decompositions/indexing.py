@@ -26,6 +26,16 @@ def unflatten(input: Tensor, dim: int, sizes: Any) -> Tensor:
     return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
 
 
+@replaces(*both("movedim", "moveaxis"), only_torchscript=True)
+def movedim(input: Tensor, source: Any, destination: Any) -> Any:
+    """TorchScript's own form writes negative axes into the graph."""
+    if not isinstance(source, int):
+        return NotImplemented
+    order = list(range(input.dim()))
+    order.insert(destination % input.dim(), order.pop(source))
+    return input.permute(order)
+
+
 @replaces(*both("repeat_interleave"))
 def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: Any = None) -> Any:
     if repeats is None:
@@ -60,11 +70,11 @@ def _scattered(input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: s
 def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Tensor:
     if not include_self:
         # Any one of the updates is a neutral start for an extreme.
-        neutral = src if reduce in ("amax", "amin") else torch.full_like(src, reduce == "prod")
+        neutral = src if reduce in ("amax", "amin") else torch.full_like(src, int(reduce == "prod"))
         input = input.scatter(dim, index, neutral[tuple(slice(size) for size in index.shape)])
     if reduce != "mean":
         return _scattered(input, dim, index, src, reduce)
-    counts = _scattered(torch.full_like(input, include_self), dim, index, torch.ones_like(src), "sum").clamp(min=1)
+    counts = _scattered(torch.full_like(input, int(include_self)), dim, index, torch.ones_like(src), "sum").clamp(min=1)
     return _scattered(input, dim, index, src, "sum").div(counts, rounding_mode=None if input.is_floating_point() else "floor")
 
 
@@ -99,6 +109,27 @@ IN_PLACE = [
     _in_place(index_add, Tensor.index_add_),
     _in_place(accumulating_put, *both("index_put_")),
 ]
+
+
+@replaces(Tensor.__setitem__, only_torchscript=True)
+def masked_assignment(input: Tensor, index: Any, value: Any) -> Any:
+    """Where the example happens to select one element, TorchScript's own form takes that for the rule."""
+    if not (isinstance(index, Tensor) and isinstance(value, Tensor) and index.dtype == torch.bool):
+        return NotImplemented
+    if value.dim() != input.dim() - index.dim() + 1:
+        return NotImplemented
+    places = index.nonzero()
+    input.index_put_(tuple(places[:, axis] for axis in range(index.dim())), value)
+    return None
+
+
+@replaces(*both("unique"), only_torchscript=True)
+def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: Any = None) -> Any:
+    """TorchScript's own form leaves the inverse flat."""
+    if dim is not None or not return_inverse or input.dim() == 1:
+        return NotImplemented
+    values, inverse, *counts = torch.unique(input.reshape(-1), sorted, True, return_counts)
+    return values, inverse.reshape(input.shape), *counts
 
 
 @replaces(*both("bincount"), only_torchscript=True)

@@ -51,7 +51,7 @@ def _reporters(trt: Any) -> tuple[Any, Any]:
         def clear(self) -> None:
             _recent.texts = []
 
-    return trt.Logger(trt.Logger.INTERNAL_ERROR), Recorder()
+    return trt.Logger(trt.ILogger.INTERNAL_ERROR), Recorder()
 
 
 def deserialize(trt: Any, plan: bytes, plugins: tuple[str, ...] = ()) -> tuple[Any, Any]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
+import torch.export._patches as export_patches
 import torch.fx.experimental._config as symbolic_config
 
 from .._graph.graph import Graph
@@ -37,7 +38,10 @@ def export(job: ExportJob) -> Graph:
         for spec in job.contract.inputs
     )
     # Size-oblivious reasoning keeps sizes of 0 and 1 from being special cases.
-    with symbolic_config.patch(backed_size_oblivious=True):
+    with symbolic_config.patch(backed_size_oblivious=True), ExitStack() as stack:
+        # Without these, a recurrent layer is unrolled to the example's length.
+        for name in ("register_lstm_while_loop_decomposition", "register_gru_while_loop_decomposition"):
+            stack.enter_context(getattr(export_patches, name, nullcontext)())
         program = torch.export.export(flat, tuple(job.tensors), dynamic_shapes=(dynamic,), strict=False)
         try:
             opset = max(job.opset, OLDEST_OPSET)

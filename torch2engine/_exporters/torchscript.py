@@ -18,7 +18,7 @@ from .._graph.origin import Origin, user_location
 from ..errors import Blocker, ExportError
 from .cells import swap_cells
 from .decomposing import decomposing
-from .flat import Flat, as_graph
+from .flat import PREFIX, Flat, as_graph
 from .job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
 from .tracing import Guards
 
@@ -95,7 +95,7 @@ def _run(module: torch.nn.Module, job: ExportJob, verbose: bool) -> ir.Model:
 
 def _finish(model: ir.Model, owner: torch.nn.Module, job: ExportJob) -> Graph:
     """The graph's inputs are the call's tensors, and the weights under the names that `owner` has for them."""
-    paths = dict(job.model.named_modules(remove_duplicate=False))
+    paths = dict(owner.named_modules(remove_duplicate=False))
     for node in model.graph.all_nodes():
         location = user_location(_FRAME.findall(node.doc_string or ""))
         node.doc_string = Origin(_submodule(node.name or "", paths), location).doc
@@ -109,11 +109,11 @@ def _finish(model: ir.Model, owner: torch.nn.Module, job: ExportJob) -> Graph:
 def _submodule(node_name: str, paths: Collection[str]) -> str:
     """From "/model/layer1/layer1.0/relu_2/Relu" to "layer1.0.relu". Names overlap, and later calls are numbered."""
     path = ""
-    for scope in node_name.split("/")[2:-1]:
+    for scope in node_name.split("/")[1:-1]:
         parents = [path.rsplit(".", depth)[0] for depth in range(path.count(".") + 1)] + [""]
         options = (f"{parent}.{name}".lstrip(".") for parent in parents for name in (scope, scope.rpartition("_")[0]) if name)
         path = next((option for option in options if option in paths), path)
-    return path
+    return "" if path == "model" else path.removeprefix(PREFIX)
 
 
 def _refuse_foreign_operators(model: ir.Model) -> None:

@@ -12,6 +12,8 @@ from ..errors import ExportError, brief
 from .graph import RANDOM_OPERATORS, Graph, all_nodes
 from .normalize import forget_shapes
 
+_FAULTY_PASSES = ["eliminate_if_with_const_cond"]  # It loses the constants inside the branch.
+
 
 def simplified(graph: Graph) -> Graph:
     model = graph.edit()
@@ -29,7 +31,7 @@ def simplified(graph: Graph) -> Graph:
 
         with redirect_stdout(io.StringIO()):
             # Folding a large Expand or Tile would only trade a cheap layer for a large constant.
-            result, _ = onnxsim.simplify(proto, tensor_size_threshold="1MB")
+            result, _ = onnxsim.simplify(proto, tensor_size_threshold="1MB", skipped_optimizers=_FAULTY_PASSES)
     except Exception as error:
         raise ExportError(f"onnxsim failed ({brief(error)})") from error
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from .._arrays import Calls
 from .._graph.analysis import typed
 from .._graph.graph import Graph, discard
-from .._graph.normalize import at_opset
+from .._graph.normalize import at_opset, forget_shapes
 from .._graph.ops import OpsetTooOldError, fresh_names
 from ..errors import BuildError, Error, brief
 from .form import ANY_OPERATOR, Limits, NotHereError, Rewrite, Site, Survey
@@ -56,6 +56,7 @@ def _sweep(graph: Graph, calls: Calls, largest: Callable[[], Calls], limits: Lim
     if not counts:
         return None
     model.graph.outputs.extend(value for _, value in survey.checks)
+    forget_shapes(model)
     contract = replace(graph.contract, checks=(*graph.contract.checks, *(check for check, _ in survey.checks)))
     return graph.edited(model, contract=contract, rewrites=dict(Counter(graph.rewrites) + counts))
 

@@ -14,6 +14,7 @@ _HOST_OPERATORS = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Neg", "Abs", "Floor", "Ceil", "Round", "Clip", "Sqrt", "Exp"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "And", "Or", "Not", "Where", "Cast", "Identity"),
     *("Gather", "Slice", "Split", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
+    *("GatherND", "GatherElements", "ScatterND", "ScatterElements"),
     *("ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceMean", "CumSum"),
 }
 

@@ -91,9 +91,10 @@ def fold(node: ir.Node, site: Site) -> Replacement:
     reach = np.array(dilations) * (np.array(block) - 1) + 1
     counts = site.Add(site.Div(site.Add(image, pads.sum(0) - reach), strides), 1)
     batch, channels = site.size(patches, 0), site.Div(site.size(patches, 1), entries)
-    kernel = site.constant(np.eye(entries).reshape(entries, 1, *block), patches.dtype)
+    kernel = np.zeros((entries, 1, *reach))  # Dilated here, as TensorRT takes no stride and dilation together.
+    kernel[(..., *(slice(None, None, step) for step in dilations))] = np.eye(entries).reshape(entries, 1, *block)
     planes = site.reshape(patches, site.Mul(batch, channels), entries, counts)
-    summed = site.ConvTranspose(planes, kernel, strides=strides, dilations=dilations)
+    summed = site.ConvTranspose(planes, site.constant(kernel, patches.dtype), strides=strides)
     whole = site.Pad(summed, [0] * (rank + 4) + strides)  # The last patch may end short of the image's edge.
     cropped = site.Slice(whole, pads[0], site.Add(image, pads[0]), list(range(2, rank + 2)))
     return site.reshape(cropped, batch, channels, image)

@@ -32,7 +32,7 @@ def guilty_step(mismatch: MismatchError, steps: Mapping[str, Graph], judge: Judg
     for step, graph in steps.items():
         try:
             # The last contract has the exceptions for size 1; the checks are each graph's own.
-            conditions = list(steps.values())[-1].contract.conditions if step != EXPORT or not mismatch.refused else ()
+            conditions = list(steps.values())[-1].contract.conditions
             executor = OnnxRuntimeExecutor(graph.with_contract(conditions=conditions))
             judge.judge(executor.run_arrays, mismatch.trial, graph.contract, mismatch.tolerance)
         except MismatchError:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from .._arrays import Array, is_float
@@ -26,6 +27,10 @@ class Verdict:
     note: str = ""
 
 
+def _capped(values: Array, limit: float) -> Array:
+    return np.where(np.isfinite(values), values.clip(-limit, limit), values)
+
+
 def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: bool = True) -> Verdict:
     if expected.shape != actual.shape:
         return Verdict(math.inf, f"has shape {actual.shape} instead of {expected.shape}")
@@ -34,9 +39,11 @@ def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: b
         return Verdict(wrong / max(expected.size, 1), f"differs in {wrong} of {expected.size} elements" if wrong else "")
     wide = np.float64 if expected.dtype == np.float64 or expected.size < 1 << 22 else np.float32
     want, got = expected.astype(wide).reshape(-1), actual.astype(wide).reshape(-1)
-    finite = np.isfinite(want) & np.isfinite(got)
+    # Masks hold the type's most negative number, which would drown every other element.
+    huge = float(ml_dtypes.finfo(expected.dtype if expected.dtype != np.float64 else np.float32).max) / 2
+    finite = (np.abs(want) < huge) & np.isfinite(got)
     if not finite.all():
-        if not np.array_equal(want[~finite], got[~finite], equal_nan=True):
+        if not np.allclose(_capped(got[~finite], 2 * huge), _capped(want[~finite], 2 * huge), tolerance, equal_nan=True):
             return Verdict(math.inf, "has NaN or infinity where the original does not, or the other way round")
         want, got = want[finite], got[finite]
     if not want.size:

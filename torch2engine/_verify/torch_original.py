@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -51,6 +52,7 @@ class TorchOriginal:
         self.inputs_on_cpu = tuple(spec.name for spec, device in apart if self.on_gpu and device.type == "cpu")
         try:
             self._learn_result()
+            self._learn_whether_order_matters()
         except OriginalFailedError as error:
             raise InputError(f"The model itself fails on the example: {error}.{list_hint(calls[0])}") from error
 
@@ -90,19 +92,33 @@ class TorchOriginal:
                     "draws random numbers outside torch. Pass state in as an argument, and draw with torch."
                 )
 
+    def _learn_whether_order_matters(self) -> None:
+        """A model that goes through a mapping's values gives another result for another order of its keys."""
+        arguments = self.signature.arguments
+        if not any(tree.kind == "mapping" and len(tree.keys) > 1 for top in arguments.values() for tree in top.walk()):
+            return
+        try:
+            flipped = self._arrays(self._call(self.calls[0], rearrange=_reversed_mappings))
+            pairs = zip(self.run(self.calls[0]), flipped, strict=True)
+            matters = any(compare_arrays(a, b, 1e-3).problem for a, b in pairs)
+        except (OriginalFailedError, ExportError):
+            matters = True
+        if matters:
+            self.signature = replace(self.signature, arguments={n: structure.with_order(t) for n, t in arguments.items()})
+
     def _random_state(self) -> list[torch.Tensor]:
         return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if self.on_gpu else [])]
 
     def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
         return [from_numpy(array).to(device) for array, device in zip(arrays, self._devices, strict=True)]
 
-    def _call(self, arrays: Sequence[Array], watch: Any = None) -> Any:
+    def _call(self, arrays: Sequence[Array], watch: Any = None, rearrange: Any = lambda value: value) -> Any:
         tensors = self.tensors(arrays)
         inputs = {f"its input {spec.name!r}": tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
         call = self.signature.call(tensors)
         try:
             with WriteGuard({**self._state, **inputs}), IndexGuard(), watch or contextlib.nullcontext():
-                return self.model(*call.args, **call.kwargs)
+                return self.model(*map(rearrange, call.args), **{name: rearrange(v) for name, v in call.kwargs.items()})
         except ModelChangesStateError:
             raise
         except Exception as error:
@@ -148,6 +164,12 @@ class TorchOriginal:
             module.register_forward_hook(record)  # `run` takes the hooks off again.
         self.run(arrays)
         return found
+
+
+def _reversed_mappings(value: Any) -> Any:
+    if type(value) in (dict, OrderedDict):
+        return type(value)((key, _reversed_mappings(value[key])) for key in reversed(value))
+    return type(value)(map(_reversed_mappings, value)) if type(value) in (list, tuple) else value
 
 
 def _specs(names: Sequence[str], tensors: Sequence[torch.Tensor], error: type[Exception]) -> tuple[TensorSpec, ...]:

@@ -1,0 +1,71 @@
+"""Full-size architectures with seeded random weights, scaled so that activations stay in float16's range."""
+
+import torch
+import transformers
+from torch import nn
+from torchvision import models
+
+
+def _rescaled(model, gain):
+    for layer in model.modules():
+        if isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Linear)):
+            nn.init.normal_(layer.weight, std=gain * layer.weight[0].numel() ** -0.5)
+        elif isinstance(layer, nn.ConvTranspose1d):
+            nn.init.normal_(layer.weight, std=gain * (layer.weight[:, 0].numel() / layer.stride[0]) ** -0.5)
+    return model
+
+
+def _vit():
+    model = models.vit_b_16()
+    _rescaled(model.heads, 1.0)  # torchvision starts it at zero.
+    return model
+
+
+def _detector():
+    model = _rescaled(models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=11), 1.0)
+    _rescaled(model.rpn.head, 0.5)
+    _rescaled(model.roi_heads.box_predictor.cls_score, 3.0)
+    return model
+
+
+def _images(batch):
+    return (torch.randn(batch, 3, 224, 224),)
+
+
+def _tokens(batch, length, vocabulary=30_000):
+    return torch.randint(1, vocabulary, (batch, length)), torch.ones(batch, length, dtype=torch.long)
+
+
+MODELS = {
+    "resnet50": (lambda: _rescaled(models.resnet50(), 1.0), _images),
+    "mobilenet_v3_large": (lambda: _rescaled(models.mobilenet_v3_large(), 1.6), _images),
+    "vit_b_16": (_vit, _images),
+    "bert": (lambda: transformers.BertModel(transformers.BertConfig()), _tokens),
+    "hifigan": (
+        lambda: _rescaled(transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig()), 0.7),
+        lambda frames: (torch.randn(1, frames, 80),),
+    ),
+    "faster_rcnn": (_detector, lambda height, width: ([torch.rand(3, height, width)],)),
+    "vits": (
+        lambda: _rescaled(transformers.VitsModel(transformers.VitsConfig(noise_scale=0.0, noise_scale_duration=0.0)), 0.5),
+        lambda length: _tokens(1, length, 38),
+    ),
+}
+
+
+def make(name, dtype, device="cuda"):
+    """The model, and a function from sizes to arguments."""
+    build, draw = MODELS[name]
+    torch.manual_seed(0)
+
+    def placed(value):
+        if isinstance(value, (tuple, list)):
+            return type(value)(map(placed, value))
+        return value.to(device, dtype if value.is_floating_point() else None)
+
+    return build().eval().requires_grad_(False).to(device, dtype), lambda *sizes: placed(draw(*sizes))
+
+
+def first(output):
+    """The main tensor of a result."""
+    return output if isinstance(output, torch.Tensor) else first(output[0])

@@ -1,0 +1,103 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import torch2engine as t2e
+from examples.tacotron import Decoder
+
+from ..helpers import assert_converts, assert_graph_converts, graph, module
+
+NORMS = st.sampled_from([None, "ortho", "forward"])
+
+
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
+@given(st.integers(3, 40), st.sampled_from([None, 8, 21]), st.sampled_from([0, -1]), NORMS)
+def test_fft(name, length, n, dim, norm):
+    def function(x):
+        result = getattr(torch.fft, name)(x if name == "rfft" else torch.complex(x, x.cos()), n, dim, norm)
+        return result if name == "irfft" else torch.view_as_real(result.resolve_conj())
+
+    assert_converts(function, torch.randn(length, 6), torch.randn(length + 3, 9), rewrite="fourier_transform")
+
+
+def test_a_filter_in_the_frequency_domain():
+    def forward(self, x):
+        return torch.fft.irfft2(torch.fft.rfft2(x, norm="ortho") * self.gains, s=(6, 8), norm="ortho")
+
+    assert_converts(module(forward, gains=torch.randn(6, 5, dtype=torch.complex64)), torch.randn(2, 6, 8), torch.randn(3, 6, 8))
+
+
+def test_a_transform_past_the_limit_is_refused():
+    with pytest.raises(t2e.BuildError, match="DFT"):
+        assert_converts(lambda x: torch.fft.rfft(x).abs(), torch.randn(5000))
+
+
+@given(st.sampled_from([16, 30]), st.integers(3, 7), st.booleans(), st.booleans(), st.sampled_from([None, 90]))
+@example(30, 7, True, True, 90)
+def test_stft_and_back(n_fft, hop, short_window, normalized, length):
+    window = torch.hamming_window(n_fft - 2 * short_window)
+
+    def function(x):
+        spectrum = torch.stft(x, n_fft, hop, len(window), window, normalized=normalized, return_complex=True)
+        wave = torch.istft(spectrum * 0.5, n_fft, hop, len(window), window, normalized=normalized, length=length)
+        return spectrum.abs(), wave
+
+    assert_converts(function, torch.randn(2, 100), torch.randn(3, 131))
+
+
+def test_onnx_stft_and_dft():
+    model = graph("""g (float[1, n, 1] x) => (float[1, f, 5, 2] y, float[1, n, 2] z)
+        <int64 hop = {3}, float[8] w = {1, 2, 3, 4, 4, 3, 2, 1}> { y = STFT(x, hop, w)  z = DFT<axis=1, inverse=1>(x) }""", 17)
+    assert_graph_converts(model, *({"x": torch.randn(1, n, 1).numpy()} for n in (20, 33)), rewrite="short_time_fourier_transform")
+
+
+@given(st.integers(2, 6))
+def test_complex_arithmetic(size):
+    def function(x):
+        a, b = torch.view_as_complex(x), torch.polar(x[..., 0].abs() + 1, x[..., 1])
+        c = torch.cat([(a * b.conj() + 2) / b - 1j * a, torch.exp(a) @ b.transpose(0, 1)], 1)
+        return c.real, c.imag, c.abs(), torch.angle(a), (2 - a).sum(0)[1:].imag
+
+    assert_converts(function, torch.randn(size, 3, 2), torch.randn(size + 1, 3, 2))
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(0, 1), st.integers(1, 2))
+@example(3, 2, 1, 2)
+def test_fold(kernel, stride, padding, dilation):
+    geometry = {"kernel_size": (kernel, 2), "stride": stride, "padding": padding, "dilation": dilation}
+    calls = torch.randn(2, 2, 8, 9), torch.randn(3, 2, 10, 7)
+    assert_converts(lambda x: F.fold(F.unfold(x, **geometry).sin(), x.shape[2:], **geometry), *calls, rewrite="fold")
+
+
+@given(st.integers(1, 5), st.integers(1, 4), st.sampled_from([0, -1]))
+def test_sliding_windows(size, step, dim):
+    assert_converts(lambda x: x.unfold(dim, size, step), torch.randn(6, 9), torch.randn(11, 14))
+
+
+def test_sequence_operators():
+    model = graph("""g (float[n, 4] x) => (float[a, b] y, int64 length) <int64 two = {2}, int64 last = {-1}, int64 first = {0}> {
+        parts = SplitToSequence(x, two)  tail = SequenceAt(parts, last)  length = SequenceLength(parts)
+        one = SequenceConstruct(x, x)  more = SequenceInsert(one, tail, first)  fewer = SequenceErase(more)
+        y = ConcatFromSequence<axis=0>(fewer) }""")
+    assert_graph_converts(model, *({"x": torch.randn(n, 4).numpy()} for n in (4, 7)), rewrite="joined_sequence")
+
+
+def test_a_python_decoder_with_a_stop_token_becomes_a_loop():
+    fast = assert_converts(Decoder(8, 4).eval(), torch.randint(100, (1, 4)), torch.randint(100, (1, 9)), rewrite="bounded_loop")
+    assert "Loop" in fast.engines[0].graph.operators
+
+
+def test_a_packed_lstm_gives_the_longest_length_and_not_the_inputs():
+    def forward(self, x, lengths):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True)
+        return torch.nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True, padding_value=-1)
+
+    calls = (torch.randn(2, 5, 4), torch.tensor([5, 3])), (torch.randn(3, 7, 4), torch.tensor([4, 2, 1]))
+    assert_converts(module(forward, rnn=torch.nn.LSTM(4, 3, batch_first=True)), *calls)
+
+
+def test_zeros_added_after_a_one_dimensional_convolution():
+    model = module(lambda self, x: (y := self.conv(x)) + torch.zeros_like(y), conv=torch.nn.Conv1d(32, 64, 5, padding=2))
+    assert_converts(model, torch.randn(1, 32, 20), torch.randn(1, 32, 30), rewrite="add_of_filled_tensor")

@@ -1,0 +1,130 @@
+"""What only a GPU can show."""
+
+import gc
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import torch2engine as t2e
+from benchmarks import models
+from torch2engine._execution.lane import MAX_GRAPHS
+
+from .helpers import assert_same, relative_error
+
+pytestmark = pytest.mark.gpu
+
+
+def converted(**options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(8, 64, 3, padding=1), nn.ReLU(), nn.Conv1d(64, 8, 1)).cuda().eval().requires_grad_(False)
+    axes = {"input": {0: "batch", 2: "length"}}
+    profiles = [{"batch": (1, 2, 4), "length": (4, 16, 64)}, {"batch": (5, 8, 8), "length": (4, 16, 64)}]
+    return model, t2e.convert(model, torch.randn(2, 8, 16).cuda(), dynamic_axes=axes, profiles=profiles, **options)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return converted()
+
+
+def graphs(fast):
+    return sum(len(lane._replays) for lane in fast._execute._lanes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("name", "example", "largest", "other"),
+    [("resnet50", (2,), (8,), (5,)), ("vit_b_16", (2,), (8,), (5,)), ("bert", (2, 64), (8, 128), (5, 37)), ("hifigan", (100,), (200,), (137,))],
+)
+def test_full_size_models_at_other_sizes(name, example, largest, other, dtype):
+    model, inputs = models.make(name, dtype)
+    fast = t2e.convert(model, inputs(*example), samples=[inputs(*largest)], fallback="error")
+    assert (fast.backend, fast.report.exporter) == ("tensorrt", "torchscript")
+    for _ in range(3):
+        call = inputs(*other)
+        with torch.no_grad():
+            error = relative_error(models.first(model(*call)), models.first(fast(*call)))
+        assert error < (1e-2 if dtype == torch.float16 else 5e-3)
+    print(f"{name} {dtype}: relative L2 error {error:.1e}")
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_graphs_are_per_shape_bounded_and_optional(cuda_graphs):
+    model, fast = converted(cuda_graphs=cuda_graphs)
+    for length in [*range(4, 16)] * 3:
+        x = torch.randn(2, 8, length).cuda()
+        with torch.inference_mode(length % 2 == 0 and graphs(fast) < MAX_GRAPHS):
+            assert_same(model(x), fast(x))
+    assert graphs(fast) == MAX_GRAPHS * cuda_graphs
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_call_is_ordered_on_the_current_stream_and_does_not_wait_for_it(cuda_graphs, own_stream):
+    model, fast = converted(cuda_graphs=cuda_graphs)
+    source = torch.randn(3, 8, 9).cuda()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        x, busy = torch.zeros_like(source), torch.cuda.Event()
+        warm = [fast(x) for _ in range(3)]
+        del warm
+        torch.cuda._sleep(2_000_000_000)
+        busy.record()
+        result = fast(x.copy_(source))
+        assert not busy.query()
+        assert_same(model(source), result)
+
+
+def test_threads_on_their_own_and_on_shared_streams(pair):
+    model, fast = pair
+    inputs = [torch.randn(batch, 8, length).cuda() for batch in (1, 6) for length in (5, 40)]
+    expected = [model(x) for x in inputs]
+    torch.cuda.synchronize()
+
+    def work(number):
+        chance = random.Random(number)
+        picks = [chance.randrange(len(inputs)) for _ in range(200)]
+        with torch.cuda.stream(torch.cuda.Stream() if number > 1 else None):
+            results = [(fast(inputs[pick]), torch.randn(4, device="cuda"))[0] for pick in picks]
+            return max(relative_error(expected[pick], result) for pick, result in zip(picks, results, strict=True))
+
+    with ThreadPoolExecutor(12) as pool:
+        assert max(pool.map(work, range(12))) < 5e-3
+
+
+def test_a_second_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    model, fast = converted(device="cuda:1")
+    x = torch.randn(3, 8, 9).cuda()
+    for result in [fast(x) for _ in range(3)]:
+        assert (result.device.index, torch.cuda.current_device()) == (1, 0)
+        assert_same(model(x), result)
+
+
+def test_memory_is_flat_over_10000_calls_and_returns():
+    def used():
+        torch.cuda.synchronize()
+        return torch.cuda.memory_allocated(), psutil.Process().memory_info().rss
+
+    def calls(count):
+        for _ in range(count):
+            fast(torch.empty(chance.randint(1, 8), 8, chance.randint(4, 64), device="cuda"))
+
+    chance = random.Random(0)
+    converted()
+    gc.collect()
+    before = used()
+    model, fast = converted()
+    calls(3000)
+    warm = used()
+    calls(10_000)
+    after = used()
+    del model, fast
+    print(f"torch's GPU bytes and host bytes: before {before}, warm {warm}, after 10,000 calls {after}, deleted {used()}")
+    assert after[0] == warm[0] > before[0] >= used()[0]
+    assert after[1] - warm[1] < 8 << 20
