@@ -21,6 +21,15 @@ def _vit():
     return model
 
 
+def _mobilenet():
+    """The biases keep the signal from dying out, at a gain at which rounding errors do not grow from layer to layer."""
+    model = _rescaled(models.mobilenet_v3_large(), 1.0)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.ones_(layer.bias)
+    return model
+
+
 def _detector():
     model = _rescaled(models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=11), 1.0)
     _rescaled(model.rpn.head, 0.5)
@@ -38,7 +47,7 @@ def _tokens(batch, length, vocabulary=30_000):
 
 MODELS = {
     "resnet50": (lambda: _rescaled(models.resnet50(), 1.0), _images),
-    "mobilenet_v3_large": (lambda: _rescaled(models.mobilenet_v3_large(), 1.6), _images),
+    "mobilenet_v3_large": (_mobilenet, _images),
     "vit_b_16": (_vit, _images),
     "bert": (lambda: transformers.BertModel(transformers.BertConfig()), _tokens),
     "hifigan": (

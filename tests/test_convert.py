@@ -135,6 +135,21 @@ def test_a_model_that_changes_its_inputs_or_state_is_refused_unharmed(forward, m
     assert (x.tolist(), model.total.tolist(), hasattr(model, "calls")) == ([1, 1], [0, 0], False)
 
 
+def test_a_model_that_changes_a_container_among_its_arguments_is_refused():
+    with pytest.raises(t2e.ExportError, match="changes a list"):
+        t2e.convert(module(lambda self, x, history: history.append(x) or x + 1), (torch.ones(2), []))
+
+
+@pytest.mark.parametrize("indirect", [False, True])
+def test_a_shortcut_for_size_one_that_changes_nothing_does_not_bar_size_one(indirect):
+    def forward(self, x):
+        rows = x.flatten().view(-1, 4) if indirect else x
+        return rows.cumsum(0) if rows.shape[0] > 1 else rows
+
+    model, x = module(forward), torch.randn(1, 4)
+    assert_same(model(x), t2e.convert(model, torch.randn(2, 4), exporter="torchscript", fallback="error", **BATCH)(x))
+
+
 def test_the_report():
     report = t2e.convert(linear(), torch.randn(2, 4), opset=17, **BATCH).report
     data = json.loads(json.dumps(report.to_dict()))

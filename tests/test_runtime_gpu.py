@@ -96,6 +96,16 @@ def test_threads_on_their_own_and_on_shared_streams(pair):
         assert max(pool.map(work, range(12))) < 5e-3
 
 
+def test_engines_with_and_without_tf32_run_side_by_side(pair):
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3)).eval()
+    x, small = torch.randn(8, 64, 32, 32), torch.randn(7, 8, 33).cuda()
+    fast = t2e.convert(model, x, tolerance=2e-4, fallback="error")
+    assert "TF32 is off" in fast.report.notes[0]
+    for _ in range(3):
+        assert_same(model(x), fast(x), 2e-4)
+        assert_same(pair[0](small), pair[1](small))
+
+
 def test_a_second_gpu():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

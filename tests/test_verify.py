@@ -10,7 +10,7 @@ import torch2engine as t2e
 from torch2engine._exporters import decomposing
 from torch2engine._rewrites import catalog
 
-from .cases import small_models
+from .cases import onnx_graphs, small_models
 from .helpers import DEVICE, assert_same, linear, module
 
 LENGTH = {"dynamic_axes": {"x": {0: "n"}}, "profiles": {"n": (2, 4, 40)}, "fallback": "error"}
@@ -103,11 +103,13 @@ def test_a_wrong_rewrite_is_blamed_with_its_layer(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_tensorrt_is_blamed_with_its_layer():
-    """The sum cancels all but its rounding, which ONNX Runtime and PyTorch make, and a fused kernel does not."""
-    model = module(lambda self, x: ((x + self.large) - self.large) * 3, large=torch.full((64,), 1000.0).half())
-    with pytest.raises(t2e.VerificationError, match="caused it"):
-        t2e.convert(model, torch.rand(64).half(), exporter="torchscript", fallback="error", tolerance=1e-9)
+def test_tensorrt_is_blamed_with_its_layer(monkeypatch):
+    """Without its rewrite, TensorRT gives a loop that stops early all 50 rows."""
+    monkeypatch.setattr(catalog, "REWRITES", [])
+    model, feeds = onnx_graphs.loop_bounded()
+    with pytest.raises(t2e.VerificationError, match="TensorRT caused it") as caught:
+        t2e.convert(model, feeds[0])
+    assert [blocker.operator for blocker in caught.value.blockers] == ["Loop"]
 
 
 def test_what_could_not_be_checked_is_in_the_report():

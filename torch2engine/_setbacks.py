@@ -23,6 +23,7 @@ class Setback(Exception):  # noqa: N818
     summary: str
     explain: Callable[[], Error]
     is_rounding: bool = False  # The engine ran, and only it gave other numbers.
+    on_sample: bool = False
 
     @classmethod
     def of(cls, error: Error) -> Setback:
@@ -32,7 +33,7 @@ class Setback(Exception):  # noqa: N818
     @property
     def is_final(self) -> bool:
         """Whether the same exporter's graph would fail again without onnxsim."""
-        return self.step in (blame.EXPORT, "timeout")
+        return self.is_rounding or self.step in (blame.EXPORT, "timeout")
 
     def __str__(self) -> str:
         return brief(self.summary.replace("\n", " "), 300)
@@ -45,7 +46,7 @@ def wrong_result(
     step = blame.guilty_step(mismatch, steps, judge, ran_on_gpu=build is not None)
     explain = functools.partial(blame.explain, mismatch, step, steps, judge, build)
     is_rounding = step == blame.TENSORRT and mismatch.__cause__ is None
-    return Setback(VerificationError, step, mismatch.summary, explain, is_rounding)
+    return Setback(VerificationError, step, mismatch.summary, explain, is_rounding, mismatch.trial.is_sample)
 
 
 def final_error(setbacks: Mapping[str, Setback]) -> Error:

@@ -5,11 +5,17 @@ from __future__ import annotations
 import ctypes
 import importlib
 import importlib.util
-from collections.abc import Sequence
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from .errors import EnvironmentProblem, brief
+
+_TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
+_compiling = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,25 @@ def load_plugins(trt: Any, logger: Any, paths: Sequence[str]) -> None:
         # Older libraries register their plugins as they load; newer ones wait to be asked.
         if hasattr(library, "getCreators") and not trt.get_plugin_registry().load_library(path):
             raise EnvironmentProblem(f"TensorRT refuses the plugin library {path}. Build it for this TensorRT version.")
+
+
+@contextmanager
+def exclusively(trt: Any, tf32: bool) -> Iterator[None]:
+    """Surrounds all work with an engine, bar the replay of a CUDA graph.
+
+    RTX may compile kernels at any enqueue, and crashes if two threads do so at once. It also ignores the builder's
+    TF32 flag: it heeds only a variable, which must be the same when it builds and when it runs.
+    """
+    compiles_late = hasattr(trt, "IRuntimeCache")
+    with _compiling if compiles_late else nullcontext():
+        override = compiles_late and not tf32 and _TF32_VARIABLE not in os.environ
+        if override:
+            os.environ[_TF32_VARIABLE] = "0"
+        try:
+            yield
+        finally:
+            if override:
+                del os.environ[_TF32_VARIABLE]
 
 
 class ContextFactory:

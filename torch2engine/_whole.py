@@ -13,6 +13,7 @@ from ._engine import Engine
 from ._execution.on_onnxruntime import OnnxRuntimeExecutor
 from ._execution.on_tensorrt import TensorRTExecutor
 from ._execution.torch_memory import from_numpy, to_numpy
+from ._graph.checks import seal_checks
 from ._graph.element_types import mentions
 from ._graph.graph import Graph
 from ._options import Options
@@ -64,19 +65,20 @@ def convert_whole(source: Source, target: Target, options: Options, clock: Clock
         attempt = _Attempt(source, candidate, target, options, clock)
         while True:
             try:
-                return attempt.build_and_verify(lowered)
+                return attempt.build_and_verify(seal_checks(lowered))
             except Setback as setback:
                 log.info("An attempt failed in the step %s: %s", setback.step, setback)
-                if setback.is_rounding and attempt.tf32 and mentions(graph, "float32"):
-                    note = f"TF32 is off, as the engine did not verify with it. {setback}"
-                    attempt = replace(attempt, tf32=False, notes=(*attempt.notes, note))
-                elif lowered.contract.profiles != graph.contract.profiles and setback.step != "timeout":
+                is_lowered = lowered.contract.profiles != graph.contract.profiles
+                if is_lowered and not setback.on_sample and setback.step != "timeout":
                     # ONNX Runtime took the smaller sizes, but TensorRT may not, and some in between may fail.
                     lowered = _less_lowered(lowered, graph.contract)
                     note = f"Some axes start at the smallest size seen, as the engine failed from 1. {setback}"
-                    attempt = replace(attempt, tf32=True, notes=(note,))
+                elif setback.is_rounding and attempt.tf32 and mentions(graph, "float32") and not mentions(graph, "float16"):
+                    attempt = replace(attempt, tf32=False)
+                    note = f"TF32 is off, as the engine did not verify with it. {setback}"
                 else:
                     raise
+                attempt = replace(attempt, notes=(*attempt.notes, note))
 
     return first_that_works(source, options, clock, finish)
 

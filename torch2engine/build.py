@@ -73,7 +73,7 @@ def build_engine(
             graph.contract.check_conditions(corner(profile, which))
     calls = [made_up_call(graph.contract, corner(graph.contract.profiles[0], 1))]
     try:
-        prepared = graph if graph.is_prepared else prepare(graph, flavour, calls, options)
+        prepared = graph if graph.is_prepared else seal_checks(prepare(graph, flavour, calls, options))
         return compile_graph(prepared, settings_for(flavour, index, options), calls)
     except Setback as setback:
         raise setback.explain() from None
@@ -87,7 +87,7 @@ def settings_for(flavour: Flavour, device: int | None, options: Options) -> Sett
 
 
 def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options) -> Graph:
-    """The graph as TensorRT gets it. With no flavour given, it suits all of them."""
+    """The graph as TensorRT takes it, but for the sealing of its checks. With no flavour given, it suits all of them."""
     limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
     if mentions(graph, "float64"):  # TensorRT has no float64.
         graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
@@ -105,7 +105,7 @@ def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Option
     for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.
         if mentions(graph, dtype) and "DequantizeLinear" not in graph.operators:
             graph = retyped(graph, dtype, "int32")
-    return replace(seal_checks(fold_weights(settle_checks(graph))), is_prepared=True)
+    return fold_weights(settle_checks(graph))
 
 
 def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:

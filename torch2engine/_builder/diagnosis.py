@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -23,6 +24,7 @@ from ..errors import Blocker
 from .job import Built, Refusal, Settings, run_builder
 
 SEARCH_TIME_LIMIT = 120.0
+_UNKNOWN = re.compile(r"plugin|Op type \S+ is not supported", re.IGNORECASE)
 _REMEDIES = {
     "plugin": "Write this step with standard operators, register a rewrite for it, or pass its library in plugins=.",
     "self-consistent": "This layer cannot take some shape in the profile. Narrow the profile, or correct the shapes.",
@@ -86,7 +88,7 @@ class _Search:
 
     def twins(self, culprit: ir.Node, refusal: Refusal) -> list[ir.Node]:
         """Takes the culprit out of the search, with the other nodes of an operator that TensorRT does not have."""
-        unknown = "plugin" in refusal.reason.lower()
+        unknown = _UNKNOWN.search(refusal.reason)
         twins = [node for node in self.nodes if unknown and node is not culprit and node.op_type == culprit.op_type]
         self.nodes = [node for node in self.nodes if node is not culprit and node not in twins]
         return twins
@@ -102,14 +104,14 @@ class _Search:
             body = ir.Graph(list(filter(None, alone.inputs)), alone.outputs, nodes=[alone], opset_imports=self._model.opset_imports)
             contract = Contract(tuple(TensorSpec(name, "float32", (1,)) for name in names), ())
             outcome = self._build(Graph(ir.to_proto(ir.Model(body, ir_version=self._model.ir_version)), {}, contract))
-            if isinstance(outcome, Refusal) and ("plugin" in outcome.reason.lower() or outcome.reason == "false"):
+            if isinstance(outcome, Refusal) and (_UNKNOWN.search(outcome.reason) or outcome.reason == "false"):
                 blockers += [self.describe(n, outcome, reproduce=False) for n in unreached if n.op_type == node.op_type]
         return blockers
 
     def describe(self, node: ir.Node, refusal: Refusal, reproduce: bool = True) -> Blocker:
         origin = Origin.parse(node.doc_string)
-        cause = next(key for key in _REMEDIES if key in refusal.reason.lower())
         reason = refusal.reason
+        cause = "plugin" if _UNKNOWN.search(reason) else next(key for key in _REMEDIES if key in reason.lower())
         if cause == "plugin":
             reason = f"{self._settings.flavour.title} has no layer or plugin for it"
         elif len(reason) < 12:

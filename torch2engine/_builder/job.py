@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._calls.contract import corner
+from .._calls.contract import SEED, SEED_SHAPE, corner
 from .._child import ChildDiedError, Message, run_in_child
 from .._clock import log
 from .._graph.graph import Graph
@@ -75,6 +75,7 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             "values": dict(contract.values),
             "profiles": [
                 {spec.name: [spec.sized(corner(profile, which)) for which in range(3)] for spec in contract.inputs}
+                | {SEED: [SEED_SHAPE] * 3}
                 for profile in contract.profiles
             ],
         }

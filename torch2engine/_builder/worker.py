@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -25,11 +24,10 @@ class _RefusedError(Exception):
 
 
 def work(job: Message, send: Send) -> Message:
-    if not job["tf32"]:
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # TensorRT-RTX heeds this, and not the builder flag.
     try:
         trt = _tensorrt.FLAVOURS[job["flavour"]].load()
-        with contextlib.nullcontext() if job["device"] is None else _cuda.Device(job["device"]):
+        device = contextlib.nullcontext() if job["device"] is None else _cuda.Device(job["device"])
+        with device, _tensorrt.exclusively(trt, job["tf32"]):
             return {"version": trt.__version__, "shape_inputs": _Build(trt, job, send).run()}
     except _RefusedError as refusal:
         return {"version": trt.__version__, "stage": refusal.stage, "problems": refusal.problems}

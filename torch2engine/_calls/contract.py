@@ -20,6 +20,11 @@ ValueRange = tuple[Shape, Shape, Shape]
 SHAPE_CHECK = "t2e.shape_check"
 DATA_CHECK = "t2e.data_check"
 
+# A graph that draws random numbers has one more input: three int64 below a prime, new at each call.
+SEED = "t2e.seed"
+SEED_SHAPE = (3,)
+SEED_PRIME = 2**24 - 3
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -41,6 +46,7 @@ class Check:
     """An assumption that the graph itself tests.
 
     `kind` is "branch" for a path that Python took, "value" for a number that Python read, and "bound" for a limit.
+    It is waived while one of the axes in `unless_one` has size 1.
     """
 
     name: str
@@ -48,6 +54,7 @@ class Check:
     message: str
     on_data: bool = False
     submodule: str = ""
+    unless_one: Sequence[str] = ()
 
 
 class BrokenAssumption(InputError):  # noqa: N818
@@ -143,7 +150,7 @@ class Contract:
             raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks an assumption of the graph. {check.message}", check)
 
     def show_call(self, shapes: Sequence[Shape]) -> str:
-        parts = [f"{spec.name!r} of shape {tuple(shape)}" for spec, shape in zip(self.inputs, shapes, strict=True)]
+        parts = [f"{spec.name!r} of shape {tuple(shape)}" for spec, shape in zip(self.inputs, shapes, strict=False)]
         return f"The call has {', '.join(parts)}"
 
     def to_json(self) -> dict[str, Any]:

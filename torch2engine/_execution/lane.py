@@ -70,6 +70,10 @@ class Lane:
         replay = self._replays.get(route.key)
         if replay is not None:
             return self._replay(replay, tensors)
+        with self._loaded.exclusively():
+            return self._run_directly(route, tensors)
+
+    def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
         if route.profile not in self._contexts:
             self._contexts[route.profile] = self._new_context(route.profile, one_shape=False)
         context = self._contexts[route.profile]
@@ -155,6 +159,7 @@ class Lane:
         _cuda.synchronize(self._stream)
         for replay in self._replays.values():
             replay.graph.close()
-        self._replays.clear()
-        self._contexts.clear()
+        with self._loaded.exclusively():
+            self._replays.clear()
+            self._contexts.clear()
         self._side.close()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _cuda, _tensorrt
-from .._calls.contract import DATA_CHECK, SHAPE_CHECK
+from .._calls.contract import DATA_CHECK, SEED, SHAPE_CHECK
 from .._engine import Engine
 from ..errors import EnvironmentProblem, LoadError, brief
 
@@ -78,13 +78,16 @@ class LoadedEngine:
     def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
         self.trt = trt = engine.flavour.load()
         self.contract = contract = engine.graph.contract
-        runtime, native = deserialize(trt, engine.plan, plugins)
-        if native is None:
+        self.exclusively = functools.partial(_tensorrt.exclusively, trt, engine.tf32)
+        with self.exclusively():
+            runtime, native = deserialize(trt, engine.plan, plugins)
+            factory = None if native is None else _tensorrt.ContextFactory(trt, native, engine.kernels.read())
+        if factory is None:
             raise LoadError(
                 f"The plan built with {engine.built_with} does not load with version {trt.__version__} "
                 f"on {_cuda.describe(device)}: {last_error()}"
             )
-        self._factory = _tensorrt.ContextFactory(trt, native, engine.kernels.read())
+        self._factory = factory
         self._owners = (runtime, native)
         self._lock = threading.Lock()
         self.scratch_bytes: int = native.device_memory_size_v2
@@ -95,7 +98,7 @@ class LoadedEngine:
 
         # The engine's order is its own, and it may have dropped inputs that the graph does not use.
         present = {native.get_tensor_name(index) for index in range(native.num_io_tensors)}
-        inputs = [spec.name for spec in contract.inputs]
+        inputs = [*(spec.name for spec in contract.inputs), SEED]
         outputs = [spec.name for spec in contract.outputs]
         outputs += [name for name in (DATA_CHECK, SHAPE_CHECK) if name in present]
         if odd := (present - {*inputs, *outputs}) | (set(outputs) - present):
@@ -107,5 +110,5 @@ class LoadedEngine:
         with self._lock:
             context = self._factory.create(one_shape)
         if context is None or (profile and not context.set_optimization_profile_async(profile, stream)):
-            raise EnvironmentProblem(f"TensorRT could not set up the engine: {last_error()}. Free GPU memory and retry.")
+            raise EnvironmentProblem(f"TensorRT could not set up the engine: {last_error()}. If memory ran out, free some.")
         return context

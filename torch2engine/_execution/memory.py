@@ -22,6 +22,8 @@ class Memory(Protocol):
     def buffer(self, shape: Shape, dtype: str) -> Tensor:
         """Like `empty`, for a tensor that is kept across calls."""
 
+    def random_integers(self, shape: Shape, end: int) -> Tensor: ...
+
     def pointer(self, tensor: Tensor) -> int: ...
 
     def prepare(self, tensor: Tensor, dtype: str) -> Tensor:

@@ -10,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from .._arrays import Array, numpy_dtype
-from .._calls.contract import DATA_CHECK, SHAPE_CHECK, Contract
+from .._calls.contract import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE, SHAPE_CHECK, Contract
 from .._graph.element_types import mentions, retyped
 from .._graph.graph import Graph
 from ..errors import EnvironmentProblem, InputError, brief
@@ -62,7 +63,8 @@ class CpuSession:
             raise EnvironmentProblem(f"ONNX Runtime cannot load the graph: {brief(str(error))}") from error
 
     def run(self, arrays: Sequence[Array]) -> dict[str, Array]:
-        named = zip(self._names, arrays, strict=True)
+        seed = np.random.default_rng().integers(SEED_PRIME, size=SEED_SHAPE)
+        named = [*zip(self._names, arrays, strict=True), (SEED, seed)]
         feeds = {name: array.astype(self._dtypes[name], copy=False) for name, array in named if name in self._dtypes}
         try:
             return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
@@ -91,19 +93,20 @@ class OnnxRuntimeExecutor:
         for spec, array in zip(contract.inputs, arrays, strict=True):
             if spec.name in contract.shape_inputs:
                 contract.admit_values(spec.name, array.reshape(-1).tolist())
-        return [memory.from_host(array) for array in self._compute(arrays)]
+        return [memory.from_host(array) for array in self._compute(arrays, contract)]
 
     def run_arrays(self, arrays: Sequence[Array], contract: Contract | None = None) -> list[Array]:
         """Runs at any sizes that the conditions allow, inside the profiles or not."""
         contract = contract or self._contract
         contract.check_conditions(contract.sizes_of(arrays))
-        return self._compute(arrays)
+        return self._compute(arrays, contract)
 
-    def _compute(self, arrays: Sequence[Array]) -> list[Array]:
-        contract, shapes = self._contract, [array.shape for array in arrays]
+    def _compute(self, arrays: Sequence[Array], contract: Contract) -> list[Array]:
+        shapes, sizes = [array.shape for array in arrays], contract.sizes_of(arrays)
         results = self._session.run(arrays)
         for number, check in enumerate(contract.checks, 1):
-            if check.name in results and not results[check.name].all():
+            waived = any(sizes[axis] == 1 for axis in check.unless_one)
+            if check.name in results and not (waived or results[check.name].all()):
                 contract.raise_if_failed(number, shapes)
         if SHAPE_CHECK in results:
             contract.raise_if_failed(len(results[SHAPE_CHECK]), shapes)

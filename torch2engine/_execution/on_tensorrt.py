@@ -9,9 +9,8 @@ import weakref
 from collections.abc import Sequence
 
 from .. import _cuda
-from .._calls.contract import DATA_CHECK
+from .._calls.contract import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE
 from .._engine import Engine
-from .._graph.graph import RANDOM_OPERATORS
 from ..errors import EnvironmentProblem
 from .lane import Lane, Route
 from .loaded import LoadedEngine
@@ -28,8 +27,8 @@ class TensorRTExecutor:
         self._contract = contract = engine.graph.contract
         with self._device:
             self._loaded = loaded = LoadedEngine(engine, plugins, device)
-        # A replay would draw the same random numbers each time.
-        self._cuda_graphs = cuda_graphs and not engine.graph.operators & RANDOM_OPERATORS
+        self._cuda_graphs = cuda_graphs
+        self._seeded = any(binding.name == SEED for binding in loaded.inputs)
         self._checks = loaded.outputs[len(contract.outputs) :]
         self._dtypes = [spec.dtype for spec in contract.outputs] + [binding.dtype for binding in self._checks]
         self._shape_inputs = [binding for binding in loaded.inputs if binding.on_host]
@@ -44,6 +43,8 @@ class TensorRTExecutor:
         values = [tuple(self._memory.to_host(tensors[b.index]).reshape(-1).tolist()) for b in self._shape_inputs]
         key += tuple(values)
         route = self._routes.get(key) or self._admit(key, tensors, values)
+        if self._seeded:
+            tensors = [*tensors, self._memory.random_integers(SEED_SHAPE, SEED_PRIME)]
         stream = self._memory.stream()
         with self._device:
             lane = self._lane_of.get(stream) or self._assign_lane(stream)
@@ -67,7 +68,7 @@ class TensorRTExecutor:
             self._contract.admit_values(binding.name, held)
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
-        route = self._routes[key] = Route(key, profile, shapes, values)
+        route = self._routes[key] = Route(key, profile, [*shapes, SEED_SHAPE], values)
         return route
 
     def _assign_lane(self, stream: int) -> Lane:

@@ -55,6 +55,9 @@ class TorchMemory:
         with torch.inference_mode(False):  # An inference tensor could not be written by a later call outside that mode.
             return self.empty(shape, dtype)
 
+    def random_integers(self, shape: Shape, end: int) -> torch.Tensor:
+        return torch.randint(end, shape, device=self.device)
+
     def pointer(self, tensor: torch.Tensor) -> int:
         return tensor.data_ptr()
 

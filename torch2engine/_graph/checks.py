@@ -98,13 +98,22 @@ def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:
 def seal_checks(graph: Graph) -> Graph:
     """Replaces the checks' outputs by the two that an engine reports through."""
     checks = graph.contract.checks
-    if not checks:
-        return graph
+    if graph.is_prepared or not checks:
+        return replace(graph, is_prepared=True)
     model = graph.edit()
     ops = Ops(graph.opset, fresh_names(model))
     outputs = {value.name: value for value in model.graph.outputs}
+    inputs = {value.name: value for value in model.graph.inputs}
+    places = {size: (spec.name, axis) for spec in graph.contract.inputs if spec.name in inputs for axis, size in enumerate(spec.shape)}
+
+    def holds(check: Check) -> ir.Value:
+        flag = outputs[check.name]
+        for name, axis in (places[axis] for axis in check.unless_one if axis in places):
+            flag = ops.Or(flag, ops.Equal(ops.size(inputs[name], axis), 1))
+        return flag
+
     for on_data, name in ((True, DATA_CHECK), (False, SHAPE_CHECK)):
-        numbered = [(number, outputs[check.name]) for number, check in enumerate(checks, 1) if check.on_data == on_data]
+        numbered = [(number, holds(check)) for number, check in enumerate(checks, 1) if check.on_data == on_data]
         if numbered:
             first = _first_failure(ops, numbered)
             report = ops.Identity(first) if on_data else ops.full(ops.cast(first, INT64), 0, INT32)
@@ -113,7 +122,7 @@ def seal_checks(graph: Graph) -> Graph:
     for check in checks:
         model.graph.outputs.remove(outputs[check.name])
     model.graph.extend(ops.nodes)
-    return graph.edited(model)
+    return graph.edited(model, is_prepared=True)
 
 
 def _first_failure(ops: Ops, numbered: Sequence[tuple[int, ir.Value]]) -> ir.Value:

@@ -35,7 +35,7 @@ class Graph:
     contract: Contract
     derivation: onnx.ModelProto | None = None
     rewrites: Mapping[str, int] = field(default_factory=dict)
-    is_prepared: bool = False  # Rewritten and folded, as TensorRT gets it.
+    is_prepared: bool = False  # Rewritten, folded and with its checks sealed, as TensorRT gets it.
 
     @property
     def model(self) -> onnx.ModelProto:

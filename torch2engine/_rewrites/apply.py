@@ -66,7 +66,7 @@ def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, survey: Survey, nam
     discarded = owner is None or (node.inputs and not any(node.inputs))
     if discarded or owner is None or not any(value.uses() or value.is_graph_output() for value in node.outputs):
         return False
-    site = Site(node, survey, names, top_level=owner is model.graph)
+    site = Site(node, survey, names, model.graph)
     try:
         result = candidate.apply(node, site)
     except NotHereError:

@@ -36,6 +36,7 @@ REWRITES: list[Rewrite] = [
     resampling.antialiased_resize,
     resampling.max_pool_indices,
     sampling.bernoulli,
+    sampling.fresh_noise,
     sampling.multinomial,
     scatter.scatter_elements_reduction,
     scatter.scatter_nd_reduction,

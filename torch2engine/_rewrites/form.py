@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from .._arrays import Array, Calls, Shape
-from .._calls.contract import Check
+from .._calls.contract import SEED, SEED_SHAPE, Check
 from .._execution.observation import observe_shapes, observe_values
 from .._graph.analysis import Dependence, Source, constant, dependences
 from .._graph.graph import Graph
@@ -77,13 +77,14 @@ class Survey:
 class Site(Ops):
     """Writes the nodes that replace one node, and answers questions about the values around it."""
 
-    def __init__(self, node: ir.Node, survey: Survey, names: Iterator[str], top_level: bool) -> None:
+    def __init__(self, node: ir.Node, survey: Survey, names: Iterator[str], root: ir.Graph) -> None:
         super().__init__(survey.graph.opset, names, node.doc_string)
         self.limits = survey.limits
         self.checks: list[tuple[Check, ir.Value]] = []
         self._node = node
         self._survey = survey
-        self.can_check = top_level
+        self.can_check = node.graph is root
+        self._root = root
 
     def attribute(self, name: str, default: Any = None) -> Any:
         attribute = self._node.attributes.get(name)
@@ -99,6 +100,12 @@ class Site(Ops):
         if array is None:
             raise NotHereError
         return array
+
+    def seed(self) -> ir.Value:
+        """The input that has new random numbers at each call."""
+        if not any(value.name == SEED for value in self._root.inputs):
+            self._root.inputs.append(ir.val(SEED, ir.DataType.INT64, SEED_SHAPE))
+        return next(value for value in self._root.inputs if value.name == SEED)
 
     def is_weight(self, value: ir.Value) -> bool:
         return value.name in self._survey.graph.weights or constant(value) is not None

@@ -2,10 +2,40 @@
 
 from __future__ import annotations
 
+import math
+import zlib
+
 import onnx_ir as ir
 
-from .._graph.ops import FLOAT, INT32
+from .._calls.contract import SEED_PRIME
+from .._graph.ops import FLOAT, INT32, INT64
 from .form import Replacement, Site, rewrite
+
+
+def _uniform(site: Site, like: ir.Value) -> ir.Value:
+    """Strictly between 0 and 1: the call's seed in a linear form modulo a prime, with coefficients for each element."""
+    total = site.Gather(site.seed(), 2)
+    for index in range(2):
+        draw = site.RandomUniformLike(like, high=float(SEED_PRIME), seed=float(zlib.crc32(str(total.name).encode()) >> 8))
+        total = site.Add(total, site.Mul(site.cast(draw, INT64), site.Gather(site.seed(), index)))
+    return site.Div(site.cast(site.Add(site.Mod(total, SEED_PRIME), 1), FLOAT), SEED_PRIME + 2.0)
+
+
+@rewrite("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
+def fresh_noise(node: ir.Node, site: Site) -> Replacement:
+    """TensorRT draws the same numbers at every call, so they are mixed with a seed that comes in as an input."""
+    if site.attribute("seed") is not None:
+        return None
+    shape = site.Shape(site.operand(0)) if node.inputs else site.constant(site.attribute("shape"), INT64)
+    like = site.full(shape, 0, FLOAT)
+    if "Uniform" in node.op_type:
+        low, high = site.attribute("low", 0.0), site.attribute("high", 1.0)
+        noise = site.Add(site.Mul(_uniform(site, like), high - low), low)
+    else:  # Box and Muller's transform.
+        radius = site.Sqrt(site.Mul(site.Log(_uniform(site, like)), -2.0))
+        normal = site.Mul(radius, site.Cos(site.Mul(_uniform(site, like), 2 * math.pi)))
+        noise = site.Add(site.Mul(normal, site.attribute("scale", 1.0)), site.attribute("mean", 0.0))
+    return site.cast(noise, node.outputs[0].dtype)
 
 
 @rewrite("Bernoulli")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -118,11 +119,21 @@ class TorchOriginal:
         call = self.signature.call(tensors)
         try:
             with WriteGuard({**self._state, **inputs}), IndexGuard(), watch or contextlib.nullcontext():
-                return self.model(*map(rearrange, call.args), **{name: rearrange(v) for name, v in call.kwargs.items()})
+                result = self.model(*map(rearrange, call.args), **{name: rearrange(v) for name, v in call.kwargs.items()})
         except ModelChangesStateError:
             raise
         except Exception as error:
             raise OriginalFailedError(brief(error)) from error
+        try:
+            changed = any(map(operator.is_not, tensors, self.signature.flatten(call.args, call.kwargs, is_tensor)))
+        except InputError:
+            changed = True
+        if changed:
+            raise ModelChangesStateError(
+                "The model changes a list, mapping or object among its arguments, which an engine cannot reproduce. "
+                "Pass it tensors, and return the new ones."
+            )
+        return result
 
     def _arrays(self, result: Any) -> list[Array]:
         try:
