@@ -3,7 +3,7 @@
     python -m benchmarks.speed [CASE ...] [--contenders ...] [--json FILE]
 
 All contenders are prepared at once, each in its own process, and then timed one at a time. A time is the median of
-15 rounds of back-to-back calls. Whole calls rotate through four inputs; the plain pipeline's bare replay binds one.
+7 rounds of back-to-back calls. Whole calls rotate through four inputs; the plain pipeline's bare replay binds one.
 """
 
 import argparse
@@ -35,7 +35,7 @@ CASES = {
 }
 # Sizes in these depend on the data, and no peer converts them whole.
 END_TO_END = {"faster_rcnn-800x1066": ("faster_rcnn", 800, 1066), "vits-100": ("vits", 100)}
-ROUNDS, CALLS, TOLERANCE = 15, 20, 1e-2
+ROUNDS, CALLS, TOLERANCE = 7, 20, 1e-2
 
 
 def ours(model, args):

@@ -39,6 +39,15 @@ def test_the_largest_parts_become_engines_and_the_whole_saves_and_loads(tmp_path
         t2e.load(tmp_path / "m.t2e", model=nn.Linear(4, 2))
 
 
+def test_a_sequential_with_a_constructor_of_its_own():
+    class Block(nn.Sequential):
+        def __init__(self, width):
+            super().__init__(nn.Linear(4, width), nn.Linear(width, width), unexportable())
+
+    model, x = Block(3).eval(), torch.randn(2, 4)
+    assert_same(model(x), t2e.convert(model, x, **TRACED)(x))
+
+
 def test_the_share_counts_what_stays():
     model = module(lambda self, x: torch.special.bessel_j0(self.layer(x)) @ self.matrix, layer=nn.Linear(4, 4), matrix=torch.randn(4, 12))
     assert t2e.convert(model, torch.randn(2, 4), **TRACED).report.engine_share == 0.25

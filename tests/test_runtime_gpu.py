@@ -43,13 +43,13 @@ def graphs(fast):
 def test_full_size_models_at_other_sizes(name, example, largest, other, dtype):
     model, inputs = models.make(name, dtype)
     fast = t2e.convert(model, inputs(*example), samples=[inputs(*largest)], fallback="error")
-    assert (fast.backend, fast.report.exporter) == ("tensorrt", "torchscript")
+    assert fast.backend == "tensorrt"
     for _ in range(3):
         call = inputs(*other)
         with torch.no_grad():
             error = relative_error(models.first(model(*call)), models.first(fast(*call)))
         assert error < (1e-2 if dtype == torch.float16 else 5e-3)
-    print(f"{name} {dtype}: relative L2 error {error:.1e}")
+    print(f"{name} {dtype}: relative L2 error {error:.1e}", *fast.report.notes)
 
 
 @pytest.mark.parametrize("cuda_graphs", [True, False])
@@ -96,14 +96,13 @@ def test_threads_on_their_own_and_on_shared_streams(pair):
         assert max(pool.map(work, range(12))) < 5e-3
 
 
-def test_engines_with_and_without_tf32_run_side_by_side(pair):
+def test_tf32_is_given_up_where_it_does_not_verify():
     model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3)).eval()
-    x, small = torch.randn(8, 64, 32, 32), torch.randn(7, 8, 33).cuda()
-    fast = t2e.convert(model, x, tolerance=2e-4, fallback="error")
+    x = torch.randn(8, 64, 32, 32)
+    fast = t2e.convert(model, x, samples=[x[:3]], tolerance=5e-5, fallback="error")
     assert "TF32 is off" in fast.report.notes[0]
-    for _ in range(3):
-        assert_same(model(x), fast(x), 2e-4)
-        assert_same(pair[0](small), pair[1](small))
+    assert (fast.report.precision, fast.report.tolerance) == ("float32", 5e-5)
+    assert_same(model(x[:5]), fast(x[:5]), 5e-5)
 
 
 def test_a_second_gpu():

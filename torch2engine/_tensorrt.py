@@ -5,16 +5,14 @@ from __future__ import annotations
 import ctypes
 import importlib
 import importlib.util
-import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from .errors import EnvironmentProblem, brief
 
-_TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 _compiling = threading.RLock()
 
 
@@ -44,7 +42,7 @@ class Flavour:
 
 
 STANDARD = Flavour("tensorrt", "TensorRT", "tensorrt", False, frozenset())
-RTX = Flavour("tensorrt_rtx", "TensorRT-RTX", "rtx", True, frozenset({"NonZero", "NonMaxSuppression", "plugins"}))
+RTX = Flavour("tensorrt_rtx", "TensorRT-RTX", "rtx", True, frozenset({"NonZero", "NonMaxSuppression", "plugins", "TF32 switch"}))
 FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}
 
 
@@ -67,23 +65,12 @@ def load_plugins(trt: Any, logger: Any, paths: Sequence[str]) -> None:
             raise EnvironmentProblem(f"TensorRT refuses the plugin library {path}. Build it for this TensorRT version.")
 
 
-@contextmanager
-def exclusively(trt: Any, tf32: bool) -> Iterator[None]:
-    """Surrounds all work with an engine, bar the replay of a CUDA graph.
+def compile_lock(trt: Any) -> AbstractContextManager[object]:
+    """To hold for all work with an engine, bar the replay of a CUDA graph.
 
-    RTX may compile kernels at any enqueue, and crashes if two threads do so at once. It also ignores the builder's
-    TF32 flag: it heeds only a variable, which must be the same when it builds and when it runs.
+    RTX may compile kernels at any enqueue, and crashes if two threads do so at once.
     """
-    compiles_late = hasattr(trt, "IRuntimeCache")
-    with _compiling if compiles_late else nullcontext():
-        override = compiles_late and not tf32 and _TF32_VARIABLE not in os.environ
-        if override:
-            os.environ[_TF32_VARIABLE] = "0"
-        try:
-            yield
-        finally:
-            if override:
-                del os.environ[_TF32_VARIABLE]
+    return _compiling if hasattr(trt, "IRuntimeCache") else nullcontext()
 
 
 class ContextFactory:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from . import _cuda
-from ._arrays import FLOATS, Array, StoredArray
+from ._arrays import Array, StoredArray
 from ._calls.contract import Contract
 from ._clock import Clock, log
 from ._engine import Engine
@@ -14,7 +14,7 @@ from ._execution.on_onnxruntime import OnnxRuntimeExecutor
 from ._execution.on_tensorrt import TensorRTExecutor
 from ._execution.torch_memory import from_numpy, to_numpy
 from ._graph.checks import seal_checks
-from ._graph.element_types import mentions
+from ._graph.element_types import precision_of
 from ._graph.graph import Graph
 from ._options import Options
 from ._program import Part, Reference
@@ -58,27 +58,16 @@ def on_arrays(executor: Executor) -> Run:
 
 def convert_whole(source: Source, target: Target, options: Options, clock: Clock) -> Converted:
     def finish(candidate: Candidate) -> Converted:
-        with clock("rewrite"):
-            graph = prepare(candidate.graph, target.flavour, source.judge.calls, options)
-        with clock("verify"):
-            lowered = lower_minimum(graph, source.judge, source.open_minimum)
         attempt = _Attempt(source, candidate, target, options, clock)
-        while True:
-            try:
-                return attempt.build_and_verify(seal_checks(lowered))
-            except Setback as setback:
-                log.info("An attempt failed in the step %s: %s", setback.step, setback)
-                is_lowered = lowered.contract.profiles != graph.contract.profiles
-                if is_lowered and not setback.on_sample and setback.step != "timeout":
-                    # ONNX Runtime took the smaller sizes, but TensorRT may not, and some in between may fail.
-                    lowered = _less_lowered(lowered, graph.contract)
-                    note = f"Some axes start at the smallest size seen, as the engine failed from 1. {setback}"
-                elif setback.is_rounding and attempt.tf32 and mentions(graph, "float32") and not mentions(graph, "float16"):
-                    attempt = replace(attempt, tf32=False)
-                    note = f"TF32 is off, as the engine did not verify with it. {setback}"
-                else:
-                    raise
-                attempt = replace(attempt, notes=(*attempt.notes, note))
+        has_tf32 = target.gpu is not None and precision_of(candidate.graph) == "float32"
+        if has_tf32 and "NonMaxSuppression" in candidate.graph.operators:
+            return replace(attempt, tf32=False, notes=("TF32 is off, as its rounding changes what NMS keeps.",)).run()
+        try:
+            return attempt.run()
+        except Setback as setback:
+            if not (has_tf32 and setback.is_rounding):
+                raise
+            return replace(attempt, tf32=False, notes=(f"TF32 is off, as it did not verify. {setback}",)).run()
 
     return first_that_works(source, options, clock, finish)
 
@@ -100,6 +89,24 @@ class _Attempt:
     clock: Clock
     tf32: bool = True
     notes: tuple[str, ...] = ()
+
+    def run(self) -> Converted:
+        source, attempt = self.source, self
+        with self.clock("rewrite"):
+            graph = prepare(self.candidate.graph, self.target.flavour, source.judge.calls, self.options, self.tf32)
+        with self.clock("verify"):
+            lowered = lower_minimum(graph, source.judge, source.open_minimum)
+        while True:
+            try:
+                return attempt.build_and_verify(seal_checks(lowered))
+            except Setback as setback:
+                log.info("An attempt failed in the step %s: %s", setback.step, setback)
+                if lowered.contract.profiles == graph.contract.profiles or setback.on_sample or setback.step == "timeout":
+                    raise
+                # ONNX Runtime took the smaller sizes, but TensorRT may not, and some in between may fail.
+                lowered = _less_lowered(lowered, graph.contract)
+                note = f"Some axes start at the smallest size seen, as the engine failed from 1. {setback}"
+                attempt = replace(self, notes=(*self.notes, note))
 
     def build_and_verify(self, graph: Graph) -> Converted:
         try:
@@ -157,7 +164,7 @@ class _Attempt:
             exporter=self.candidate.exporter,
             opset=graph.opset,
             simplified=ONNXSIM in self.candidate.steps,
-            precision=next((dtype for dtype in FLOATS if mentions(graph, dtype)), "integer"),
+            precision=precision_of(graph),
             inputs=[str(spec) for spec in contract.inputs],
             profiles=contract.profiles,
             built_with=engine.built_with if engine else None,

@@ -86,7 +86,7 @@ def settings_for(flavour: Flavour, device: int | None, options: Options) -> Sett
     return Settings(flavour, device, workspace, options.plugin_paths, options.timeout or BUILD_TIME_LIMIT, options.progress)
 
 
-def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options) -> Graph:
+def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options, tf32: bool = True) -> Graph:
     """The graph as TensorRT takes it, but for the sealing of its checks. With no flavour given, it suits all of them."""
     limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
     if mentions(graph, "float64"):  # TensorRT has no float64.
@@ -98,7 +98,7 @@ def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Option
 
     try:
         surveyed = calls[:_CALLS_SURVEYED]
-        for rewrites in rewrites_for(flavour):
+        for rewrites in rewrites_for(flavour, tf32):
             graph = apply_rewrites(graph, rewrites, surveyed, largest, limits, options.opset is not None)
     except BuildError as error:
         raise Setback.of(error) from None

@@ -9,7 +9,7 @@ import torch2engine as t2e
 from torch2engine._exporters import decomposing
 from torch2engine._rewrites import catalog
 
-from ..helpers import assert_converts, assert_graph_converts, graph, module
+from ..helpers import TOLERANCE, assert_converts, assert_graph_converts, assert_same, graph, module
 
 SIZES = st.integers(1, 12)
 DIMS = st.sampled_from([0, 1, -1])
@@ -56,6 +56,18 @@ def test_bit_operations(dtype, shift):
 def test_narrow_integers_wrap_around(dtype):
     calls = [torch.randint(-(2**15), 2**15, (n, 6)).to(dtype) for n in (3, 7)]
     assert_converts(lambda x: (x + x, (x * 3 - 100).T, x.float().mean(), x > 9, torch.cat([x, x])[1:], x.long()), *calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_attention_keeps_its_type_and_gives_zeros_for_a_query_that_sees_nothing(dtype):
+    def forward(self, q, kv, seen):
+        added = torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, -torch.inf)
+        options = ({"attn_mask": seen}, {"attn_mask": added, "scale": 0.5}, {"is_causal": True})
+        return [F.scaled_dot_product_attention(q, kv, kv, enable_gqa=True, **each) for each in options]
+
+    calls = [(torch.randn(2, 4, n, 8, dtype=dtype), torch.randn(2, 2, n, 8, dtype=dtype), torch.ones(n, n).tril(-1) > 0) for n in (5, 9)]
+    fast = t2e.convert(module(forward), samples=calls, exporter="torchscript", fallback="error", verify=False)
+    assert_same(forward(None, *calls[1]), fast(*calls[1]), 1e-2 if dtype == torch.float16 else TOLERANCE)
 
 
 def test_truth_values():

@@ -26,8 +26,7 @@ class _RefusedError(Exception):
 def work(job: Message, send: Send) -> Message:
     try:
         trt = _tensorrt.FLAVOURS[job["flavour"]].load()
-        device = contextlib.nullcontext() if job["device"] is None else _cuda.Device(job["device"])
-        with device, _tensorrt.exclusively(trt, job["tf32"]):
+        with contextlib.nullcontext() if job["device"] is None else _cuda.Device(job["device"]):
             return {"version": trt.__version__, "shape_inputs": _Build(trt, job, send).run()}
     except _RefusedError as refusal:
         return {"version": trt.__version__, "stage": refusal.stage, "problems": refusal.problems}

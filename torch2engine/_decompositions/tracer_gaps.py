@@ -68,6 +68,36 @@ def attention(*args: Any, **kwargs: Any) -> Any:
     return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)(*args, **kwargs)
 
 
+@replaces(F.scaled_dot_product_attention, only_torchscript=True)
+def dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The exporter's own form turns a half-precision model into float32 from its first mask on."""
+    if dropout_p:
+        return NotImplemented
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scale = int(query.shape[-1]) ** -0.5 if scale is None else scale
+    scores = (query * scale) @ key.transpose(-1, -2)
+    lowest = torch.finfo(query.dtype).min / 2  # With room to add a score.
+    if is_causal:
+        rows, columns = (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
+        scores = scores + (rows[:, None] < columns).to(query.dtype) * lowest
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -torch.inf
+    bias = (~seen).to(query.dtype) * lowest if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
+    # A query that may see nothing gives zeros.
+    return ((scores + bias.to(query.dtype)).softmax(-1) @ value) * seen.any(-1, keepdim=True).to(query.dtype)
+
+
 @replaces(torch.nn.utils.rnn.pad_packed_sequence, only_torchscript=True)
 def pad_packed_sequence(sequence: Any, batch_first: bool = False, padding_value: float = 0.0, total_length: Any = None) -> Any:
     """The exporter would give the input's length, not the longest sequence's, and would always pad with 0."""

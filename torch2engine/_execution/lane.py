@@ -70,7 +70,7 @@ class Lane:
         replay = self._replays.get(route.key)
         if replay is not None:
             return self._replay(replay, tensors)
-        with self._loaded.exclusively():
+        with self._loaded.compile_lock:
             return self._run_directly(route, tensors)
 
     def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -159,7 +159,7 @@ class Lane:
         _cuda.synchronize(self._stream)
         for replay in self._replays.values():
             replay.graph.close()
-        with self._loaded.exclusively():
+        with self._loaded.compile_lock:
             self._replays.clear()
             self._contexts.clear()
         self._side.close()

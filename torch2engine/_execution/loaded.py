@@ -78,8 +78,8 @@ class LoadedEngine:
     def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
         self.trt = trt = engine.flavour.load()
         self.contract = contract = engine.graph.contract
-        self.exclusively = functools.partial(_tensorrt.exclusively, trt, engine.tf32)
-        with self.exclusively():
+        self.compile_lock = _tensorrt.compile_lock(trt)
+        with self.compile_lock:
             runtime, native = deserialize(trt, engine.plan, plugins)
             factory = None if native is None else _tensorrt.ContextFactory(trt, native, engine.kernels.read())
         if factory is None:

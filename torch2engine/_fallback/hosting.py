@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,7 +50,7 @@ def submodule(model: nn.Module, path: str) -> nn.Module:
     start, stop = int(match[2]), int(match[3])
     steps = dict(vars(owner).get("_t2e_steps") or enumerate(owner))
     steps = {index: step for index, step in steps.items() if not start < index < stop}
-    steps[start] = run = owner[start:stop].train(False)
+    steps[start] = run = nn.Sequential(OrderedDict(list(owner._modules.items())[start:stop])).train(False)
     vars(owner).update(_t2e_steps=steps, forward=functools.partial(_run_steps, steps))
     return run  # type: ignore[no-any-return]
 

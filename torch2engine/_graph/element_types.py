@@ -13,6 +13,7 @@ from .._arrays import Array, StoredArray, numpy_dtype
 from .._spool import Spool
 from .graph import Graph, all_graphs, all_nodes
 
+_COARSEST_FIRST = ("bfloat16", "float16", "float32", "float64")
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type", "output_datatype")
 
 
@@ -45,6 +46,12 @@ def mentions(graph: Graph, dtype: str) -> bool:
         or any(tensor.data_type == code for tensor in _tensors(body))
         or any(attribute.i == code for attribute in _attributes(body))
     )
+
+
+def precision_of(graph: Graph) -> str:
+    """The coarsest float type that the graph computes in. Split products only pass through bfloat16."""
+    candidates = [dtype for dtype in _COARSEST_FIRST if dtype != "bfloat16" or "split_products" not in graph.rewrites]
+    return next((dtype for dtype in candidates if mentions(graph, dtype)), "integer")
 
 
 def _narrowed(array: Array, dtype: str) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from .._tensorrt import Flavour
 from ..errors import InputError
-from . import arithmetic, batch_norm, control_flow, integers, ranges, regions, resampling, sampling, scatter, selection, sequences, signal, top_k
+from . import arithmetic, batch_norm, control_flow, full_precision, integers, ranges, regions, resampling, sampling, scatter, selection, sequences, signal, top_k
 from .form import Apply, Rewrite, rewrite
 
 # These tidy the graph, and are done with before the others begin.
@@ -70,7 +70,10 @@ def register_rewrite(*operators: str) -> Callable[[Apply], Apply]:
     return register
 
 
-def rewrites_for(flavour: Flavour | None) -> list[list[Rewrite]]:
+def rewrites_for(flavour: Flavour | None, tf32: bool) -> list[list[Rewrite]]:
     """The rewrites of each phase."""
     needed = (each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks)
-    return [[*_registered, *TIDYING], [*_registered, *needed]]
+    phases = [[*_registered, *TIDYING], [*_registered, *needed]]
+    if not tf32 and flavour is not None and "TF32 switch" in flavour.lacks:
+        phases.append([full_precision.split_products])
+    return phases

@@ -10,13 +10,7 @@ from .form import Replacement, Site, rewrite
 
 _MARGIN = 4
 _LEAST_BOUND = 1024
-_HOST_OPERATORS = {
-    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Neg", "Abs", "Floor", "Ceil", "Round", "Clip", "Sqrt", "Exp"),
-    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "And", "Or", "Not", "Where", "Cast", "Identity"),
-    *("Gather", "Slice", "Split", "Concat", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
-    *("GatherND", "GatherElements", "ScatterND", "ScatterElements"),
-    *("ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceMean", "CumSum"),
-}
+_GPU_OPERATORS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "TopK", "Loop", "Softmax", "RandomUniformLike"}
 
 
 @rewrite("Range")
@@ -34,17 +28,21 @@ def bounded_range(node: ir.Node, site: Site) -> Replacement:
     return site.Add(site.Mul(site.cast(steps, start.dtype), step), start)
 
 
-def _computed_from_input(value: ir.Value | None, seen: set[tuple[ir.Value, bool]], computed: bool = False) -> bool:
+def _computed_from_input(size: ir.Value | None) -> bool:
     """Whether TensorRT could work the value out on the host from an input that is not simply a size."""
-    if value is None or (value, computed) in seen:
-        return False
-    seen.add((value, computed))
-    node = value.producer()
-    if node is None:
-        is_input = value.is_graph_input() and value.shape is not None and value.shape.is_static()
-        return is_input and (computed or value.dtype not in (INT32, INT64))
-    computed = computed or node.op_type.startswith("Reduce")
-    return node.op_type in _HOST_OPERATORS and any(_computed_from_input(part, seen, computed) for part in node.inputs)
+    pending, seen = [(size, False)], set()
+    while pending:
+        value, reduced = step = pending.pop()
+        if value is None or step in seen:
+            continue
+        seen.add(step)
+        if (node := value.producer()) is None:
+            is_input = value.is_graph_input() and value.shape is not None and value.shape.is_static()
+            if is_input and (reduced or value.dtype not in (INT32, INT64)):
+                return True
+        elif node.op_type not in (*_GPU_OPERATORS, "Shape", "Size"):
+            pending += [(part, reduced or node.op_type.startswith("Reduce")) for part in node.inputs]
+    return False
 
 
 @rewrite("Slice", "Expand", "ConstantOfShape", "Reshape", "Tile", "Pad", "Resize")
@@ -55,7 +53,7 @@ def size_from_data(node: ir.Node, site: Site) -> Replacement:
     """
     inputs = list(node.inputs)
     for index, value in enumerate(inputs):
-        if index in SIZING_OPERANDS[node.op_type] and _computed_from_input(value, set()):
+        if index in SIZING_OPERANDS[node.op_type] and _computed_from_input(value):
             assert value is not None
             if site.source(value) == Source.DATA and value.dtype in (INT32, INT64):
                 column = site.Unsqueeze(site.cast(site.Min(value, END), INT32), axes=[-1])

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays import Array
 from .._calls.contract import BrokenAssumption, Contract, corner, show_sizes
-from .._graph.element_types import mentions
+from .._graph.element_types import precision_of
 from .._graph.graph import Graph
 from ..errors import BuildError, InputError, VerificationError
 from .compare import Verdict, compare_arrays, compare_draws, compare_outputs
@@ -56,11 +56,9 @@ class MismatchError(VerificationError):
 
 
 def default_tolerance(graph: Graph, tf32: bool) -> float:
-    if mentions(graph, "bfloat16"):
-        return 5e-2
     if graph.operators & {"QuantizeLinear", "DequantizeLinear"}:
         return 1.5e-1
-    return 1e-2 if mentions(graph, "float16") else 5e-3 if tf32 else 1e-3
+    return {"bfloat16": 5e-2, "float16": 1e-2}.get(precision_of(graph), 5e-3 if tf32 else 1e-3)
 
 
 @dataclass(frozen=True)
