@@ -15,7 +15,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import numpy as np
@@ -229,9 +229,11 @@ def main():
     else:
         chosen = [(f, n) for f in FILES for n in FILES[f] if not arguments.names or {f, n} & set(arguments.names)]
         with ThreadPoolExecutor(arguments.jobs) as pool:
-            runs = [list(pool.map(lambda case: in_a_process(*case, arguments), chosen))]
-    if arguments.json:
-        Path(arguments.json).write_text(json.dumps(runs[0], indent=1), encoding="utf-8")
+            runs = [[]]
+            for finished in as_completed(pool.submit(in_a_process, *case, arguments) for case in chosen):
+                runs[0] = sorted([*runs[0], finished.result()], key=lambda row: chosen.index((row["file"], row["name"])))
+                if arguments.json:  # After each case, so that a sweep that is stopped loses nothing.
+                    Path(arguments.json).write_text(json.dumps(runs[0], indent=1), encoding="utf-8")
     if arguments.table:
         write_table(runs, arguments.table)
     outcomes = Counter(row[mode]["outcome"] for run in runs for row in run for mode in ("both", "first") if mode in row)

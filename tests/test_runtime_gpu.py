@@ -1,6 +1,7 @@
 """What only a GPU can show."""
 
 import gc
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import torch2engine as t2e
 from benchmarks import models
-from torch2engine._execution.lane import MAX_GRAPHS
+from torch2engine._execution.lane import MAX_COMPILED_SHAPES, MAX_GRAPHS
 
 from .helpers import assert_same, relative_error
 
@@ -115,25 +116,41 @@ def test_a_second_gpu():
         assert_same(model(x), result)
 
 
-def test_memory_is_flat_over_10000_calls_and_returns():
-    def used():
-        torch.cuda.synchronize()
-        return torch.cuda.memory_allocated(), psutil.Process().memory_info().rss
+def used():
+    """torch's GPU memory and the process's host memory, in MiB."""
+    torch.cuda.synchronize()
+    return torch.cuda.memory_allocated() / 2**20, psutil.Process().memory_info().rss / 2**20
 
+
+def test_memory_is_flat_over_10000_calls_and_returns():
     def calls(count):
         for _ in range(count):
-            fast(torch.empty(chance.randint(1, 8), 8, chance.randint(4, 64), device="cuda"))
+            fast(torch.empty(chance.choice([1, 3, 5, 8]), 8, chance.randrange(4, 64, 6), device="cuda"))
 
     chance = random.Random(0)
     converted()
     gc.collect()
     before = used()
     model, fast = converted()
-    calls(3000)
+    calls(1000)
     warm = used()
     calls(10_000)
     after = used()
     del model, fast
-    print(f"torch's GPU bytes and host bytes: before {before}, warm {warm}, after 10,000 calls {after}, deleted {used()}")
-    assert after[0] == warm[0] > before[0] >= used()[0]
-    assert after[1] - warm[1] < 8 << 20
+    deleted = used()
+    print(f"GPU and host MiB: before {before}, warm {warm}, after 10,000 calls {after}, deleted {deleted}")
+    assert after[0] == warm[0] > before[0] >= deleted[0]
+    assert after[1] - warm[1] < 8
+    assert deleted[1] - before[1] < max(64, 0.1 * (warm[1] - before[1]))
+
+
+def test_host_memory_is_bounded_when_every_call_has_a_new_shape():
+    _, fast = converted()
+    shapes = ((batch, 8, length) for batch in range(1, 9) for length in range(4, 65))
+    marks = [used()[1]]
+    for _ in range(3):
+        for shape in itertools.islice(shapes, MAX_COMPILED_SHAPES):
+            fast(torch.empty(shape, device="cuda"))
+        marks.append(used()[1])
+    print(f"host MiB after each {MAX_COMPILED_SHAPES} new shapes: {marks}")
+    assert marks[3] - marks[1] < max(64, 0.25 * (marks[1] - marks[0]))

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch import nn
 
 import torch2engine as t2e
 from torch2engine._exporters import decomposing
-from torch2engine._rewrites import catalog
+from torch2engine._rewrites import catalog, full_precision
 
 from ..helpers import TOLERANCE, assert_converts, assert_graph_converts, assert_same, graph, module
 
@@ -68,6 +69,19 @@ def test_attention_keeps_its_type_and_gives_zeros_for_a_query_that_sees_nothing(
     calls = [(torch.randn(2, 4, n, 8, dtype=dtype), torch.randn(2, 2, n, 8, dtype=dtype), torch.ones(n, n).tril(-1) > 0) for n in (5, 9)]
     fast = t2e.convert(module(forward), samples=calls, exporter="torchscript", fallback="error", verify=False)
     assert_same(forward(None, *calls[1]), fast(*calls[1]), 1e-2 if dtype == torch.float16 else TOLERANCE)
+
+
+def test_split_products_compute_the_same(monkeypatch):
+    monkeypatch.setattr(catalog, "REWRITES", [full_precision.unfused_residual, full_precision.split_products])
+    layers = {"plain": nn.Conv1d(4, 4, 3, padding=1), "grouped": nn.Conv1d(4, 4, 1, groups=2), "up": nn.ConvTranspose1d(4, 6, 2, 2)}
+
+    def forward(self, x):
+        y = self.up(self.grouped(self.plain(x) + x))
+        return self.head(y.mean(2)), y @ y.transpose(1, 2)
+
+    model = module(forward, head=nn.Linear(6, 2), **layers)
+    fast = assert_converts(model, torch.randn(2, 4, 5), torch.randn(3, 4, 9), rewrite="unfused_residual")
+    assert (fast.report.rewrites["split_products"], fast.report.precision) == (5, "float32")
 
 
 def test_truth_values():

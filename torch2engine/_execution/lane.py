@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from .memory import Memory, Tensor
 
 MAX_GRAPHS = 8
 MAX_GRAPH_BYTES = 512 << 20
+# A context keeps host memory for each shape that it has compiled kernels for, so after this many it is replaced.
+MAX_COMPILED_SHAPES = 64
+_COMPILING_SECONDS = 0.005
 _CALLS_BEFORE_CAPTURE = 2
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
@@ -57,6 +61,7 @@ class Lane:
         self._side = _cuda.Stream()
         self._contexts: dict[int, Context] = {}
         self._replays: dict[object, _Replay] = {}
+        self._compiled: set[object] = set()
         self._uses: Counter[object] = Counter()
         self._calls = 0
 
@@ -74,9 +79,13 @@ class Lane:
             return self._run_directly(route, tensors)
 
     def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if len(self._compiled) >= MAX_COMPILED_SHAPES and route.key not in self._compiled:
+            _cuda.synchronize(self._stream)
+            self._contexts.clear()
+            self._compiled.clear()
         if route.profile not in self._contexts:
             self._contexts[route.profile] = self._new_context(route.profile, one_shape=False)
-        context = self._contexts[route.profile]
+        context, began = self._contexts[route.profile], time.perf_counter()
         context.set_shapes(route.key, route.shapes, route.values)
         if self._cuda_graphs and self._uses[route.key] >= _CALLS_BEFORE_CAPTURE:
             replay = self._capture(route, tensors, context)
@@ -86,6 +95,8 @@ class Lane:
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in self._loaded.inputs]
         outputs = context.bind(inputs, memory.empty)
         self._enqueue(context)
+        if time.perf_counter() - began > _COMPILING_SECONDS:
+            self._compiled.add(route.key)
         return [memory.prepare(*pair) for pair in zip(context.collect(outputs), self._dtypes, strict=True)]
 
     def _count(self, key: object) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -87,3 +89,5 @@ def _close(lanes: list[Lane], device: _cuda.Device, owner: int) -> None:
         with contextlib.suppress(EnvironmentProblem), device:
             while lanes:
                 lanes.pop().close()
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)  # glibc would keep what TensorRT's compiler has freed.

@@ -75,5 +75,5 @@ def rewrites_for(flavour: Flavour | None, tf32: bool) -> list[list[Rewrite]]:
     needed = (each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks)
     phases = [[*_registered, *TIDYING], [*_registered, *needed]]
     if not tf32 and flavour is not None and "TF32 switch" in flavour.lacks:
-        phases.append([full_precision.split_products])
+        phases.append([full_precision.unfused_residual, full_precision.split_products])
     return phases

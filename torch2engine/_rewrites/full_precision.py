@@ -1,11 +1,20 @@
-"""Products in nearly all of float32's precision, on a TensorRT that cannot be told to leave TF32."""
+"""Nearly all of float32's precision, on a TensorRT that cannot be told to leave TF32."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
+from .._graph.analysis import producer
 from .._graph.ops import FLOAT, SETTLED
 from .form import Replacement, Site, rewrite
+
+
+def _interleaved(site: Site, whole: ir.Value, parts: list[ir.Value], axis: int) -> ir.Value:
+    """Along the axis, each element gives way to its three parts. So the groups of a convolution stay together."""
+    stacked = site.Concat(*(site.Unsqueeze(part, axes=[axis + 1]) for part in parts), axis=axis + 1)
+    sizes = [site.static_size(whole, each) or site.size(whole, each) for each in range(site.rank(whole))]
+    tripled = sizes[axis] * 3 if isinstance(sizes[axis], int) else site.Mul(sizes[axis], 3)
+    return site.reshape(stacked, *sizes[:axis], tripled, *sizes[axis + 1 :])
 
 
 @rewrite("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -14,13 +23,30 @@ def split_products(node: ir.Node, site: Site) -> Replacement:
     left, right, *rest = node.inputs
     if left is None or right is None or left.dtype != FLOAT or SETTLED in node.metadata_props:
         return None
-    coarse_left, coarse_right = (site.cast(site.cast(value, ir.DataType.BFLOAT16), FLOAT) for value in (left, right))
-    terms = []
-    for factors in (
-        (coarse_left, coarse_right, *rest),
-        (site.Sub(left, coarse_left), right),
-        (coarse_left, site.Sub(right, coarse_right)),
-    ):
-        terms.append(site.add(node.op_type, *factors, **node.attributes))
-        site.nodes[-1].metadata_props[SETTLED] = "yes"
-    return site.Add(terms[0], site.Add(terms[1], terms[2]))
+    axes = {
+        "Conv": (1, 1),
+        "ConvTranspose": (1, 0),
+        "Gemm": (1 - site.attribute("transA", 0), site.attribute("transB", 0)),
+        "MatMul": (-1, max(site.rank(right) - 2, 0)),
+    }[node.op_type]
+    a, b = (site.cast(site.cast(value, ir.DataType.BFLOAT16), FLOAT) for value in (left, right))
+    sides = [a, site.Sub(left, a), a], [b, right, site.Sub(right, b)]
+    if node.op_type.startswith("Conv") and site.attribute("group", 1) > 1:
+        factors = [_interleaved(site, *each) for each in zip((left, right), sides, axes, strict=True)]
+    else:
+        factors = [site.Concat(*parts, axis=axis) for parts, axis in zip(sides, axes, strict=True)]
+    result = site.add(node.op_type, *factors, *rest, **node.attributes)
+    site.nodes[-1].metadata_props[SETTLED] = "yes"
+    return result
+
+
+@rewrite("Add")
+def unfused_residual(node: ir.Node, site: Site) -> Replacement:
+    """At some shapes, RTX's float32 kernel for a convolution plus a tensor gives other results from run to run."""
+    left, right = site.operand(0), site.operand(1)
+    if left.dtype != FLOAT or not (producer(left, "Conv") or producer(right, "Conv")):
+        return None
+    if not site.seen_shapes(left) or site.seen_shapes(left) != site.seen_shapes(right):
+        return None
+    pair = site.Concat(site.Unsqueeze(left, axes=[0]), site.Unsqueeze(right, axes=[0]), axis=0)
+    return site.ReduceSum(pair, axes=[0], keepdims=0)
