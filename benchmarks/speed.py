@@ -39,8 +39,9 @@ ROUNDS, CALLS, TOLERANCE = 7, 20, 1e-2
 
 
 def ours(model, args):
-    # Thousands of random proposals tie in float16, so `error_of` judges the detector.
-    return t2e.convert(model, args, fallback="error", verify=not isinstance(args[0], list))
+    # In float16, rounding changes which random proposals win and how long each phoneme is. `error_of` says how much.
+    chaotic = type(model).__name__ in ("FasterRCNN", "VitsModel")
+    return t2e.convert(model, args, fallback="error", verify=not chaotic)
 
 
 def eager(model, args):
@@ -109,6 +110,8 @@ def error_of(expected, actual):
         overlaps = box_iou(want["boxes"].float(), got["boxes"].float()) * (want["labels"][:, None] == got["labels"])
         return {"detections": [len(want["boxes"]), len(got["boxes"])], "unmatched": 1 - (overlaps > 0.9).any(1).float().mean().item()}
     want, got = models.first(expected).float(), models.first(actual).float()
+    if want.shape != got.shape:
+        return {"shapes": [want.shape, got.shape]}
     error = ((got - want).norm() / want.norm()).item()
     return {"error": error, "right": error < TOLERANCE}
 

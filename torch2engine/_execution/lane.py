@@ -18,9 +18,7 @@ from .memory import Memory, Tensor
 
 MAX_GRAPHS = 8
 MAX_GRAPH_BYTES = 512 << 20
-# A context keeps host memory for each shape that it has compiled kernels for, so after this many it is replaced.
-MAX_COMPILED_SHAPES = 64
-_COMPILING_SECONDS = 0.005
+_COMPILING_SECONDS = 0.005  # TensorRT does not say when it compiles, but a call that takes this long may have.
 _CALLS_BEFORE_CAPTURE = 2
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
@@ -61,7 +59,6 @@ class Lane:
         self._side = _cuda.Stream()
         self._contexts: dict[int, Context] = {}
         self._replays: dict[object, _Replay] = {}
-        self._compiled: set[object] = set()
         self._uses: Counter[object] = Counter()
         self._calls = 0
 
@@ -79,10 +76,6 @@ class Lane:
             return self._run_directly(route, tensors)
 
     def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if len(self._compiled) >= MAX_COMPILED_SHAPES and route.key not in self._compiled:
-            _cuda.synchronize(self._stream)
-            self._contexts.clear()
-            self._compiled.clear()
         if route.profile not in self._contexts:
             self._contexts[route.profile] = self._new_context(route.profile, one_shape=False)
         context, began = self._contexts[route.profile], time.perf_counter()
@@ -96,7 +89,7 @@ class Lane:
         outputs = context.bind(inputs, memory.empty)
         self._enqueue(context)
         if time.perf_counter() - began > _COMPILING_SECONDS:
-            self._compiled.add(route.key)
+            self._loaded.compiled.add(route.key)
         return [memory.prepare(*pair) for pair in zip(context.collect(outputs), self._dtypes, strict=True)]
 
     def _count(self, key: object) -> None:
@@ -170,7 +163,6 @@ class Lane:
         _cuda.synchronize(self._stream)
         for replay in self._replays.values():
             replay.graph.close()
-        with self._loaded.compile_lock:
-            self._replays.clear()
-            self._contexts.clear()
+        self._replays.clear()
+        self._contexts.clear()
         self._side.close()
