@@ -156,7 +156,7 @@ def receive(pipe, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=f"default: {' '.join([*CASES, *END_TO_END])}")
+    parser.add_argument("cases", nargs="*", help=f"default: {' '.join(CASES)}; also: {' '.join(END_TO_END)}")
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing")
     parser.add_argument("--json", default="speed.json")
@@ -164,7 +164,7 @@ def main():
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")
     workers = {}
-    for case in arguments.cases or [*CASES, *END_TO_END]:
+    for case in arguments.cases or CASES:
         for contender in arguments.contenders:
             if case in CASES or contender in ("eager", "torch2engine"):
                 mine, theirs = PROCESSES.Pipe()

@@ -21,6 +21,7 @@ from piper_in_pytorch import load_vits
 import torch2engine as t2e
 
 VOICE = ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+SHORTEST = 7  # Below this, VITS's attention takes another branch.
 FRAMES_PER_ID = 8  # Speech takes about two.
 
 
@@ -29,7 +30,8 @@ def phoneme_ids(text, config):
     table = config["phoneme_id_map"]
     sentences = EspeakPhonemizer().phonemize(config["espeak"]["voice"], text)
     marked = (["^", *(phoneme for phoneme in sentence if phoneme in table)] for sentence in sentences if sentence)
-    return [[number for phoneme in sentence for number in table[phoneme] + table["_"]] + table["$"] for sentence in marked]
+    rows = ([number for phoneme in sentence for number in table[phoneme] + table["_"]] for sentence in marked)
+    return [row + table["_"] * (SHORTEST - 1 - len(row)) + table["$"] for row in rows]
 
 
 def piper(path, example, options):
@@ -71,7 +73,7 @@ def main():
         parser.error(f"a sentence has {needed} phoneme ids, but the limit is {arguments.longest}; see --longest")
 
     options = {
-        "profiles": {"phonemes": (5, max(5, len(sentences[0])), arguments.longest)},
+        "profiles": {"phonemes": (SHORTEST, len(sentences[0]), arguments.longest)},
         "max_items": FRAMES_PER_ID * arguments.longest,
         "fallback": "error",
     }

@@ -13,7 +13,6 @@ from torch import nn
 import torch2engine as t2e
 from benchmarks import models
 from torch2engine._execution.lane import MAX_GRAPHS
-from torch2engine._execution.on_tensorrt import MAX_COMPILED_SHAPES
 
 from .helpers import assert_same, relative_error
 
@@ -34,7 +33,7 @@ def pair():
 
 
 def graphs(fast):
-    return sum(len(lane._replays) for lane in fast._execute._lanes.all)
+    return sum(len(lane._replays) for lane in fast._execute._lanes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -134,14 +133,12 @@ def test_memory_is_flat_over_10000_calls_and_returns():
     before = used()
     model, fast = converted()
     calls(1000)
-    print(f"after 1,000 calls: {used()}")
-    calls(10_000)
     warm = used()
     calls(10_000)
     after = used()
     del model, fast
     deleted = used()
-    print(f"GPU and host MiB: before {before}, warm {warm}, 10,000 calls later {after}, deleted {deleted}")
+    print(f"GPU and host MiB: before {before}, warm {warm}, after 10,000 calls {after}, deleted {deleted}")
     assert after[0] == warm[0] > before[0] >= deleted[0]
     assert after[1] - warm[1] < 8
     assert deleted[1] - before[1] < max(64, 0.1 * (warm[1] - before[1]))
@@ -152,8 +149,8 @@ def test_host_memory_is_bounded_when_every_call_has_a_new_shape():
     shapes = ((batch, 8, length) for batch in range(1, 9) for length in range(4, 65))
     marks = [used()[1]]
     for _ in range(3):
-        for shape in itertools.islice(shapes, MAX_COMPILED_SHAPES):
+        for shape in itertools.islice(shapes, 64):
             fast(torch.empty(shape, device="cuda"))
         marks.append(used()[1])
-    print(f"host MiB after each {MAX_COMPILED_SHAPES} new shapes: {marks}")
+    print(f"host MiB after each 64 new shapes: {marks}")
     assert marks[3] - marks[1] < max(64, 0.25 * (marks[1] - marks[0]))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ from .memory import Memory, Tensor
 
 MAX_GRAPHS = 8
 MAX_GRAPH_BYTES = 512 << 20
-_COMPILING_SECONDS = 0.005  # TensorRT does not say when it compiles, but a call that takes this long may have.
 _CALLS_BEFORE_CAPTURE = 2
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
@@ -78,7 +76,7 @@ class Lane:
     def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
         if route.profile not in self._contexts:
             self._contexts[route.profile] = self._new_context(route.profile, one_shape=False)
-        context, began = self._contexts[route.profile], time.perf_counter()
+        context = self._contexts[route.profile]
         context.set_shapes(route.key, route.shapes, route.values)
         if self._cuda_graphs and self._uses[route.key] >= _CALLS_BEFORE_CAPTURE:
             replay = self._capture(route, tensors, context)
@@ -88,8 +86,6 @@ class Lane:
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in self._loaded.inputs]
         outputs = context.bind(inputs, memory.empty)
         self._enqueue(context)
-        if time.perf_counter() - began > _COMPILING_SECONDS:
-            self._loaded.compiled.add(route.key)
         return [memory.prepare(*pair) for pair in zip(context.collect(outputs), self._dtypes, strict=True)]
 
     def _count(self, key: object) -> None:
@@ -163,6 +159,7 @@ class Lane:
         _cuda.synchronize(self._stream)
         for replay in self._replays.values():
             replay.graph.close()
-        self._replays.clear()
-        self._contexts.clear()
+        with self._loaded.compile_lock:
+            self._replays.clear()
+            self._contexts.clear()
         self._side.close()

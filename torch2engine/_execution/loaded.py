@@ -75,14 +75,13 @@ class Binding:
 
 
 class LoadedEngine:
-    def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int, kernels: bytes) -> None:
-        self.compiled: set[object] = set()  # The shapes that kernels were compiled for.
+    def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
         self.trt = trt = engine.flavour.load()
         self.contract = contract = engine.graph.contract
         self.compile_lock = _tensorrt.compile_lock(trt)
         with self.compile_lock:
             runtime, native = deserialize(trt, engine.plan, plugins)
-            factory = None if native is None else _tensorrt.ContextFactory(trt, native, kernels)
+            factory = None if native is None else _tensorrt.ContextFactory(trt, native, engine.kernels.read())
         if factory is None:
             raise LoadError(
                 f"The plan built with {engine.built_with} does not load with version {trt.__version__} "
@@ -106,10 +105,6 @@ class LoadedEngine:
             raise LoadError(f"The plan and its graph disagree about the tensors {sorted(odd)}. Convert the model again.")
         self.inputs = [bind(name, index) for index, name in enumerate(inputs) if name in present]
         self.outputs = [bind(name, index) for index, name in enumerate(outputs)]
-
-    def kernels(self) -> bytes:
-        with self.compile_lock:
-            return self._factory.kernels()
 
     def create_context(self, profile: int, stream: int, one_shape: bool) -> Any:
         with self._lock:
