@@ -56,7 +56,9 @@ MODELS = {
     ),
     "faster_rcnn": (_detector, lambda height, width: ([torch.rand(3, height, width)],)),
     "vits": (
-        lambda: _rescaled(transformers.VitsModel(transformers.VitsConfig(noise_scale=0.0, noise_scale_duration=0.0)), 0.5),
+        lambda: _rescaled(
+            transformers.VitsModel(transformers.VitsConfig(noise_scale=0.0, noise_scale_duration=0.0)), 0.5
+        ),
         lambda length: _tokens(1, length, 38),
     ),
 }

@@ -76,9 +76,15 @@ def plain_replay(model, args):
     engine = runtime.deserialize_cuda_engine(plan)
     context = engine.create_execution_context()
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-    outputs = [torch.empty(tuple(engine.get_tensor_shape(name)), dtype=torch.half, device="cuda") for name in names[len(args) :]]
+    outputs = [
+        torch.empty(tuple(engine.get_tensor_shape(name)), dtype=torch.half, device="cuda")
+        for name in names[len(args) :]
+    ]
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    bound = [context.set_tensor_address(name, tensor.data_ptr()) for name, tensor in zip(names, (*args, *outputs), strict=True)]
+    bound = [
+        context.set_tensor_address(name, tensor.data_ptr())
+        for name, tensor in zip(names, (*args, *outputs), strict=True)
+    ]
     if not all(bound) or not context.execute_async_v3(stream.cuda_stream):
         raise RuntimeError("TensorRT did not run the engine")
     with torch.cuda.graph(graph, stream=stream):
@@ -108,7 +114,10 @@ def error_of(expected, actual):
 
         want, got = expected[0], actual[0]
         overlaps = box_iou(want["boxes"].float(), got["boxes"].float()) * (want["labels"][:, None] == got["labels"])
-        return {"detections": [len(want["boxes"]), len(got["boxes"])], "unmatched": 1 - (overlaps > 0.9).any(1).float().mean().item()}
+        return {
+            "detections": [len(want["boxes"]), len(got["boxes"])],
+            "unmatched": 1 - (overlaps > 0.9).any(1).float().mean().item(),
+        }
     want, got = models.first(expected).float(), models.first(actual).float()
     if want.shape != got.shape:
         return {"shapes": [want.shape, got.shape]}
@@ -183,7 +192,11 @@ def main():
             process.kill()
         results.setdefault(case, {})[contender] = states[case, contender]
         print(f"{case:22}{contender:16}{states[case, contender]}", flush=True)
-    setting = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "tensorrt": choose_flavour(0).load().__version__}
+    setting = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "tensorrt": choose_flavour(0).load().__version__,
+    }
     Path(arguments.json).write_text(json.dumps({**setting, "results": results}, indent=1), encoding="utf-8")
     mine = [row["torch2engine"] for row in results.values() if "torch2engine" in row]
     return int(any("failed" in result or result.get("right") is False for result in mine))

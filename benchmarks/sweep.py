@@ -98,9 +98,15 @@ def declared_axes(model, samples):
     if isinstance(samples[0], Mapping):
         first, second = ({name: array for name, array in sample.items()} for sample in samples)
         pairs = {name: (first[name].shape, second[name].shape) for name in first}
-        return {"profiles": {name: (np.minimum(a, b).tolist(), a, np.maximum(a, b).tolist()) for name, (a, b) in pairs.items()}}
+        return {
+            "profiles": {
+                name: (np.minimum(a, b).tolist(), a, np.maximum(a, b).tolist()) for name, (a, b) in pairs.items()
+            }
+        }
     names = list(inspect.signature(model.forward).parameters)
-    first, second = ({k: v for name, arg in zip(names, s, strict=False) for k, v in leaves(arg, name).items()} for s in samples)
+    first, second = (
+        {k: v for name, arg in zip(names, s, strict=False) for k, v in leaves(arg, name).items()} for s in samples
+    )
     axes, profile = {}, {}
     for name in first:
         for axis, (a, b) in enumerate(zip(first[name].shape, second[name].shape, strict=True)):
@@ -179,8 +185,12 @@ def in_a_process(file, name, arguments):
     results = results or {mode: {"outcome": "crash", "detail": detail} for mode in arguments.modes}
     first = results[arguments.modes[0]]
     outcomes = " / ".join(result["outcome"] for result in results.values())
-    print(f"{name:26}{outcomes:36}{first.get('engine_share', 0):5.2f} {first.get('exporter', ''):12}{time.perf_counter() - start:4.0f} s")
-    for detail in dict.fromkeys(r["detail"] for r in results.values() if r["outcome"] != "whole engine" or arguments.verbose):
+    print(
+        f"{name:26}{outcomes:36}{first.get('engine_share', 0):5.2f} {first.get('exporter', ''):12}{time.perf_counter() - start:4.0f} s"
+    )
+    for detail in dict.fromkeys(
+        r["detail"] for r in results.values() if r["outcome"] != "whole engine" or arguments.verbose
+    ):
         print("    " + detail[: 3000 if arguments.verbose else 300].replace("\n", "\n    "))
     sys.stdout.flush()
     return {"file": file, "name": name, **results}
@@ -188,7 +198,10 @@ def in_a_process(file, name, arguments):
 
 def write_table(runs, path):
     """One pair of columns for each run."""
-    places = [next(f"{r['both']['built_with']}, run on {r['both']['verified_on']}" for r in run if "built_with" in r["both"]) for run in runs]
+    places = [
+        next(f"{r['both']['built_with']}, run on {r['both']['verified_on']}" for r in run if "built_with" in r["both"])
+        for run in runs
+    ]
     lines = [
         "# Coverage",
         "",
@@ -198,13 +211,25 @@ def write_table(runs, path):
         "axes declared. `python -m benchmarks.sweep --from-json A.json B.json --table docs/coverage.md` writes this page.",
     ]
     for file in FILES:
-        lines += ["", f"## {file}.py", "", f"| case | {' | '.join(places)} | exporter | rewrites |", "|---" * (len(runs) + 3) + "|"]
+        lines += [
+            "",
+            f"## {file}.py",
+            "",
+            f"| case | {' | '.join(places)} | exporter | rewrites |",
+            "|---" * (len(runs) + 3) + "|",
+        ]
         for rows in zip(*([row for row in run if row["file"] == file] for run in runs), strict=True):
-            cells = [" / ".join(dict.fromkeys(_cell(row[mode]) for mode in ("both", "first") if mode in row)) for row in rows]
+            cells = [
+                " / ".join(dict.fromkeys(_cell(row[mode]) for mode in ("both", "first") if mode in row)) for row in rows
+            ]
             last = rows[-1]["both"]
-            lines.append(f"| {rows[0]['name']} | {' | '.join(cells)} | {last.get('exporter', '')} | {', '.join(last.get('rewrites', ()))} |")
+            lines.append(
+                f"| {rows[0]['name']} | {' | '.join(cells)} | {last.get('exporter', '')} | {', '.join(last.get('rewrites', ()))} |"
+            )
         counts = [Counter(row["both"]["outcome"] for row in run if row["file"] == file) for run in runs]
-        lines.append(f"| **total** | {' | '.join(', '.join(f'{n} {o}' for o, n in c.most_common()) for c in counts)} | | |")
+        lines.append(
+            f"| **total** | {' | '.join(', '.join(f'{n} {o}' for o, n in c.most_common()) for c in counts)} | | |"
+        )
     Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
@@ -231,7 +256,9 @@ def main():
         with ThreadPoolExecutor(arguments.jobs) as pool:
             runs = [[]]
             for finished in as_completed(pool.submit(in_a_process, *case, arguments) for case in chosen):
-                runs[0] = sorted([*runs[0], finished.result()], key=lambda row: chosen.index((row["file"], row["name"])))
+                runs[0] = sorted(
+                    [*runs[0], finished.result()], key=lambda row: chosen.index((row["file"], row["name"]))
+                )
                 if arguments.json:  # After each case, so that a sweep that is stopped loses nothing.
                     Path(arguments.json).write_text(json.dumps(runs[0], indent=1), encoding="utf-8")
     if arguments.table:

@@ -79,7 +79,10 @@ def main():
     }
     fast, speak = {"piper": piper, "vits": vits}[arguments.model](hf_hub_download(*VOICE), sentences[0], options)
     print(fast.report)
-    audio, rate = np.concatenate([speak(ids).cpu().numpy().ravel() for ids in sentences]), config["audio"]["sample_rate"]
+    audio, rate = (
+        np.concatenate([speak(ids).cpu().numpy().ravel() for ids in sentences]),
+        config["audio"]["sample_rate"],
+    )
     with wave.open(arguments.output, "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
         file.writeframes((audio.clip(-1, 1) * 32767).astype("<i2").tobytes())

@@ -78,7 +78,9 @@ def test_loading_imports_nothing_that_the_file_names(tmp_path):
 
 
 def test_a_newer_format_is_named(tmp_path):
-    path = rewritten(tmp_path / "m.t2e", lambda name, data: json.dumps({"format": 2}) if name.endswith(".json") else data)
+    path = rewritten(
+        tmp_path / "m.t2e", lambda name, data: json.dumps({"format": 2}) if name.endswith(".json") else data
+    )
     with pytest.raises(t2e.LoadError, match="format 2.*Upgrade"):
         t2e.load(path)
 
@@ -94,7 +96,9 @@ def test_a_cut_or_damaged_file_gives_a_load_error_or_the_same_contents(tmp_path)
     data, chance, path = FORMAT_1.read_bytes(), random.Random(0), tmp_path / "m.t2e"
     plan, refused = _archive.load_program(FORMAT_1, {}).parts[0].engine.plan, 0
     for trial in range(200):
-        place = chance.randrange(len(data) - 2000 * (trial % 2), len(data)) if trial % 2 else chance.randrange(len(data))
+        place = (
+            chance.randrange(len(data) - 2000 * (trial % 2), len(data)) if trial % 2 else chance.randrange(len(data))
+        )
         path.write_bytes(data[:place] + (b"" if trial % 4 == 0 else bytes([data[place] ^ 0xFF]) + data[place + 1 :]))
         try:
             assert _archive.load_program(path, {}).parts[0].engine.plan == plan

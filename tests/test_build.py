@@ -25,14 +25,20 @@ from .helpers import ROOT, graph, linear, module, python
 
 
 def builder_processes():
-    return [child for child in psutil.Process().children(recursive=True) if "torch2engine._child" in " ".join(child.cmdline())]
+    return [
+        child
+        for child in psutil.Process().children(recursive=True)
+        if "torch2engine._child" in " ".join(child.cmdline())
+    ]
 
 
 def during_the_build(monkeypatch, action):
     """Calls `action` when the real builder reports that it has begun."""
 
     def run(module, request, timeout, listen):
-        return run_in_child(module, request, timeout, lambda event: action() if event.get("stage") == "parse" else listen(event))
+        return run_in_child(
+            module, request, timeout, lambda event: action() if event.get("stage") == "parse" else listen(event)
+        )
 
     monkeypatch.setattr(job, "run_in_child", run)
 
@@ -64,11 +70,16 @@ def test_one_error_lists_every_blocker_with_its_place_and_a_graph_that_fails(mon
     with pytest.raises(t2e.BuildError) as caught:
         t2e.convert(model, (torch.randn(1, 2, 3), torch.arange(4)), exporter="torchscript", fallback="error")
     blockers = caught.value.blockers
-    assert sorted((blocker.operator, blocker.submodule) for blocker in blockers) == [("AffineGrid", "grid"), ("BitwiseOr", "")]
+    assert sorted((blocker.operator, blocker.submodule) for blocker in blockers) == [
+        ("AffineGrid", "grid"),
+        ("BitwiseOr", ""),
+    ]
     for blocker in blockers:
         assert re.search(r"test_build.py:\d+$", blocker.location)
         assert blocker.remedy in str(caught.value)
-        assert [node.op_type for node in onnx.load(blocker.reproducer).graph.node if node.op_type != "Constant"] == [blocker.operator]
+        assert [node.op_type for node in onnx.load(blocker.reproducer).graph.node if node.op_type != "Constant"] == [
+            blocker.operator
+        ]
     with pytest.raises(t2e.BuildError):
         t2e.build_engine(blockers[0].reproducer)
 
@@ -104,7 +115,12 @@ def test_roi_align_as_it_is_cannot_end_this_process(monkeypatch):
     monkeypatch.setattr(catalog, "REWRITES", [])
     model = module(lambda self, x, rois: torchvision.ops.roi_align(x.relu(), rois, 2, 1.0, 2))
     with pytest.raises(t2e.BuildError) as caught:
-        t2e.convert(model, (torch.randn(1, 2, 8, 8), torch.tensor([[0.0, 1, 1, 5, 5]])), exporter="torchscript", fallback="error")
+        t2e.convert(
+            model,
+            (torch.randn(1, 2, 8, 8), torch.tensor([[0.0, 1, 1, 5, 5]])),
+            exporter="torchscript",
+            fallback="error",
+        )
     assert [blocker.operator for blocker in caught.value.blockers] == ["RoiAlign"]
 
 
@@ -129,14 +145,18 @@ def test_ctrl_c_stops_the_build(monkeypatch):
 
 
 def test_an_abort_is_reported_with_its_last_words(tmp_path, monkeypatch):
-    (tmp_path / "doomed.py").write_text("import os\ndef work(job, send):\n    os.write(2, b'out of cheese')\n    os.abort()\n")
+    (tmp_path / "doomed.py").write_text(
+        "import os\ndef work(job, send):\n    os.write(2, b'out of cheese')\n    os.abort()\n"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ChildDiedError, match="crashed.*out of cheese"):
         run_in_child("doomed", {}, 60)
 
 
 def test_the_child_ends_when_its_parent_is_killed(tmp_path):
-    (tmp_path / "sleeper.py").write_text("import os, time\ndef work(job, send):\n    send({'pid': os.getpid()})\n    time.sleep(600)\n")
+    (tmp_path / "sleeper.py").write_text(
+        "import os, time\ndef work(job, send):\n    send({'pid': os.getpid()})\n    time.sleep(600)\n"
+    )
     script = f"import sys; sys.path += [{str(tmp_path)!r}]; from torch2engine._child import run_in_child as run; "
     script += "run('sleeper', {}, 600, lambda event: print(event['pid'], flush=True))"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, cwd=ROOT) as parent:
@@ -166,4 +186,8 @@ def test_with_no_working_flavour_the_error_names_the_extra(monkeypatch):
 def test_a_plugin_library_that_cannot_be_used_is_an_error(tmp_path):
     assert any(flavour.installed for flavour in FLAVOURS.values())
     with pytest.raises(t2e.EnvironmentProblem, match="plugin"):
-        t2e.convert(graph("g (float[4] x) => (float[4] y) { y = Relu(x) }"), np.ones(4, np.float32), plugins=[tmp_path / "none.so"])
+        t2e.convert(
+            graph("g (float[4] x) => (float[4] y) { y = Relu(x) }"),
+            np.ones(4, np.float32),
+            plugins=[tmp_path / "none.so"],
+        )

@@ -45,12 +45,27 @@ def test_nested_arguments_and_outputs(exporter):
 
     model = module(rich)
     converted = t2e.convert(model, call(2), samples=[call(4)], exporter=exporter)
-    assert [line.split(":")[0] for line in converted.report.inputs] == ["x", "extras.shift.0", "extras.shift.1", "rest.0", "last"]
+    assert [line.split(":")[0] for line in converted.report.inputs] == [
+        "x",
+        "extras.shift.0",
+        "extras.shift.1",
+        "rest.0",
+        "last",
+    ]
     other = call(3)
     want, got = model(*other.args, **other.kwargs), converted(*other.args, mode="add", **other.kwargs)
-    assert (type(got), got.label, type(got.parts["point"]), got.parts["point"].y, got.parts["list"][1]) == (Result, "ok", Point, None, 3)
+    assert (type(got), got.label, type(got.parts["point"]), got.parts["point"].y, got.parts["list"][1]) == (
+        Result,
+        "ok",
+        Point,
+        None,
+        3,
+    )
     assert_same([want.total, want.parts["point"].x], [got.total, got.parts["point"].x])
-    for changed, message in [({"mode": "sub"}, "'mode' is 'sub'.*'add'"), ({"bias": other.args[0]}, "'bias' is a tensor.*None")]:
+    for changed, message in [
+        ({"mode": "sub"}, "'mode' is 'sub'.*'add'"),
+        ({"bias": other.args[0]}, "'bias' is a tensor.*None"),
+    ]:
         with pytest.raises(t2e.InputError, match=message):
             converted(*other.args, **other.kwargs, **changed)
     with pytest.raises(t2e.InputError, match=r"'scale' is 4.0.*3.0"):
@@ -68,7 +83,9 @@ def test_hugging_face_output_with_a_cache():
         ids = torch.randint(50, shape)
         want, got = model(ids), converted(ids)
         assert (type(got), type(got.past_key_values)) == (type(want), type(want.past_key_values))
-        assert_same([want.logits, want.past_key_values.layers[0].keys], [got.logits, got.past_key_values.layers[0].keys])
+        assert_same(
+            [want.logits, want.past_key_values.layers[0].keys], [got.logits, got.past_key_values.layers[0].keys]
+        )
 
 
 def test_a_mapping_that_the_model_reads_in_order_must_keep_it():
@@ -81,7 +98,9 @@ def test_a_mapping_that_the_model_reads_in_order_must_keep_it():
 
 
 def test_unused_returned_and_repeated_tensors():
-    model = module(lambda self, a, unused, b: (b - a, a, (same := a.relu()), same, self.constant), constant=torch.ones(2))
+    model = module(
+        lambda self, a, unused, b: (b - a, a, (same := a.relu()), same, self.constant), constant=torch.ones(2)
+    )
     args = tuple(torch.randn(3, 2, 4))
     assert_same(model(*args), t2e.convert(model, args)(b=args[2], unused=args[1], a=args[0]))
 
@@ -107,7 +126,12 @@ def test_bad_input_is_named_and_the_module_still_works(fast, argument, message):
 
 def test_missing_and_unknown_arguments(fast):
     x = torch.zeros(2, 4)
-    for args, kwargs, message in [((), {}, "missing"), ((x, x), {}, "2 positional"), ((x,), {"y": 1}, "'y'"), ((x,), {"x": x}, "twice")]:
+    for args, kwargs, message in [
+        ((), {}, "missing"),
+        ((x, x), {}, "2 positional"),
+        ((x,), {"y": 1}, "'y'"),
+        ((x,), {"x": x}, "twice"),
+    ]:
         with pytest.raises(t2e.InputError, match=message):
             fast[1](*args, **kwargs)
 
@@ -124,7 +148,14 @@ def test_odd_layouts_and_empty_batches():
     x = torch.randn(4, 3, 6, 6, device=DEVICE)
     shifted = torch.randn(1 + x.numel(), device=DEVICE)[1:].view_as(x)
     for _ in range(3):
-        for odd in [x.transpose(2, 3), x.contiguous(memory_format=torch.channels_last), x[:1].expand_as(x), shifted, x[:0], x.cpu()]:
+        for odd in [
+            x.transpose(2, 3),
+            x.contiguous(memory_format=torch.channels_last),
+            x[:1].expand_as(x),
+            shifted,
+            x[:0],
+            x.cpu(),
+        ]:
             assert_same(model(odd.cpu()), converted(odd))
 
 

@@ -28,7 +28,9 @@ def run(capsys, tmp_path, monkeypatch):
 def test_a_trtexec_command_line(run, tmp_path, opset):
     axes = {"input": {0: "n", 2: "h", 3: "w"}}
     t2e.export_onnx(nn.Conv2d(3, 2, 3), torch.randn(1, 3, 8, 8), dynamic_axes=axes, opset=opset).save("m.onnx")
-    status, data = run("--onnx=m.onnx --workspace=2048 --saveEngine=m.engine --shapes=input:1x3x650x417 --verbose --explicitBatch")
+    status, data = run(
+        "--onnx=m.onnx --workspace=2048 --saveEngine=m.engine --shapes=input:1x3x650x417 --verbose --explicitBatch"
+    )
     assert (status, data["written"], data["report"]["profiles"][0]["h"]) == (0, ["m.engine"], [650] * 3)
     status, data = run("inspect m.engine")
     if torch.cuda.is_available():

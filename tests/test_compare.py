@@ -17,7 +17,11 @@ def detections(count):
     corners = random.uniform(0, 900, (count, 2))
     scores = np.linspace(0.99, 0.05, count)
     scores[4] = scores[3]
-    return [np.hstack([corners, corners + 100]).astype(np.float32), random.integers(1, 5, count), scores.astype(np.float32)]
+    return [
+        np.hstack([corners, corners + 100]).astype(np.float32),
+        random.integers(1, 5, count),
+        scores.astype(np.float32),
+    ]
 
 
 @pytest.mark.parametrize("count", [8, 1000])
@@ -56,7 +60,12 @@ def test_a_box_that_nms_decided_by_a_hair(shift, excused):
 def test_nan_and_infinity_must_be_in_the_same_places():
     expected = np.array([1, np.nan, np.inf, -np.inf], np.float32)
     assert passes([expected], [expected.copy()])
-    for other in ([1, 0, np.inf, -np.inf], [1, np.nan, np.inf, np.inf], [np.nan, np.nan, np.inf, -np.inf], [2, np.nan, np.inf, -np.inf]):
+    for other in (
+        [1, 0, np.inf, -np.inf],
+        [1, np.nan, np.inf, np.inf],
+        [np.nan, np.nan, np.inf, -np.inf],
+        [2, np.nan, np.inf, -np.inf],
+    ):
         assert not passes([expected], [np.array(other, np.float32)])
 
 

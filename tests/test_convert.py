@@ -42,7 +42,9 @@ def test_the_minimum_stays_at_the_smallest_size_where_1_fails():
 
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 def test_a_batch_of_one_does_not_freeze_the_batch(exporter):
-    model = module(lambda self, x: self.layer(x.view(len(x), -1)) + torch.arange(len(x))[:, None], layer=nn.Linear(6, 2))
+    model = module(
+        lambda self, x: self.layer(x.view(len(x), -1)) + torch.arange(len(x))[:, None], layer=nn.Linear(6, 2)
+    )
     fast = t2e.convert(model, torch.randn(1, 2, 3), exporter=exporter, fallback="error", **BATCH)
     for x in (torch.randn(1, 2, 3), torch.randn(7, 2, 3)):
         assert_same(model(x), fast(x))

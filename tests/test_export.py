@@ -17,10 +17,14 @@ from .helpers import BATCH, assert_same, linear, module, run_onnx
 EXPORTERS = pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 
 
-@pytest.mark.parametrize(("exporter", "opset"), [("auto", 11), ("auto", 13), ("dynamo", 17), ("dynamo", 18), ("auto", 23)])
+@pytest.mark.parametrize(
+    ("exporter", "opset"), [("auto", 11), ("auto", 13), ("dynamo", 17), ("dynamo", 18), ("auto", 23)]
+)
 def test_the_saved_file_is_standard_dynamic_and_at_the_opset(tmp_path, exporter, opset):
     model = linear()
-    t2e.export_onnx(model, torch.randn(1, 4), dynamic_axes={"x": [0]}, opset=opset, exporter=exporter).save(tmp_path / "m.onnx")
+    t2e.export_onnx(model, torch.randn(1, 4), dynamic_axes={"x": [0]}, opset=opset, exporter=exporter).save(
+        tmp_path / "m.onnx"
+    )
     saved = onnx.load(tmp_path / "m.onnx")
     onnx.checker.check_model(saved, full_check=True)
     assert [(entry.domain, entry.version) for entry in saved.opset_import] == [("", opset)]
@@ -38,7 +42,14 @@ def test_every_weight_keeps_its_trail_to_the_state_dict(exporter):
     """Fresh batch norms are equal by value. After training, the derivation must give each its own weights."""
 
     def make():
-        layers = [nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.ReLU(), nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.Linear(5, 2)]
+        layers = [
+            nn.Conv1d(3, 3, 1),
+            nn.BatchNorm1d(3),
+            nn.ReLU(),
+            nn.Conv1d(3, 3, 1),
+            nn.BatchNorm1d(3),
+            nn.Linear(5, 2),
+        ]
         return nn.Sequential(*layers).eval()
 
     x, trained = torch.randn(2, 3, 5), make()
@@ -46,9 +57,13 @@ def test_every_weight_keeps_its_trail_to_the_state_dict(exporter):
     for tensor in trained.state_dict().values():
         tensor.add_(torch.rand_like(tensor) if tensor.is_floating_point() else 0)
     state = {name: tensor.numpy() for name, tensor in trained.state_dict().items()}
-    derived = ReferenceEvaluator(graph.derivation).run(None, {value.name: state[value.name] for value in graph.derivation.graph.input})
+    derived = ReferenceEvaluator(graph.derivation).run(
+        None, {value.name: state[value.name] for value in graph.derivation.graph.input}
+    )
     state.update(zip((value.name for value in graph.derivation.graph.output), derived, strict=True))
-    assert_same([trained(x)], run_onnx(graph.skeleton, {"input": x.numpy(), **{name: state[name] for name in graph.weights}}))
+    assert_same(
+        [trained(x)], run_onnx(graph.skeleton, {"input": x.numpy(), **{name: state[name] for name in graph.weights}})
+    )
 
 
 @EXPORTERS
@@ -106,7 +121,10 @@ def test_one_error_lists_every_operator_that_the_exporter_lacks(exporter):
 
     with pytest.raises(t2e.ExportError) as caught:
         t2e.export_onnx(module(forward, inner=Inner()), torch.rand(3), exporter=exporter)
-    found = [(blocker.operator[-2:], blocker.submodule, "test_export.py:" in blocker.location) for blocker in caught.value.blockers]
+    found = [
+        (blocker.operator[-2:], blocker.submodule, "test_export.py:" in blocker.location)
+        for blocker in caught.value.blockers
+    ]
     assert found == [("j0", "inner", True), ("j1", "", True)]
 
 

@@ -49,7 +49,11 @@ def test_a_sequential_with_a_constructor_of_its_own():
 
 
 def test_the_share_counts_what_stays():
-    model = module(lambda self, x: torch.special.bessel_j0(self.layer(x)) @ self.matrix, layer=nn.Linear(4, 4), matrix=torch.randn(4, 12))
+    model = module(
+        lambda self, x: torch.special.bessel_j0(self.layer(x)) @ self.matrix,
+        layer=nn.Linear(4, 4),
+        matrix=torch.randn(4, 12),
+    )
     assert t2e.convert(model, torch.randn(2, 4), **TRACED).report.engine_share == 0.25
 
 

@@ -43,14 +43,19 @@ def test_a_loop_stops_at_its_own_trip_count():
     assert_graph_converts(model, *feeds)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("int32", np.int32), ("int64", np.int64), ("float", np.float32), ("bool", bool)])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("int32", np.int32), ("int64", np.int64), ("float", np.float32), ("bool", bool)]
+)
 def test_pad_of_a_vector(kind, dtype):
     model = graph(f"g ({kind}[n] x) => ({kind}[m] y) <int64[2] p = {{2, 1}}> {{ y = Pad(x, p) }}", 13)
     assert_graph_converts(model, *({"x": np.arange(n).astype(dtype)} for n in (3, 5)))
 
 
 def test_an_old_graph_with_initializers_among_its_inputs():
-    model = graph('g (float[n, 2] x, float[2] w) => (float[n, 3] y) <float[2] w = {2, 3}> { a = Mul(x, w)  y = Pad<pads=[0, 1, 0, 0]>(a) }', 9)
+    model = graph(
+        "g (float[n, 2] x, float[2] w) => (float[n, 3] y) <float[2] w = {2, 3}> { a = Mul(x, w)  y = Pad<pads=[0, 1, 0, 0]>(a) }",
+        9,
+    )
     model.ir_version = 3
     fast = assert_graph_converts(model, *onnx_graphs.floats((2, 2), (4, 2)))
     assert (fast.report.opset, fast.report.inputs) == (9, ["x: float32[n, 2]"])
@@ -78,7 +83,10 @@ def test_no_example_is_needed_where_profiles_give_the_shapes():
     [
         (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_bytes(path.read_bytes()[:150]), "cut short"),
-        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"), "git lfs pull"),
+        (
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"),
+            "git lfs pull",
+        ),
         (lambda path: path.write_text("<!DOCTYPE html><html>"), "web page"),
         (lambda path: torch.save(linear().state_dict(), path), "PyTorch checkpoint"),
         (lambda path: torch.save({}, path, _use_new_zipfile_serialization=False), "PyTorch checkpoint"),

@@ -21,7 +21,12 @@ pytestmark = pytest.mark.gpu
 
 def converted(**options):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv1d(8, 64, 3, padding=1), nn.ReLU(), nn.Conv1d(64, 8, 1)).cuda().eval().requires_grad_(False)
+    model = (
+        nn.Sequential(nn.Conv1d(8, 64, 3, padding=1), nn.ReLU(), nn.Conv1d(64, 8, 1))
+        .cuda()
+        .eval()
+        .requires_grad_(False)
+    )
     axes = {"input": {0: "batch", 2: "length"}}
     profiles = [{"batch": (1, 2, 4), "length": (4, 16, 64)}, {"batch": (5, 8, 8), "length": (4, 16, 64)}]
     return model, t2e.convert(model, torch.randn(2, 8, 16).cuda(), dynamic_axes=axes, profiles=profiles, **options)
@@ -39,7 +44,12 @@ def graphs(fast):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(
     ("name", "example", "largest", "other"),
-    [("resnet50", (2,), (8,), (5,)), ("vit_b_16", (2,), (8,), (5,)), ("bert", (2, 64), (8, 128), (5, 37)), ("hifigan", (100,), (200,), (137,))],
+    [
+        ("resnet50", (2,), (8,), (5,)),
+        ("vit_b_16", (2,), (8,), (5,)),
+        ("bert", (2, 64), (8, 128), (5, 37)),
+        ("hifigan", (100,), (200,), (137,)),
+    ],
 )
 def test_full_size_models_at_other_sizes(name, example, largest, other, dtype):
     model, inputs = models.make(name, dtype)

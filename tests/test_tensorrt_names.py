@@ -53,8 +53,12 @@ def names(node, classes):
 
 
 def unguarded(node, classes, guarded=False):
-    tests = [node.test] if isinstance(node, (ast.If, ast.IfExp)) else node.values if isinstance(node, ast.BoolOp) else []
-    guarded = guarded or any("hasattr(" in (text := ast.unparse(test)) or text == "self._cache is None" for test in tests)
+    tests = (
+        [node.test] if isinstance(node, (ast.If, ast.IfExp)) else node.values if isinstance(node, ast.BoolOp) else []
+    )
+    guarded = guarded or any(
+        "hasattr(" in (text := ast.unparse(test)) or text == "self._cache is None" for test in tests
+    )
     name = names(node, classes)
     if name and not (EVERYWHERE.get(name) or (guarded and name in EVERYWHERE)):
         yield name
@@ -71,7 +75,11 @@ def test_names_exist_in_every_flavour_or_are_guarded(file):
 
 def test_no_other_file_touches_tensorrt():
     package = ROOT / "torch2engine"
-    touching = {p.relative_to(package).as_posix() for p in package.rglob("*.py") if any(names(n, {}) for n in ast.walk(ast.parse(p.read_text())))}
+    touching = {
+        p.relative_to(package).as_posix()
+        for p in package.rglob("*.py")
+        if any(names(n, {}) for n in ast.walk(ast.parse(p.read_text())))
+    }
     assert touching == set(CLASSES)
 
 

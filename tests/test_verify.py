@@ -114,7 +114,9 @@ def test_tensorrt_is_blamed_with_its_layer(monkeypatch):
 
 def test_what_could_not_be_checked_is_in_the_report():
     """On a GPU, looking up position 30 of 16 would end CUDA for the process."""
-    model = module(lambda self, x: x + self.table(torch.arange(x.shape[0], device=x.device)), table=nn.Embedding(16, 3)).to(DEVICE)
+    model = module(
+        lambda self, x: x + self.table(torch.arange(x.shape[0], device=x.device)), table=nn.Embedding(16, 3)
+    ).to(DEVICE)
     report = t2e.convert(model, torch.randn(4, 3, device=DEVICE), **LENGTH).report
     assert "the largest shapes (n=40): the original does not take" in report.unchecked[0]
 
@@ -122,14 +124,18 @@ def test_what_could_not_be_checked_is_in_the_report():
 def test_a_verify_function_gets_the_models_own_structure():
     seen = []
     model = module(lambda self, x: {"y": x + 1})
-    t2e.convert(model, torch.ones(2), verify=lambda expected, actual: not seen.append((expected["y"].sum(), actual["y"].sum())))
+    t2e.convert(
+        model, torch.ones(2), verify=lambda expected, actual: not seen.append((expected["y"].sum(), actual["y"].sum()))
+    )
     assert seen[0] == (4, 4)
     with pytest.raises(t2e.VerificationError, match="returned False"):
         t2e.convert(linear(), torch.ones(2, 4), verify=lambda *_: False, exporter="torchscript", fallback="error")
 
 
 def test_random_outputs_are_compared_by_distribution_and_stay_random():
-    fast = t2e.convert(module(lambda self, x: (x + 0.1 * torch.randn_like(x), x * 2)), torch.randn(2000), fallback="error")
+    fast = t2e.convert(
+        module(lambda self, x: (x + 0.1 * torch.randn_like(x), x * 2)), torch.randn(2000), fallback="error"
+    )
     assert fast.report.notes == ["output.0 is random, so only its distribution was compared"]
     draws = [fast(torch.zeros(2000))[0] for _ in range(4)]
     assert 0.12 < (draws[2] - draws[3]).std() < 0.16

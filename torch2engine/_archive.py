@@ -100,7 +100,9 @@ class _Writer:
             },
             "reference": reference
             and {
-                side: self.arrays(f"{folder}/reference-{side}", {str(n): a for n, a in enumerate(getattr(reference, side))})
+                side: self.arrays(
+                    f"{folder}/reference-{side}", {str(n): a for n, a in enumerate(getattr(reference, side))}
+                )
                 for side in ("inputs", "outputs")
             },
         }
@@ -169,7 +171,9 @@ class _Reader:
             if item["dtype"] not in DTYPES or min(item["shape"], default=0) < 0:
                 raise ValueError(f"the array {item['name']!r} is malformed")
             size = math.prod(item["shape"]) * numpy_dtype(item["dtype"]).itemsize
-            arrays[item["name"]] = StoredArray(item["dtype"], tuple(item["shape"]), Chunk(data.spool, data.offset + offset, size))
+            arrays[item["name"]] = StoredArray(
+                item["dtype"], tuple(item["shape"]), Chunk(data.spool, data.offset + offset, size)
+            )
             offset += size
         if offset != data.size:
             raise ValueError(f"{entry['data']} has the wrong size")
@@ -186,7 +190,9 @@ class _Reader:
     def part(self, entry: Mapping[str, Any]) -> Part:
         derivation = entry["derivation"] and self.model(entry["derivation"])
         contract = Contract.from_json(entry["contract"])
-        graph = Graph(self.model(entry["graph"]), self.arrays(entry["weights"]), contract, derivation, entry["rewrites"], True)
+        graph = Graph(
+            self.model(entry["graph"]), self.arrays(entry["weights"]), contract, derivation, entry["rewrites"], True
+        )
         engine = reference = None
         if plan := entry["plan"]:
             stored = self.member(plan["data"]), self.member(plan["kernels"])

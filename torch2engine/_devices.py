@@ -15,7 +15,9 @@ def gpu_index(device: Any) -> int | None:
     count = _cuda.device_count()
     match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", "cuda" if device is None else str(device))
     if match is None:
-        raise InputError(f"device={device!r} is not a GPU like 'cuda:0'. For the CPU, pass backend='onnxruntime' instead.")
+        raise InputError(
+            f"device={device!r} is not a GPU like 'cuda:0'. For the CPU, pass backend='onnxruntime' instead."
+        )
     if device is None and not count:
         return None
     torch = sys.modules.get("torch")
@@ -30,7 +32,9 @@ def execution_device(backend: str, device: Any, home: Any = None) -> int | None:
     """The GPU that runs the calls, or None for ONNX Runtime. `home` is where the model is."""
     if backend == "onnxruntime":
         if device is not None and str(device) != "cpu":
-            raise InputError(f"backend='onnxruntime' runs on the CPU, so device={device!r} has no meaning. Leave it out.")
+            raise InputError(
+                f"backend='onnxruntime' runs on the CPU, so device={device!r} has no meaning. Leave it out."
+            )
         return None
     index = gpu_index(home if device is None and str(home).startswith("cuda") else device)
     if index is None and backend == "tensorrt":

@@ -64,7 +64,9 @@ def explain_file(file: IO[bytes]) -> str | None:
         return "a web page. Download the raw file instead."
     if head.startswith(b"PK\x03\x04"):
         ours = b"torch2engine" in head
-        return "a saved .t2e model. Open it with torch2engine.load." if ours else checkpoint if b".pkl" in head else _ZIP
+        return (
+            "a saved .t2e model. Open it with torch2engine.load." if ours else checkpoint if b".pkl" in head else _ZIP
+        )
     if (head[0] == 0x80 and head[1:2] in b"\x02\x03\x04\x05") or head[8:10] == b'{"':
         return checkpoint
     if head.startswith(b"\x1f\x8b"):

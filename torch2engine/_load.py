@@ -106,7 +106,9 @@ def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> 
         try:
             model(*call.args, **call.kwargs)
         except Exception as error:
-            raise LoadError(f"model= does not take the saved call, so it is not the one converted: {brief(error)}") from error
+            raise LoadError(
+                f"model= does not take the saved call, so it is not the one converted: {brief(error)}"
+            ) from error
 
     def completed(signature: Signature) -> Signature:
         return Signature.from_json(signature.to_json(), known)

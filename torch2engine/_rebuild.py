@@ -41,5 +41,7 @@ def check_reference(part: Part, run: Run) -> bool:
     verdicts = compare_outputs(expected, actual, tolerance, True, lambda: graph_ties(part.graph, inputs, tolerance))
     for spec, verdict in zip(part.graph.contract.outputs, verdicts, strict=True):
         if verdict.problem:
-            raise LoadError(f"The rebuilt engine is wrong: {spec.name!r} {verdict.problem}. Convert the model again here.")
+            raise LoadError(
+                f"The rebuilt engine is wrong: {spec.name!r} {verdict.problem}. Convert the model again here."
+            )
     return True

@@ -55,12 +55,16 @@ class Report:
             "errors": _shortened([f"{name}: {error:.1e}" for name, error in self.errors.items()]),
             "checked": _shortened(self.checked),
             "not checked": self.unchecked,
-            "in PyTorch": _shortened([f"{part['submodule'] or 'the model'}: {part['reason']}" for part in self.left_in_torch]),
+            "in PyTorch": _shortened(
+                [f"{part['submodule'] or 'the model'}: {part['reason']}" for part in self.left_in_torch]
+            ),
             "engine share": [f"{self.engine_share:.0%}"],
             "notes": self.notes,
             "time": [", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in self.seconds.items())],
         }
-        lines = (f"{'' if number else title:<13}{line}" for title, row in rows.items() for number, line in enumerate(row))
+        lines = (
+            f"{'' if number else title:<13}{line}" for title, row in rows.items() for number, line in enumerate(row)
+        )
         return "\n".join(lines)
 
 

@@ -15,7 +15,7 @@ _PROGRESS = (ExportError, BuildError, VerificationError)
 
 
 @dataclass
-class Setback(Exception):  # noqa: N818
+class Setback(Exception):
     """`kind` is the class of the error that `explain` gives, and `step` the step at fault."""
 
     kind: type[Error]

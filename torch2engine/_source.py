@@ -74,9 +74,13 @@ def unwrapped(model: Any) -> nn.Module:
     while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or "_orig_mod" in model._modules:
         model = model._modules.get("_orig_mod") or model.module
     if isinstance(model, torch.jit.ScriptModule):
-        raise InputError("model is a TorchScript module. Pass the nn.Module that it was made from, or an ONNX file of it.")
+        raise InputError(
+            "model is a TorchScript module. Pass the nn.Module that it was made from, or an ONNX file of it."
+        )
     if any(isinstance(value, nn.parameter.UninitializedTensorMixin) or value.is_meta for value in model.parameters()):
-        raise InputError("The model has lazy or meta parameters without values. Load its weights, or call it once, first.")
+        raise InputError(
+            "The model has lazy or meta parameters without values. Load its weights, or call it once, first."
+        )
     return model  # type: ignore[no-any-return]
 
 
@@ -97,7 +101,11 @@ def _describe_module(model: nn.Module, calls: Sequence[Call], options: Options) 
     contract = replace(axes.contract, outputs=original.outputs)
     judge = _judge(original, original.calls, len(calls), options)
     traced = functools.cache(lambda: _call_to_trace(judge, contract))
-    ways = {"torchscript": torchscript.export, "torchscript (scripted)": torchscript.export_scripted, "dynamo": _dynamo_export}
+    ways = {
+        "torchscript": torchscript.export,
+        "torchscript (scripted)": torchscript.export_scripted,
+        "dynamo": _dynamo_export,
+    }
     wanted = "dynamo" if options.exporter == "auto" and not torchscript.is_available() else options.exporter
     names = [name for name in ways if wanted == "auto" or name.startswith(wanted)]
     limit = options.timeout or (EXPORT_TIME_LIMIT if wanted == "auto" else None)

@@ -38,11 +38,15 @@ class Flavour:
         try:
             return importlib.import_module(self.module)
         except (ImportError, OSError) as error:
-            raise EnvironmentProblem(f"{self.title} does not import ({brief(error)}). Run: {self.install_hint}") from error
+            raise EnvironmentProblem(
+                f"{self.title} does not import ({brief(error)}). Run: {self.install_hint}"
+            ) from error
 
 
 STANDARD = Flavour("tensorrt", "TensorRT", "tensorrt", False, frozenset())
-RTX = Flavour("tensorrt_rtx", "TensorRT-RTX", "rtx", True, frozenset({"NonZero", "NonMaxSuppression", "plugins", "TF32 switch"}))
+RTX = Flavour(
+    "tensorrt_rtx", "TensorRT-RTX", "rtx", True, frozenset({"NonZero", "NonMaxSuppression", "plugins", "TF32 switch"})
+)
 FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}
 
 

@@ -101,7 +101,11 @@ class _Attempt:
                 return attempt.build_and_verify(seal_checks(lowered))
             except Setback as setback:
                 log.info("An attempt failed in the step %s: %s", setback.step, setback)
-                if lowered.contract.profiles == graph.contract.profiles or setback.on_sample or setback.step == "timeout":
+                if (
+                    lowered.contract.profiles == graph.contract.profiles
+                    or setback.on_sample
+                    or setback.step == "timeout"
+                ):
                     raise
                 # ONNX Runtime took the smaller sizes, but TensorRT may not, and some in between may fail.
                 lowered = _less_lowered(lowered, graph.contract)
@@ -200,4 +204,6 @@ def _reference(judge: Judge, graph: Graph) -> Reference | None:
     except OriginalFailedError:
         return None
     spool = Spool()
-    return outputs and Reference(*([StoredArray.of(array, spool) for array in side] for side in (inputs, outputs))) or None
+    return (
+        (outputs and Reference(*([StoredArray.of(array, spool) for array in side] for side in (inputs, outputs)))) or None
+    )

@@ -62,12 +62,16 @@ def build_engine(
     index = gpu_index(device)
     flavour = choose_flavour(index) or require_working(index)
     if not isinstance(graph_or_path, (Graph, str, onnx.ModelProto)) and not hasattr(graph_or_path, "__fspath__"):
-        raise InputError(f"build_engine takes a Graph, an ONNX file's path or an onnx.ModelProto, not {graph_or_path!r:.80}.")
+        raise InputError(
+            f"build_engine takes a Graph, an ONNX file's path or an onnx.ModelProto, not {graph_or_path!r:.80}."
+        )
     graph = graph_or_path if isinstance(graph_or_path, Graph) else read_onnx(graph_or_path)
     if profiles is not None or graph is not graph_or_path:
         planned = plan_axes(graph.contract.inputs, [], None, profiles, declared=True).contract
         values = {**graph.contract.values, **planned.values}
-        graph = with_inputs(graph, replace(graph.contract, inputs=planned.inputs, profiles=planned.profiles, values=values))
+        graph = with_inputs(
+            graph, replace(graph.contract, inputs=planned.inputs, profiles=planned.profiles, values=values)
+        )
     for profile in graph.contract.profiles:
         for which in range(3):
             graph.contract.check_conditions(corner(profile, which))
@@ -83,7 +87,9 @@ def settings_for(flavour: Flavour, device: int | None, options: Options) -> Sett
     if options.plugins and "plugins" in flavour.lacks:
         raise EnvironmentProblem(f'{flavour.title} takes no plugins. Run: pip install "torch2engine[tensorrt]"')
     workspace = None if options.workspace is None else int(options.workspace)
-    return Settings(flavour, device, workspace, options.plugin_paths, options.timeout or BUILD_TIME_LIMIT, options.progress)
+    return Settings(
+        flavour, device, workspace, options.plugin_paths, options.timeout or BUILD_TIME_LIMIT, options.progress
+    )
 
 
 def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options, tf32: bool = True) -> Graph:

@@ -57,7 +57,7 @@ class LoadError(Error):
     """A file could not be read."""
 
 
-class EnvironmentProblem(Error):  # noqa: N818
+class EnvironmentProblem(Error):
     """A library, driver or GPU is missing or does not work."""
 
 

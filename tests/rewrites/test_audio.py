@@ -26,7 +26,9 @@ def test_a_filter_in_the_frequency_domain():
     def forward(self, x):
         return torch.fft.irfft2(torch.fft.rfft2(x, norm="ortho") * self.gains, s=(6, 8), norm="ortho")
 
-    assert_converts(module(forward, gains=torch.randn(6, 5, dtype=torch.complex64)), torch.randn(2, 6, 8), torch.randn(3, 6, 8))
+    assert_converts(
+        module(forward, gains=torch.randn(6, 5, dtype=torch.complex64)), torch.randn(2, 6, 8), torch.randn(3, 6, 8)
+    )
 
 
 def test_a_transform_past_the_limit_is_refused():
@@ -48,9 +50,14 @@ def test_stft_and_back(n_fft, hop, short_window, normalized, length):
 
 
 def test_onnx_stft_and_dft():
-    model = graph("""g (float[1, n, 1] x) => (float[1, f, 5, 2] y, float[1, n, 2] z)
-        <int64 hop = {3}, float[8] w = {1, 2, 3, 4, 4, 3, 2, 1}> { y = STFT(x, hop, w)  z = DFT<axis=1, inverse=1>(x) }""", 17)
-    assert_graph_converts(model, *({"x": torch.randn(1, n, 1).numpy()} for n in (20, 33)), rewrite="short_time_fourier_transform")
+    model = graph(
+        """g (float[1, n, 1] x) => (float[1, f, 5, 2] y, float[1, n, 2] z)
+        <int64 hop = {3}, float[8] w = {1, 2, 3, 4, 4, 3, 2, 1}> { y = STFT(x, hop, w)  z = DFT<axis=1, inverse=1>(x) }""",
+        17,
+    )
+    assert_graph_converts(
+        model, *({"x": torch.randn(1, n, 1).numpy()} for n in (20, 33)), rewrite="short_time_fourier_transform"
+    )
 
 
 @given(st.integers(2, 6))
@@ -85,7 +92,9 @@ def test_sequence_operators():
 
 
 def test_a_python_decoder_with_a_stop_token_becomes_a_loop():
-    fast = assert_converts(Decoder(8, 4).eval(), torch.randint(100, (1, 4)), torch.randint(100, (1, 9)), rewrite="bounded_loop")
+    fast = assert_converts(
+        Decoder(8, 4).eval(), torch.randint(100, (1, 4)), torch.randint(100, (1, 9)), rewrite="bounded_loop"
+    )
     assert "Loop" in fast.engines[0].graph.operators
 
 
@@ -99,5 +108,7 @@ def test_a_packed_lstm_gives_the_longest_length_and_not_the_inputs():
 
 
 def test_zeros_added_after_a_one_dimensional_convolution():
-    model = module(lambda self, x: (y := self.conv(x)) + torch.zeros_like(y), conv=torch.nn.Conv1d(32, 64, 5, padding=2))
+    model = module(
+        lambda self, x: (y := self.conv(x)) + torch.zeros_like(y), conv=torch.nn.Conv1d(32, 64, 5, padding=2)
+    )
     assert_converts(model, torch.randn(1, 32, 20), torch.randn(1, 32, 30), rewrite="add_of_filled_tensor")

@@ -20,7 +20,9 @@ def boxes(count):
 @given(SHAPES)
 def test_nonzero(shape):
     larger = tuple(size + 2 for size in shape)
-    assert_converts(torch.nonzero, torch.randn(shape).relu(), torch.zeros(larger), torch.ones(shape), torch.rand(larger).round())
+    assert_converts(
+        torch.nonzero, torch.randn(shape).relu(), torch.zeros(larger), torch.ones(shape), torch.rand(larger).round()
+    )
 
 
 @given(SHAPES)
@@ -59,7 +61,10 @@ def test_batched_nms_after_a_filter(count, classes):
         good = scores > 0.5
         return torchvision.ops.batched_nms(found[good], scores[good], labels[good], 0.4)
 
-    calls = [(boxes(n), torch.rand(n) * top, torch.randint(classes, (n,))) for n, top in [(count, 1), (count + 7, 1), (9, 0.4)]]
+    calls = [
+        (boxes(n), torch.rand(n) * top, torch.randint(classes, (n,)))
+        for n, top in [(count, 1), (count + 7, 1), (9, 0.4)]
+    ]
     assert_converts(function, *calls)
 
 
@@ -68,7 +73,10 @@ def test_onnx_nms_over_images_and_classes(images, classes, most, centred):
     model = graph(f"""g (float[{images}, n, 4] b, float[{images}, {classes}, n] s) => (int64[k, 3] y)
         <int64[1] most = {{{most}}}, float[1] overlap = {{0.3}}, float[1] least = {{0.4}}>
         {{ y = NonMaxSuppression<center_point_box={int(centred)}>(b, s, most, overlap, least) }}""")
-    feeds = [{"b": boxes(images * n).view(images, n, 4).numpy(), "s": torch.rand(images, classes, n).numpy()} for n in (20, 50)]
+    feeds = [
+        {"b": boxes(images * n).view(images, n, 4).numpy(), "s": torch.rand(images, classes, n).numpy()}
+        for n in (20, 50)
+    ]
     assert_graph_converts(model, *feeds)
 
 
@@ -81,7 +89,9 @@ def test_more_than_max_items_is_an_error():
 @given(st.integers(2, 60), st.integers(1, 20), st.sampled_from([None, 0]))
 def test_unique(count, kinds, dim):
     calls = [torch.randint(-kinds, kinds, (n, 2)) for n in (count, count + 9)]
-    assert_converts(lambda x: torch.unique(x, return_inverse=True, return_counts=True, dim=dim), *calls, rewrite="unique")
+    assert_converts(
+        lambda x: torch.unique(x, return_inverse=True, return_counts=True, dim=dim), *calls, rewrite="unique"
+    )
 
 
 @given(st.integers(2, 12), st.integers(1, 6), st.sampled_from([0, 1, -1]))
@@ -91,7 +101,9 @@ def test_repeat_interleave(count, most, dim):
 
 
 def test_a_range_that_data_ends_is_bounded():
-    fast = assert_converts(lambda x: torch.arange(x.sum().ceil().long()), torch.ones(3), torch.ones(3) * 9, max_items=40)
+    fast = assert_converts(
+        lambda x: torch.arange(x.sum().ceil().long()), torch.ones(3), torch.ones(3) * 9, max_items=40
+    )
     assert_same(torch.arange(39), fast(torch.ones(3) * 13))
     with pytest.raises(t2e.InputError, match="max_items=40"):
         fast(torch.ones(3) * 14)

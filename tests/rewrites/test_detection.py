@@ -56,13 +56,19 @@ def test_scatter_reduce(reduce, count, dim, include_self):
 
 def test_accumulation_at_repeated_indices():
     def function(x, index, values):
-        return x.index_add(0, index, values), x.clone().index_put_((index,), values, accumulate=True), index.bincount(minlength=2)
+        return (
+            x.index_add(0, index, values),
+            x.clone().index_put_((index,), values, accumulate=True),
+            index.bincount(minlength=2),
+        )
 
     assert_converts(function, *((torch.randn(4, 3), torch.randint(4, (n,)), torch.randn(n, 3)) for n in (6, 15)))
 
 
 def test_onnx_scatter_nd_with_a_reduction():
-    model = graph('g (float[3, 4, 2] x, int64[n, 2] i, float[n, 2] u) => (float[3, 4, 2] y) { y = ScatterND<reduction="add">(x, i, u) }')
+    model = graph(
+        'g (float[3, 4, 2] x, int64[n, 2] i, float[n, 2] u) => (float[3, 4, 2] y) { y = ScatterND<reduction="add">(x, i, u) }'
+    )
     tensors = ((torch.randn(3, 4, 2), torch.randint(-2, 3, (n, 2)), torch.randn(n, 2)) for n in (5, 40))
     assert_graph_converts(model, *({name: t.numpy() for name, t in zip("xiu", call, strict=True)} for call in tensors))
 
@@ -82,7 +88,9 @@ def test_pasted_masks():
 def test_scaled_sizes_are_exactly_pythons(target):
     pairs = [(size, side) for side in range(1, 6000) for size in (side, 2 * side, side * 3 // 4 + 1, side * 4 // 3)]
     sizes, sides = torch.tensor(pairs).T
-    assert scaled_size(sizes, torch.tensor(target), sides).tolist() == [math.floor(size * (target / side)) for size, side in pairs]
+    assert scaled_size(sizes, torch.tensor(target), sides).tolist() == [
+        math.floor(size * (target / side)) for size, side in pairs
+    ]
 
 
 def test_the_resize_in_torchvisions_detectors_gives_their_sizes():

@@ -23,14 +23,22 @@ def images():
 @given(SIZES, SIZES, st.sampled_from(["bilinear", "bicubic"]))
 @example(5, 9, "bicubic")
 def test_antialiased_resize(height, width, mode):
-    assert_converts(lambda x: F.interpolate(x, (height + 1, width + 1), mode=mode, antialias=True), *images(), rewrite="antialiased_resize")
+    assert_converts(
+        lambda x: F.interpolate(x, (height + 1, width + 1), mode=mode, antialias=True),
+        *images(),
+        rewrite="antialiased_resize",
+    )
 
 
 @given(SIZES, SIZES)
 @example(3, 5)
 def test_adaptive_pooling_on_dynamic_sizes(height, width):
     def function(x):
-        return F.adaptive_avg_pool2d(x, (height, width)), F.adaptive_max_pool2d(x, (width, None)), F.adaptive_avg_pool1d(x[0], height)
+        return (
+            F.adaptive_avg_pool2d(x, (height, width)),
+            F.adaptive_max_pool2d(x, (width, None)),
+            F.adaptive_avg_pool1d(x[0], height),
+        )
 
     assert_converts(function, *images())
 
@@ -56,7 +64,9 @@ def test_bit_operations(dtype, shift):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
 def test_narrow_integers_wrap_around(dtype):
     calls = [torch.randint(-(2**15), 2**15, (n, 6)).to(dtype) for n in (3, 7)]
-    assert_converts(lambda x: (x + x, (x * 3 - 100).T, x.float().mean(), x > 9, torch.cat([x, x])[1:], x.long()), *calls)
+    assert_converts(
+        lambda x: (x + x, (x * 3 - 100).T, x.float().mean(), x > 9, torch.cat([x, x])[1:], x.long()), *calls
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -66,14 +76,21 @@ def test_attention_keeps_its_type_and_gives_zeros_for_a_query_that_sees_nothing(
         options = ({"attn_mask": seen}, {"attn_mask": added, "scale": 0.5}, {"is_causal": True})
         return [F.scaled_dot_product_attention(q, kv, kv, enable_gqa=True, **each) for each in options]
 
-    calls = [(torch.randn(2, 4, n, 8, dtype=dtype), torch.randn(2, 2, n, 8, dtype=dtype), torch.ones(n, n).tril(-1) > 0) for n in (5, 9)]
+    calls = [
+        (torch.randn(2, 4, n, 8, dtype=dtype), torch.randn(2, 2, n, 8, dtype=dtype), torch.ones(n, n).tril(-1) > 0)
+        for n in (5, 9)
+    ]
     fast = t2e.convert(module(forward), samples=calls, exporter="torchscript", fallback="error", verify=False)
     assert_same(forward(None, *calls[1]), fast(*calls[1]), 1e-2 if dtype == torch.float16 else TOLERANCE)
 
 
 def test_split_products_compute_the_same(monkeypatch):
     monkeypatch.setattr(catalog, "REWRITES", [full_precision.unfused_residual, full_precision.split_products])
-    layers = {"plain": nn.Conv1d(4, 4, 3, padding=1), "grouped": nn.Conv1d(4, 4, 1, groups=2), "up": nn.ConvTranspose1d(4, 6, 2, 2)}
+    layers = {
+        "plain": nn.Conv1d(4, 4, 3, padding=1),
+        "grouped": nn.Conv1d(4, 4, 1, groups=2),
+        "up": nn.ConvTranspose1d(4, 6, 2, 2),
+    }
 
     def forward(self, x):
         y = self.up(self.grouped(self.plain(x) + x))
@@ -105,7 +122,9 @@ def test_onnx_multinomial():
 
 
 def test_onnx_bit_shift():
-    model = graph('g (uint8[n] x, uint8[n] s) => (uint8[n] l, uint8[n] r) { l = BitShift<direction="LEFT">(x, s)  r = BitShift<direction="RIGHT">(x, s) }')
+    model = graph(
+        'g (uint8[n] x, uint8[n] s) => (uint8[n] l, uint8[n] r) { l = BitShift<direction="LEFT">(x, s)  r = BitShift<direction="RIGHT">(x, s) }'
+    )
     assert_graph_converts(model, {"x": np.array([3, 200, 255], np.uint8), "s": np.array([1, 3, 7], np.uint8)})
 
 
@@ -128,7 +147,13 @@ def test_searching(length, right):
     def function(edges, x):
         return torch.searchsorted(edges, x, right=right), torch.bucketize(x, edges[0], right=right)
 
-    assert_converts(function, *((torch.randint(9, (2, n)).sort().values.float(), torch.randint(-1, 11, (2, 7)).float()) for n in (length, length + 9)))
+    assert_converts(
+        function,
+        *(
+            (torch.randint(9, (2, n)).sort().values.float(), torch.randint(-1, 11, (2, 7)).float())
+            for n in (length, length + 9)
+        ),
+    )
 
 
 @given(st.integers(1, 4))
@@ -136,9 +161,19 @@ def test_searching(length, right):
 def test_small_linear_algebra(size):
     def function(a, b):
         square = a @ a.transpose(1, 2) + torch.eye(size)
-        return a.inverse(), torch.linalg.det(a), torch.linalg.solve(a, b), torch.linalg.cholesky(square), a[0].trace(), b[..., 0].diag_embed()
+        return (
+            a.inverse(),
+            torch.linalg.det(a),
+            torch.linalg.solve(a, b),
+            torch.linalg.cholesky(square),
+            a[0].trace(),
+            b[..., 0].diag_embed(),
+        )
 
-    assert_converts(function, *((torch.randn(n, size, size) * 0.5 + 3 * torch.eye(size).flip(0), torch.randn(n, size, 2)) for n in (5, 6)))
+    assert_converts(
+        function,
+        *((torch.randn(n, size, size) * 0.5 + 3 * torch.eye(size).flip(0), torch.randn(n, size, 2)) for n in (5, 6)),
+    )
 
 
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])

@@ -99,9 +99,13 @@ class _Search:
         blockers = []
         for node in {(node.domain, node.op_type): node for node in unreached}.values():
             names = [f"input{index}" for index in range(len(node.inputs))]
-            alone = ir.node(node.op_type, [ir.val(n, ir.DataType.FLOAT, [1]) for n in names], domain=node.domain, name="alone")
+            alone = ir.node(
+                node.op_type, [ir.val(n, ir.DataType.FLOAT, [1]) for n in names], domain=node.domain, name="alone"
+            )
             alone.attributes.update(node.attributes)
-            body = ir.Graph(list(filter(None, alone.inputs)), alone.outputs, nodes=[alone], opset_imports=self._model.opset_imports)
+            body = ir.Graph(
+                list(filter(None, alone.inputs)), alone.outputs, nodes=[alone], opset_imports=self._model.opset_imports
+            )
             contract = Contract(tuple(TensorSpec(name, "float32", (1,)) for name in names), ())
             outcome = self._build(Graph(ir.to_proto(ir.Model(body, ir_version=self._model.ir_version)), {}, contract))
             if isinstance(outcome, Refusal) and (_UNKNOWN.search(outcome.reason) or outcome.reason == "false"):
@@ -117,7 +121,9 @@ class _Search:
         elif len(reason) < 12:
             reason = f'TensorRT refuses it, saying only "{reason}"'
         reproducer = self._reproducer(node) if reproduce else ""
-        return Blocker(node.op_type, reason, _REMEDIES[cause], origin.submodule, origin.location, node.name or "", reproducer)
+        return Blocker(
+            node.op_type, reason, _REMEDIES[cause], origin.submodule, origin.location, node.name or "", reproducer
+        )
 
     def _reproducer(self, node: ir.Node) -> str:
         """Saves the node with as few of its ancestors as it takes to fail."""
@@ -154,7 +160,9 @@ class _Search:
         if not shapes or len(set(map(len, shapes))) > 1:
             return None
         sizes = {f"{name}_{axis}": sorted(seen) for axis, seen in enumerate(zip(*shapes, strict=True))}
-        ranges = {axis: (seen[0], seen[len(seen) // 2], seen[-1]) for axis, seen in sizes.items() if seen[0] != seen[-1]}
+        ranges = {
+            axis: (seen[0], seen[len(seen) // 2], seen[-1]) for axis, seen in sizes.items() if seen[0] != seen[-1]
+        }
         shape = tuple(axis if axis in ranges else seen[0] for axis, seen in sizes.items())
         return TensorSpec(name, type_name(value.type.dtype), shape), ranges
 

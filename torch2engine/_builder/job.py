@@ -19,7 +19,9 @@ from .progress import progress_bar
 
 BUILD_TIME_LIMIT = 3600.0
 # TensorRT's own source positions and error codes, and what it says of a missing GPU.
-_NOISE = re.compile(r"\[checkMacros\S*\] .*|(\[?\w+[.:]\S+ )?Error Code \d+: | In \w+ at /_src[^\s)]+|^Assertion failed: .*?: ")
+_NOISE = re.compile(
+    r"\[checkMacros\S*\] .*|(\[?\w+[.:]\S+ )?Error Code \d+: | In \w+ at /_src[^\s)]+|^Assertion failed: .*?: "
+)
 
 
 @dataclass(frozen=True)

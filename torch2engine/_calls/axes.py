@@ -73,7 +73,9 @@ def plan_axes(
     sizes = [bare.sizes_of(call) for call in calls]
     given = [_given_ranges(request, ranges, names, by_name) for request, ranges in zip(requests, asked, strict=True)]
     axes = list(dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str)))
-    complete = tuple({axis: ranges.get(axis) or _default_range(axis, specs, sizes) for axis in axes} for ranges in given)
+    complete = tuple(
+        {axis: ranges.get(axis) or _default_range(axis, specs, sizes) for axis in axes} for ranges in given
+    )
     contract = Contract(specs, (), complete, values)
     for call_sizes in sizes:
         contract.choose_profile(call_sizes)

@@ -57,7 +57,7 @@ class Check:
     unless_one: Sequence[str] = ()
 
 
-class BrokenAssumption(InputError):  # noqa: N818
+class BrokenAssumption(InputError):
     """A call fits the profiles, but not something else that the graph assumes."""
 
     def __init__(self, message: str, check: Check | None = None) -> None:
@@ -109,7 +109,9 @@ class Contract:
         """Of the profiles that hold these sizes, the one tuned nearest to them."""
 
         def distance(index: int) -> float:
-            return sum(abs(math.log((sizes[axis] + 1) / (opt + 1))) for axis, (_, opt, _) in self.profiles[index].items())
+            return sum(
+                abs(math.log((sizes[axis] + 1) / (opt + 1))) for axis, (_, opt, _) in self.profiles[index].items()
+            )
 
         fitting = [index for index, profile in enumerate(self.profiles) if not _outside(profile, sizes)]
         if not fitting:
@@ -147,7 +149,9 @@ class Contract:
         """Takes what one of the two check outputs reports."""
         if number:
             check = self.checks[number - 1]
-            raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks an assumption of the graph. {check.message}", check)
+            raise BrokenAssumption(
+                f"{self.show_call(shapes)}, and breaks an assumption of the graph. {check.message}", check
+            )
 
     def show_call(self, shapes: Sequence[Shape]) -> str:
         parts = [f"{spec.name!r} of shape {tuple(shape)}" for spec, shape in zip(self.inputs, shapes, strict=False)]

@@ -152,9 +152,13 @@ def flatten(tree: Tree, value: Any, is_tensor: IsTensor, same: Callable[[Any, An
         if right_class and isinstance(fields, Mapping) and set(fields) == set(tree.keys):
             items = [fields[key] for key in tree.keys]
             if tree.ordered and tuple(fields) != tree.keys:
-                raise InputError(f"{tree.path!r} has its keys in the order {list(fields)}, but the model reads {list(tree.keys)}.")
+                raise InputError(
+                    f"{tree.path!r} has its keys in the order {list(fields)}, but the model reads {list(tree.keys)}."
+                )
     if items is None:
-        raise InputError(f"{tree.path!r} is {_show(value, is_tensor)}, but the model was converted for {_wanted(tree)}.")
+        raise InputError(
+            f"{tree.path!r} is {_show(value, is_tensor)}, but the model was converted for {_wanted(tree)}."
+        )
     pairs = zip(tree.children, items, strict=True)
     return [tensor for child, item in pairs for tensor in flatten(child, item, is_tensor, same)]
 
@@ -220,4 +224,6 @@ def from_json(data: Mapping[str, Any], known: Mapping[str, Any]) -> Tree:
     if kind not in ("sequence", "mapping", "object") or len(keys) != len(children):
         raise ValueError(f"malformed structure at {data['path']!r}")
     cls = BUILTIN_CLASSES.get(data["class"]) or known.get(data["class"])
-    return Tree(kind, data["path"], None, keys, children, cls if isinstance(cls, type) else None, data["class"], data["ordered"])
+    return Tree(
+        kind, data["path"], None, keys, children, cls if isinstance(cls, type) else None, data["class"], data["ordered"]
+    )

@@ -34,10 +34,14 @@ def run(arguments: argparse.Namespace) -> Result:
     for name, shape in given.items():
         if name not in specs:
             raise InputError(f"--shapes names {name!r}, but the inputs are {list(specs)}.")
-        sizes.update({axis: size for axis, size in zip(specs[name].shape, shape, strict=False) if isinstance(axis, str)})
+        sizes.update(
+            {axis: size for axis, size in zip(specs[name].shape, shape, strict=False) if isinstance(axis, str)}
+        )
     shapes = [given.get(spec.name, spec.sized(sizes)) for spec in contract.inputs]
     contract.admit(shapes, [spec.dtype for spec in contract.inputs])
-    call = module._program.signature.call([from_numpy(array).to(module.device) for array in made_up_call(contract, sizes)])
+    call = module._program.signature.call(
+        [from_numpy(array).to(module.device) for array in made_up_call(contract, sizes)]
+    )
 
     def seconds(calls: int) -> float:
         start = time.perf_counter()

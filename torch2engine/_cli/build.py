@@ -34,4 +34,6 @@ def run(arguments: argparse.Namespace) -> Result:
     if arguments.saveEngine:
         module.engines[0].save(arguments.saveEngine)
     written = list(map(str, targets))
-    return Result({"written": written, "report": module.report.to_dict()}, f"{module.report}\nWrote {' and '.join(written)}")
+    return Result(
+        {"written": written, "report": module.report.to_dict()}, f"{module.report}\nWrote {' and '.join(written)}"
+    )

@@ -32,5 +32,9 @@ def run(arguments: argparse.Namespace) -> Result:
     except BuildError as error:
         raise BuildError(note.strip() + " " * bool(note) + error.summary, error.blockers) from error
     rewrites = dict(engine.graph.rewrites)
-    text = f"No blockers: {engine.built_with} builds it" + (f" after the rewrites {', '.join(rewrites)}." if rewrites else ".")
-    return Result({"blockers": [], "built_with": engine.built_with, "rewrites": rewrites, "assumed_shapes": assumed}, text + note)
+    text = f"No blockers: {engine.built_with} builds it" + (
+        f" after the rewrites {', '.join(rewrites)}." if rewrites else "."
+    )
+    return Result(
+        {"blockers": [], "built_with": engine.built_with, "rewrites": rewrites, "assumed_shapes": assumed}, text + note
+    )

@@ -31,7 +31,9 @@ def run(arguments: argparse.Namespace) -> Result:
         if gpus and not importlib.import_module("torch").cuda.is_available():
             problems.append("torch cannot use the GPU. Install a CUDA build of torch that the driver supports.")
         found = {flavour: problem_with(flavour, 0 if gpus else None) for flavour in FLAVOURS.values()}
-        libraries.update({f.module: problem or f"{f.load().__version__}, builds a trial engine" for f, problem in found.items()})
+        libraries.update(
+            {f.module: problem or f"{f.load().__version__}, builds a trial engine" for f, problem in found.items()}
+        )
         if all(found.values()):
             problems.append(f"No TensorRT works here. Run: {(STANDARD if gpus else RTX).install_hint}")
     facts = {

@@ -40,7 +40,9 @@ def run(arguments: argparse.Namespace) -> Result:
         data = {
             "kind": "onnx",
             "opset": graph.opset,
-            "inputs": [_tensor(spec.name, spec.dtype, [size or "?" for size in spec.shape]) for spec in graph.contract.inputs],
+            "inputs": [
+                _tensor(spec.name, spec.dtype, [size or "?" for size in spec.shape]) for spec in graph.contract.inputs
+            ],
             "outputs": [_tensor(spec.name, spec.dtype, None) for spec in graph.contract.outputs],
             "operators": dict(Counter(node.op_type for node in all_nodes(graph.skeleton.graph)).most_common()),
             "weight_bytes": graph.weight_bytes,
@@ -82,7 +84,9 @@ def _plan(path: str, plan: bytes) -> dict[str, Any]:
 def _bindings(trt: Any, engine: Any) -> dict[str, Any]:
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-    tensors = {name: _tensor(name, engine.get_tensor_dtype(name).name.lower(), engine.get_tensor_shape(name)) for name in names}
+    tensors = {
+        name: _tensor(name, engine.get_tensor_dtype(name).name.lower(), engine.get_tensor_shape(name)) for name in names
+    }
     return {
         "kind": "plan",
         "inputs": [tensors[name] for name in inputs],

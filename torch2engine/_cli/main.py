@@ -34,7 +34,10 @@ _COMMANDS = {
         "--onnx=m.onnx --workspace=2048 --saveEngine=m.engine --shapes=input:1x3x650x417 --verbose --explicitBatch",
     ),
     "check": ("list what stops an ONNX file from converting; needs no GPU", "check model.onnx"),
-    "inspect": ("show the inputs, outputs, profiles and report of an ONNX, plan or .t2e file", "inspect model.t2e --json"),
+    "inspect": (
+        "show the inputs, outputs, profiles and report of an ONNX, plan or .t2e file",
+        "inspect model.t2e --json",
+    ),
     "bench": ("measure latency and throughput", "bench model.t2e --shapes=x:8x3x64x64 --calls 1000"),
     "doctor": ("check the driver, the GPU and the libraries", "doctor"),
 }
@@ -64,11 +67,15 @@ def _parser() -> argparse.ArgumentParser:
 
     style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
     examples = [example for _, *examples in _COMMANDS.values() for example in examples]
-    parser = argparse.ArgumentParser("torch2engine", description="Verified TensorRT engines.", epilog=epilog(examples), **style)
+    parser = argparse.ArgumentParser(
+        "torch2engine", description="Verified TensorRT engines.", epilog=epilog(examples), **style
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (summary, *examples) in _COMMANDS.items():
-        add = commands.add_parser(name, help=summary, description=summary, epilog=epilog(examples), **style).add_argument
+        add = commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog(examples), **style
+        ).add_argument
         add("--json", action="store_true", help="print one JSON object")
         add("--verbose", action="store_true", help="log each stage, and TensorRT's messages")
         if name != "doctor":
@@ -112,7 +119,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except errors.Error as error:
         kind = next(kind for kind in EXIT_CODES if isinstance(error, kind))
-        data = {"error": kind.__name__, "message": str(error), "blockers": list(map(dataclasses.asdict, error.blockers))}
+        data = {
+            "error": kind.__name__,
+            "message": str(error),
+            "blockers": list(map(dataclasses.asdict, error.blockers)),
+        }
         if not arguments.json:
             print(f"error: {error}", file=sys.stderr)
         result = Result(data, "", EXIT_CODES[kind])

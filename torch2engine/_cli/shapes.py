@@ -18,7 +18,9 @@ def parse_shapes(flag: str, text: str | None) -> dict[str, Shape]:
     while text and position < len(text):
         entry = _ENTRY.match(text, position)
         if entry is None:
-            raise InputError(f"{flag} has {text[position:]!r}, but takes entries like name:1x3x224x224, joined by commas.")
+            raise InputError(
+                f"{flag} has {text[position:]!r}, but takes entries like name:1x3x224x224, joined by commas."
+            )
         shapes[entry["name"].strip("'\"")] = tuple(int(size) for size in re.findall(r"\d+", entry["sizes"]))
         position = entry.end()
     return shapes

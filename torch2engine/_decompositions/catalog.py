@@ -18,5 +18,11 @@ DECOMPOSITIONS: list[Decomposition] = [
     *(scans.bucketize, scans.cummax, scans.cummin, scans.cumprod, scans.kthvalue, scans.logcumsumexp, scans.median),
     *(scans.quantile, scans.searchsorted),
     *(*tracer_gaps.BITWISE, tracer_gaps.assertion, tracer_gaps.attention, tracer_gaps.bitwise_not),
-    *(tracer_gaps.check, tracer_gaps.dot_product_attention, tracer_gaps.pad_packed_sequence, tracer_gaps.shift_left, tracer_gaps.shift_right),
+    *(
+        tracer_gaps.check,
+        tracer_gaps.dot_product_attention,
+        tracer_gaps.pad_packed_sequence,
+        tracer_gaps.shift_left,
+        tracer_gaps.shift_right,
+    ),
 ]

@@ -34,7 +34,10 @@ class Pair:
         if isinstance(value, Tensor) and not is_complex(value):
             return cls(value, torch.zeros_like(value))
         with untraced():  # A number, or a complex tensor that the model holds.
-            parts = [part.clone() if isinstance(part, Tensor) else torch.tensor(float(part)) for part in (value.real, value.imag)]
+            parts = [
+                part.clone() if isinstance(part, Tensor) else torch.tensor(float(part))
+                for part in (value.real, value.imag)
+            ]
         return cls(*parts)
 
     @classmethod
@@ -109,7 +112,9 @@ def _moved(z: Pair, *args: Any, **kwargs: Any) -> Pair:
 _RULES: dict[str, Callable[..., Any]] = {
     "mul": functools.partial(_product, lambda a, b: a * b),
     "matmul": functools.partial(_product, torch.matmul),
-    "einsum": lambda rule, *operands: _product(functools.partial(torch.einsum, rule), *(operands if len(operands) > 1 else operands[0])),
+    "einsum": lambda rule, *operands: _product(
+        functools.partial(torch.einsum, rule), *(operands if len(operands) > 1 else operands[0])
+    ),
     "div": _quotient,
     "truediv": _quotient,
     "abs": lambda z: (z.real**2 + z.imag**2).sqrt(),
@@ -134,10 +139,15 @@ def apply(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name not in _LINEAR:
         raise NotImplementedError(f"{name} on complex numbers")
     # Real operands that are added to complex ones, or joined with them, are complex too.
-    operands = {"add": slice(2), "sub": slice(2), "cat": slice(1), "stack": slice(1), "where": slice(1, 3)}.get(name, slice(0))
+    operands = {"add": slice(2), "sub": slice(2), "cat": slice(1), "stack": slice(1), "where": slice(1, 3)}.get(
+        name, slice(0)
+    )
     lifted = list(args)
     lifted[operands] = tree_map(Pair.of, lifted[operands])
-    real, imag = (func(*tree_map(lambda v, p=part: getattr(v, p) if isinstance(v, Pair) else v, lifted), **kwargs) for part in ("real", "imag"))
+    real, imag = (
+        func(*tree_map(lambda v, p=part: getattr(v, p) if isinstance(v, Pair) else v, lifted), **kwargs)
+        for part in ("real", "imag")
+    )
     return Pair(real, imag) if isinstance(real, Tensor) else tuple(map(Pair, real, imag))
 
 

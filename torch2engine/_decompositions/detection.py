@@ -69,7 +69,9 @@ def scaled_size(size: Tensor, target: Tensor, side: Tensor) -> Tensor:
 
 
 @replaces("torchvision.models.detection.transform._resize_image_and_masks", only_torchscript=True)
-def resize_image(image: Tensor, self_min_size: int, self_max_size: int, target: Any = None, fixed_size: Any = None) -> Any:
+def resize_image(
+    image: Tensor, self_min_size: int, self_max_size: int, target: Any = None, fixed_size: Any = None
+) -> Any:
     """torchvision's traced variant scales in float32, and so is a pixel off at some image sizes."""
     if target is not None or fixed_size is not None:
         return NotImplemented
@@ -85,13 +87,18 @@ def resize_image(image: Tensor, self_min_size: int, self_max_size: int, target: 
 def paste_masks(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor:
     """Resizing a mask into its box is a product with one matrix for the rows and one for the columns."""
     side = int(masks.shape[-1]) + 2 * padding
-    centres, halves = (boxes[:, 2:] + boxes[:, :2]) * 0.5, (boxes[:, 2:] - boxes[:, :2]) * 0.5 * (side / (side - 2 * padding))
+    centres, halves = (
+        (boxes[:, 2:] + boxes[:, :2]) * 0.5,
+        (boxes[:, 2:] - boxes[:, :2]) * 0.5 * (side / (side - 2 * padding)),
+    )
     first, last = (centres - halves).long(), (centres + halves).long()
     cells = torch.arange(side, device=masks.device)
     matrices = []
     for axis, size in zip((1, 0), img_shape, strict=True):
         start, end = first[:, axis, None, None], last[:, axis, None, None]
         pixels = torch.arange(size, device=masks.device)[:, None]
-        source = (((pixels - start).float() + 0.5) * (side / (end - start + 1).clamp(min=1).float()) - 0.5).clamp(0, side - 1)
+        source = (((pixels - start).float() + 0.5) * (side / (end - start + 1).clamp(min=1).float()) - 0.5).clamp(
+            0, side - 1
+        )
         matrices.append(((1 - (source - cells).abs()).relu() * ((pixels >= start) & (pixels <= end))).to(masks.dtype))
     return (matrices[0] @ F.pad(masks[:, 0], (padding,) * 4) @ matrices[1].transpose(1, 2))[:, None]

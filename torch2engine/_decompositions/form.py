@@ -51,7 +51,9 @@ def key_of(function: Any) -> object:
         return function._qualified_op_name
     if not inspect.isfunction(function):
         return function
-    return f"{function.__module__}.{function.__name__ if '<locals>' in function.__qualname__ else function.__qualname__}"
+    return (
+        f"{function.__module__}.{function.__name__ if '<locals>' in function.__qualname__ else function.__qualname__}"
+    )
 
 
 @contextmanager

@@ -20,7 +20,10 @@ def _adaptive(rank: int, largest: bool) -> Any:
         for axis, count in zip(range(-rank, 0), sizes, strict=True):
             if count is not None:
                 length = input.shape[axis]
-                bins, places = torch.arange(count, device=input.device), torch.arange(length, device=input.device)[:, None]
+                bins, places = (
+                    torch.arange(count, device=input.device),
+                    torch.arange(length, device=input.device)[:, None],
+                )
                 inside = ((places + 1) * count > bins * length) & (places * count < (bins + 1) * length)
                 moved = input.transpose(axis, -1)
                 if largest:
@@ -55,7 +58,9 @@ def antialiased_interpolate(input: Tensor, size: Any = None, scale_factor: Any =
 
 
 @replaces(F.fold, only_torchscript=True)
-def fold(input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:
+def fold(
+    input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Any:
     """The exporter's own form takes no size that varies."""
     if input.dim() != 3:
         return NotImplemented
@@ -72,11 +77,15 @@ def fold(input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, p
 
 
 @replaces("torchvision::deform_conv2d", only_torchscript=True)
-def deformable_convolution(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *numbers: Any) -> Tensor:
+def deformable_convolution(
+    input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *numbers: Any
+) -> Tensor:
     *geometry, groups, offset_groups, use_mask = (int(number) for number in numbers)
     return onnx_operator(
         "DeformConv",
-        lambda: torch.ops.torchvision.deform_conv2d(input, weight, offset, mask, bias, *geometry, groups, offset_groups, bool(use_mask)),
+        lambda: torch.ops.torchvision.deform_conv2d(
+            input, weight, offset, mask, bias, *geometry, groups, offset_groups, bool(use_mask)
+        ),
         *(input, weight, offset, bias, *[mask] * use_mask),
         strides_i=geometry[:2],
         pads_i=geometry[2:4] * 2,

@@ -50,7 +50,9 @@ def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None
     # Mark where each run starts. The marks up to a position then tell which run it is in.
     counts = repeats.long().expand(length)
     used, ends, total = counts > 0, counts.cumsum(0), counts.sum()
-    marks = counts.new_zeros(total + length + 1).scatter(0, torch.where(used, ends - counts, total), torch.ones_like(counts))
+    marks = counts.new_zeros(total + length + 1).scatter(
+        0, torch.where(used, ends - counts, total), torch.ones_like(counts)
+    )
     places = torch.where(used, used.long().cumsum(0), torch.zeros_like(counts))
     owners = counts.new_zeros(length + 1).scatter(0, places, torch.arange(length, device=counts.device))
     return source.index_select(axis, owners[marks[:total].cumsum(0)])
@@ -62,12 +64,20 @@ def _scattered(input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: s
     source = source[tuple(slice(size) for size in index.shape)]
     reduction = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}[reduce]
     return onnx_operator(
-        "ScatterElements", lambda: input.scatter_reduce(dim, index, source, reduce), input, index, source, axis_i=dim, reduction_s=reduction
+        "ScatterElements",
+        lambda: input.scatter_reduce(dim, index, source, reduce),
+        input,
+        index,
+        source,
+        axis_i=dim,
+        reduction_s=reduction,
     )
 
 
 @replaces(*both("scatter_reduce"), only_torchscript=True)
-def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True) -> Tensor:
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
     if not include_self:
         # Any one of the updates is a neutral start for an extreme.
         neutral = src if reduce in ("amax", "amin") else torch.full_like(src, int(reduce == "prod"))
@@ -75,12 +85,16 @@ def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: 
     if reduce != "mean":
         return _scattered(input, dim, index, src, reduce)
     counts = _scattered(torch.full_like(input, int(include_self)), dim, index, torch.ones_like(src), "sum").clamp(min=1)
-    return _scattered(input, dim, index, src, "sum").div(counts, rounding_mode=None if input.is_floating_point() else "floor")
+    return _scattered(input, dim, index, src, "sum").div(
+        counts, rounding_mode=None if input.is_floating_point() else "floor"
+    )
 
 
 @replaces(*both("index_add"), only_torchscript=True)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    spread = index.long().reshape([-1 if axis == dim % input.dim() else 1 for axis in range(input.dim())]).expand_as(source)
+    spread = (
+        index.long().reshape([-1 if axis == dim % input.dim() else 1 for axis in range(input.dim())]).expand_as(source)
+    )
     return _scattered(input, dim, spread, source * alpha, "sum")
 
 
@@ -124,7 +138,9 @@ def masked_assignment(input: Tensor, index: Any, value: Any) -> Any:
 
 
 @replaces(*both("unique"), only_torchscript=True)
-def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: Any = None) -> Any:
+def unique(
+    input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: Any = None
+) -> Any:
     """TorchScript's own form leaves the inverse flat."""
     if dim is not None or not return_inverse or input.dim() == 1:
         return NotImplemented
@@ -140,9 +156,13 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 
 @replaces(F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)
-def max_unpool(input: Tensor, indices: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, output_size: Any = None) -> Any:
+def max_unpool(
+    input: Tensor, indices: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, output_size: Any = None
+) -> Any:
     rank = input.dim() - 2
-    window, steps, pads = ([v] * rank if isinstance(v, int) else list(v) for v in (kernel_size, stride or kernel_size, padding))
+    window, steps, pads = (
+        [v] * rank if isinstance(v, int) else list(v) for v in (kernel_size, stride or kernel_size, padding)
+    )
     if len(window) != rank or rank == 0:
         return NotImplemented
     implied = [(n - 1) * s + k - 2 * p for n, s, k, p in zip(input.shape[2:], steps, window, pads, strict=True)]

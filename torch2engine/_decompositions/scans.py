@@ -84,7 +84,9 @@ def quantile(input: Tensor, q: Any, dim: int | None = None, keepdim: bool = Fals
     if isinstance(q, Tensor) or (dim is None and keepdim):
         return NotImplemented
     source, axis = (input.reshape(-1), 0) if dim is None else (input, dim)
-    place = torch.ones_like(source.movedim(axis, 0).reshape(source.shape[axis], -1)[:, 0]).sum().sub(1).mul(q).reshape(1)
+    place = (
+        torch.ones_like(source.movedim(axis, 0).reshape(source.shape[axis], -1)[:, 0]).sum().sub(1).mul(q).reshape(1)
+    )
     ordered = source.sort(axis).values
     low, high = (ordered.index_select(axis, index.long()) for index in (place.floor(), place.ceil()))
     result = low + (high - low) * (place - place.floor())

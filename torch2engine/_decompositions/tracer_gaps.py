@@ -18,7 +18,9 @@ def _bitwise(name: str) -> Decomposition:
         if dtype == torch.bool:
             return getattr(torch, f"logical_{name}")(input, torch.as_tensor(other, device=input.device))
         left, right = (torch.as_tensor(value, device=input.device).to(dtype) for value in (input, other))
-        return onnx_operator(f"Bitwise{name.title()}", lambda: getattr(torch, f"bitwise_{name}")(left, right), left, right)
+        return onnx_operator(
+            f"Bitwise{name.title()}", lambda: getattr(torch, f"bitwise_{name}")(left, right), left, right
+        )
 
     return replaces(*both(f"bitwise_{name}", f"__{name}__", f"__r{name}__"), only_torchscript=True)(apply)
 
@@ -99,7 +101,9 @@ def dot_product_attention(
 
 
 @replaces(torch.nn.utils.rnn.pad_packed_sequence, only_torchscript=True)
-def pad_packed_sequence(sequence: Any, batch_first: bool = False, padding_value: float = 0.0, total_length: Any = None) -> Any:
+def pad_packed_sequence(
+    sequence: Any, batch_first: bool = False, padding_value: float = 0.0, total_length: Any = None
+) -> Any:
     """The exporter would give the input's length, not the longest sequence's, and would always pad with 0."""
     padded, lengths = torch.nn.utils.rnn.pad_packed_sequence(sequence)
     lengths = lengths.to(torch.int32).to(torch.int64)  # The exporter takes them for int64, and gives int32.

@@ -72,7 +72,9 @@ class Context:
             self._require(native.set_input_shape(binding.name, shapes[binding.index]), f"size {binding.name!r}")
             if binding.on_host:
                 self._host_inputs.append(np.array(next(supply), binding.dtype))
-                self._require(native.set_tensor_address(binding.name, self._host_inputs[-1].ctypes.data), "bind a shape")
+                self._require(
+                    native.set_tensor_address(binding.name, self._host_inputs[-1].ctypes.data), "bind a shape"
+                )
         try:
             consistent = not native.infer_shapes()
         except RuntimeError:

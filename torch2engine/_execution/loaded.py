@@ -102,7 +102,9 @@ class LoadedEngine:
         outputs = [spec.name for spec in contract.outputs]
         outputs += [name for name in (DATA_CHECK, SHAPE_CHECK) if name in present]
         if odd := (present - {*inputs, *outputs}) | (set(outputs) - present):
-            raise LoadError(f"The plan and its graph disagree about the tensors {sorted(odd)}. Convert the model again.")
+            raise LoadError(
+                f"The plan and its graph disagree about the tensors {sorted(odd)}. Convert the model again."
+            )
         self.inputs = [bind(name, index) for index, name in enumerate(inputs) if name in present]
         self.outputs = [bind(name, index) for index, name in enumerate(outputs)]
 
@@ -110,5 +112,7 @@ class LoadedEngine:
         with self._lock:
             context = self._factory.create(one_shape)
         if context is None or (profile and not context.set_optimization_profile_async(profile, stream)):
-            raise EnvironmentProblem(f"TensorRT could not set up the engine: {last_error()}. If memory ran out, free some.")
+            raise EnvironmentProblem(
+                f"TensorRT could not set up the engine: {last_error()}. If memory ran out, free some."
+            )
         return context

@@ -70,7 +70,9 @@ class CpuSession:
             return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
         except Exception as error:
             shapes = ", ".join(f"{name!r} of shape {array.shape}" for name, array in feeds.items())
-            raise InputError(f"The call has {shapes}, which the model's layers cannot take: {brief(str(error))}") from error
+            raise InputError(
+                f"The call has {shapes}, which the model's layers cannot take: {brief(str(error))}"
+            ) from error
 
 
 class OnnxRuntimeExecutor:

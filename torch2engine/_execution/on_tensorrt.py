@@ -23,7 +23,9 @@ _MAX_ROUTES = 4096
 
 
 class TensorRTExecutor:
-    def __init__(self, engine: Engine, memory: Memory, device: int, cuda_graphs: bool, plugins: tuple[str, ...]) -> None:
+    def __init__(
+        self, engine: Engine, memory: Memory, device: int, cuda_graphs: bool, plugins: tuple[str, ...]
+    ) -> None:
         self._memory = memory
         self._device = _cuda.Device(device)
         self._contract = contract = engine.graph.contract

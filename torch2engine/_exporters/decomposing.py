@@ -84,8 +84,14 @@ def decomposing(model: nn.Module) -> Iterator[None]:
     """
     mode = _Decomposing()
     own = [inspect.unwrap(type(module).forward) for module in model.modules()]
-    spaces = {function.__globals__["__name__"]: function.__globals__ for function in own if inspect.isfunction(function)}
-    changes = [(space, "len", _length) for name, space in spaces.items() if "len" not in space and name.split(".")[0] != "torch"]
+    spaces = {
+        function.__globals__["__name__"]: function.__globals__ for function in own if inspect.isfunction(function)
+    }
+    changes = [
+        (space, "len", _length)
+        for name, space in spaces.items()
+        if "len" not in space and name.split(".")[0] != "torch"
+    ]
     homes = {key.rpartition(".")[0] for key in mode.table if isinstance(key, str)}
     homes |= {home.rpartition(".")[0] for home in homes}
     spaces.update({home: vars(sys.modules[home]) for home in homes if home in sys.modules})

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 import torch.export._patches as export_patches

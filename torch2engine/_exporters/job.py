@@ -52,7 +52,9 @@ def run_exporter(name: str, export: Callable[[ExportJob], Graph], job: ExportJob
         with _one_at_a_time, _quiet(), _limited(time_limit):
             return export(job)
     except _OutOfTime:
-        raise ExportError(f"The {name} exporter did not finish within {time_limit:g} s. Pass a larger timeout.") from None
+        raise ExportError(
+            f"The {name} exporter did not finish within {time_limit:g} s. Pass a larger timeout."
+        ) from None
     except Exception as error:
         if isinstance(error, ExportError):
             raise
@@ -68,7 +70,9 @@ def _blocker(error: BaseException, model: nn.Module) -> Blocker:
     paths = {id(module): path for path, module in model.named_modules()}
     origin = Origin.of_frames(list(traceback.walk_tb(error.__traceback__))[::-1], paths)
     remedy = "Write this step with tensor operators (torch.where for a branch on values), or try the other exporter."
-    return Blocker("Python code" if origin.location else "Translation", brief(error), remedy, origin.submodule, origin.location)
+    return Blocker(
+        "Python code" if origin.location else "Translation", brief(error), remedy, origin.submodule, origin.location
+    )
 
 
 @contextmanager

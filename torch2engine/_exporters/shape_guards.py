@@ -28,7 +28,9 @@ _FUNCTIONS = {
 
 def conditions_of(program: torch.export.ExportedProgram, inputs: Sequence[TensorSpec]) -> tuple[Condition, ...]:
     user_inputs = set(program.graph_signature.user_inputs)
-    tensors = [node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs]
+    tensors = [
+        node.meta["val"] for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs
+    ]
     sizes = [
         (axis, size)
         for spec, tensor in zip(inputs, tensors, strict=True)
@@ -49,7 +51,11 @@ def conditions_of(program: torch.export.ExportedProgram, inputs: Sequence[Tensor
         # The symbols of a size that the exporter fixed are gone from the inputs, but not from its guards.
         known = expression.xreplace({s: environment.replace(s) for s in expression.free_symbols if s not in axes})
         found.append(Condition(_translate(known, axes), f"assumed by torch.export: {origin}"))
-    useful = (c for c in found if c.expression is not True and not (c.expression[0] == "==" and c.expression[1] == c.expression[2]))
+    useful = (
+        c
+        for c in found
+        if c.expression is not True and not (c.expression[0] == "==" and c.expression[1] == c.expression[2])
+    )
     return tuple({repr(condition.expression): condition for condition in useful}.values())
 
 
@@ -65,5 +71,7 @@ def _translate(expression: Any, axes: Mapping[Any, str]) -> Expression:
     if name == "OpaqueUnaryFn_sqrt":
         return ["**", operands[0], 0.5]
     if name not in _FUNCTIONS:
-        raise ExportError(f"torch.export assumed something of the shapes that cannot be checked at each call: {expression}")
+        raise ExportError(
+            f"torch.export assumed something of the shapes that cannot be checked at each call: {expression}"
+        )
     return [_FUNCTIONS[name], *operands]

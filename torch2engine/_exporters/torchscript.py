@@ -111,7 +111,9 @@ def _submodule(node_name: str, paths: Collection[str]) -> str:
     path = ""
     for scope in node_name.split("/")[1:-1]:
         parents = [path.rsplit(".", depth)[0] for depth in range(path.count(".") + 1)] + [""]
-        options = (f"{parent}.{name}".lstrip(".") for parent in parents for name in (scope, scope.rpartition("_")[0]) if name)
+        options = (
+            f"{parent}.{name}".lstrip(".") for parent in parents for name in (scope, scope.rpartition("_")[0]) if name
+        )
         path = next((option for option in options if option in paths), path)
     return "" if path == "model" else path.removeprefix(PREFIX)
 
@@ -123,7 +125,9 @@ def _refuse_foreign_operators(model: ir.Model) -> None:
             origin = Origin.parse(node.doc_string)
             operator = f"{node.domain.removeprefix('org.pytorch.')}::{node.op_type}"
             reason = "the exporter has no ONNX form for it"
-            blockers[operator, origin] = Blocker(operator, reason, NO_OPERATOR_REMEDY, origin.submodule, origin.location)
+            blockers[operator, origin] = Blocker(
+                operator, reason, NO_OPERATOR_REMEDY, origin.submodule, origin.location
+            )
     if blockers:
         real = [blocker for blocker in blockers.values() if not blocker.operator.startswith("prim::")]
         raise ExportError("The TorchScript exporter cannot express these operators:", real or list(blockers.values()))

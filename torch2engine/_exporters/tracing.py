@@ -61,7 +61,9 @@ class Guards(TorchFunctionMode):
             self._pin(args[0].size(0))
         elif name in _COUNTING:
             self._count_parts(name, args, kwargs, result)
-        elif converted and not hasattr(func, "__code__"):  # An operator took a traced number where it needs a plain one.
+        elif converted and not hasattr(
+            func, "__code__"
+        ):  # An operator took a traced number where it needs a plain one.
             for value in tree_leaves((args[1:], kwargs)):
                 if isinstance(value, Tensor) and value.dim() == 0:
                     self._pin(value)
@@ -137,4 +139,6 @@ def _stacked(data: Any, like: Tensor) -> Tensor:
     if not isinstance(data, (list, tuple)):
         return torch.tensor(data, dtype=like.dtype, device=like.device)
     items = [_stacked(item, like) for item in data]
-    return torch.stack([item.reshape(()) if isinstance(raw, Tensor) else item for item, raw in zip(items, data, strict=True)])
+    return torch.stack(
+        [item.reshape(()) if isinstance(raw, Tensor) else item for item, raw in zip(items, data, strict=True)]
+    )

@@ -66,7 +66,9 @@ def intercept(module: nn.Module, handler: Callable[..., Any]) -> None:
     module._compiled_call_impl = functools.partial(handler, module._call_impl)
 
 
-def _shortcut(part: Part, execute: Callable[..., Any], own_call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _shortcut(
+    part: Part, execute: Callable[..., Any], own_call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """The engine, or PyTorch for a call that the engine does not cover."""
     try:
         outputs = execute(part.signature.flatten(args, kwargs, is_tensor))
@@ -91,7 +93,11 @@ class HostedModel:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         program = self._program
-        program.contract.choose_profile(program.contract.sizes([t.shape for t in tensors], list(map(dtype_name, tensors))))
-        call = program.signature.call([tensor.to(device) for tensor, device in zip(tensors, self._devices, strict=True)])
+        program.contract.choose_profile(
+            program.contract.sizes([t.shape for t in tensors], list(map(dtype_name, tensors)))
+        )
+        call = program.signature.call(
+            [tensor.to(device) for tensor, device in zip(tensors, self._devices, strict=True)]
+        )
         with torch.no_grad(), torch.autocast(self._devices[0].type, enabled=False):
             return self._model(*call.args, **call.kwargs)

@@ -50,5 +50,7 @@ def _opened(contract: Contract, size: int | str, max_items: int | None) -> Contr
     _, opt, high = contract.profiles[0][size] if isinstance(size, str) else (size, size, size)
     name = size if isinstance(size, str) else f"items_{size}"
     room: Range = (1, max(opt, 1), max(high, max_items or (2 * high + 16 if high > 1 else 1)))
-    inputs = tuple(TensorSpec(s.name, s.dtype, tuple(name if n == size else n for n in s.shape)) for s in contract.inputs)
+    inputs = tuple(
+        TensorSpec(s.name, s.dtype, tuple(name if n == size else n for n in s.shape)) for s in contract.inputs
+    )
     return replace(contract, inputs=inputs, profiles=({**contract.profiles[0], name: room},))

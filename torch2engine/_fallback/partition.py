@@ -123,7 +123,9 @@ class _Search:
         """Converts one submodule, or gives the error. One without heavy work is quicker in PyTorch, and is left."""
         module = submodule(self.original.model, path)
         self.original.restore()
-        if not recording.calls or (total.flops and not recording.work.flops and not any(True for _ in module.parameters())):
+        if not recording.calls or (
+            total.flops and not recording.work.flops and not any(True for _ in module.parameters())
+        ):
             return None
         tolerant = replace(self.options, verify=bool(self.options.verify), dynamic_axes=None, profiles=None)
         failure = None
@@ -162,9 +164,13 @@ def _one_path(source: Source, target: Target, options: Options, clock: Clock) ->
     original = source.judge.original
     assert isinstance(original, TorchOriginal)
     example = source.signature.call(original.tensors(source.judge.calls[0]))
-    axes = {spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in source.contract.inputs}
+    axes = {
+        spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in source.contract.inputs
+    }
     ranges = replace(options, dynamic_axes=axes, profiles=list(_down_to_one(source).profiles))
-    for narrowed in (ranges, replace(options, dynamic_axes=None, profiles=None))[: 2 if source.contract.profiles[0] else 1]:
+    for narrowed in (ranges, replace(options, dynamic_axes=None, profiles=None))[
+        : 2 if source.contract.profiles[0] else 1
+    ]:
         try:
             with described(original.model, example, None, narrowed) as single:
                 return convert_whole(single, target, narrowed, clock)

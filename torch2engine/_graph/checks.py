@@ -37,7 +37,9 @@ def settle_checks(graph: Graph) -> Graph:
         source = sources[value].value
         expression = _expression(value, axes)
         # Each check held when it was made, so one that depends on nothing holds always.
-        if source == Source.CONSTANT or (expression is not None and not axes_in(expression) and evaluate(expression, {})):
+        if source == Source.CONSTANT or (
+            expression is not None and not axes_in(expression) and evaluate(expression, {})
+        ):
             model.graph.outputs.remove(value)
         elif expression is not None:
             conditions.setdefault(repr(expression), Condition(expression, check.message.rstrip(".")))
@@ -56,7 +58,8 @@ def frozen_values(graph: Graph) -> list[Check]:
     suspects = [
         check
         for check in graph.contract.checks
-        if check.kind == "value" or ("was True" in check.message and check.message.replace("was True", "was False") in said)
+        if check.kind == "value"
+        or ("was True" in check.message and check.message.replace("was True", "was False") in said)
     ]
     if not suspects:
         return []
@@ -89,7 +92,9 @@ def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:
     if any(part is None for part in parts):
         return None
     if node.op_type in _CARRIERS:
-        to_truth = value.dtype == ir.DataType.BOOL and node.inputs[0] is not None and node.inputs[0].dtype != value.dtype
+        to_truth = (
+            value.dtype == ir.DataType.BOOL and node.inputs[0] is not None and node.inputs[0].dtype != value.dtype
+        )
         return ["!=", parts[0], 0] if to_truth else parts[0]
     expression = [_SYMBOLS[node.op_type], *parts]
     return ["trunc", expression] if node.op_type == "Div" else expression
@@ -104,7 +109,12 @@ def seal_checks(graph: Graph) -> Graph:
     ops = Ops(graph.opset, fresh_names(model))
     outputs = {value.name: value for value in model.graph.outputs}
     inputs = {value.name: value for value in model.graph.inputs}
-    places = {size: (spec.name, axis) for spec in graph.contract.inputs if spec.name in inputs for axis, size in enumerate(spec.shape)}
+    places = {
+        size: (spec.name, axis)
+        for spec in graph.contract.inputs
+        if spec.name in inputs
+        for axis, size in enumerate(spec.shape)
+    }
 
     def holds(check: Check) -> ir.Value:
         flag = outputs[check.name]

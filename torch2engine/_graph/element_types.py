@@ -36,7 +36,9 @@ def _declarations(graph: onnx.GraphProto) -> Iterator[onnx.TypeProto.Tensor]:
 
 
 def _attributes(graph: onnx.GraphProto) -> Iterator[onnx.AttributeProto]:
-    return (attribute for node in all_nodes(graph) for attribute in node.attribute if attribute.name in _TYPE_ATTRIBUTES)
+    return (
+        attribute for node in all_nodes(graph) for attribute in node.attribute if attribute.name in _TYPE_ATTRIBUTES
+    )
 
 
 def mentions(graph: Graph, dtype: str) -> bool:
@@ -75,7 +77,9 @@ def retyped(graph: Graph, old: str, new: str) -> Graph:
             attribute.i = after
     for tensor in _tensors(model.graph):
         if tensor.data_type == before:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(_narrowed(onnx.numpy_helper.to_array(tensor), new), tensor.name))
+            tensor.CopyFrom(
+                onnx.numpy_helper.from_array(_narrowed(onnx.numpy_helper.to_array(tensor), new), tensor.name)
+            )
     spool = Spool()
     weights = {
         name: StoredArray.of(_narrowed(weight.read(), new), spool) if weight.dtype == old else weight

@@ -76,7 +76,11 @@ class Graph:
                 elif weight is not None:
                     file.write(bytes(-file.tell() % (_ALIGNMENT if weight.data.size > 1 << 20 else 64)))
                     tensor.data_location = onnx.TensorProto.EXTERNAL
-                    for key, value in {"location": path.name, "offset": file.tell(), "length": weight.data.size}.items():
+                    for key, value in {
+                        "location": path.name,
+                        "offset": file.tell(),
+                        "length": weight.data.size,
+                    }.items():
                         tensor.external_data.add(key=key, value=str(value))
                     file.writelines(weight.data)
         return model

@@ -28,7 +28,9 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> Graph:
     proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
     opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
     if opset is None or not proto.graph.output:
-        raise LoadError(f"{label} has no opset or no outputs, so it is cut short or not a whole model. Export it again.")
+        raise LoadError(
+            f"{label} has no opset or no outputs, so it is cut short or not a whole model. Export it again."
+        )
     if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise LoadError(
             f"{label} is at opset {opset}, but {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are supported. "

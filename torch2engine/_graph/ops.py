@@ -68,7 +68,10 @@ class Ops:
         peers = inputs[1:] if operator == "Where" else inputs if operator in _ONE_TYPE else ()
         common = next((value.dtype for value in peers if isinstance(value, ir.Value)), None)
         kinds = [BOOL if operator == "Where" else common] + [common] * len(inputs)
-        values = [v if v is None or isinstance(v, ir.Value) else self.constant(v, kind) for v, kind in zip(inputs, kinds, strict=False)]
+        values = [
+            v if v is None or isinstance(v, ir.Value) else self.constant(v, kind)
+            for v, kind in zip(inputs, kinds, strict=False)
+        ]
         outputs = [self.value(kind) for kind in results or [_result_type(operator, values, attributes)]]
         named = ir.convenience.convert_attributes(attributes)
         node = ir.Node("", operator, values, named, outputs=outputs, name=outputs[0].name, doc_string=self._doc)

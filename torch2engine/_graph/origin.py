@@ -10,7 +10,9 @@ from types import FrameType
 
 _FORM = re.compile(r"submodule '(.*)' at (.*)")
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PLUMBING = re.compile(r"-packages[\\/](torch|onnxscript|torchvision[\\/]ops)[\\/]|contextlib.py$|^<(?!ipython|stdin|string)")
+_PLUMBING = re.compile(
+    r"-packages[\\/](torch|onnxscript|torchvision[\\/]ops)[\\/]|contextlib.py$|^<(?!ipython|stdin|string)"
+)
 
 
 @dataclass(frozen=True)
@@ -37,4 +39,6 @@ class Origin:
 
 def user_location(frames: Iterable[tuple[str, object]]) -> str:
     """Of (file, line) pairs, innermost first, the first that is in the model's own code."""
-    return next((f"{file}:{line}" for file, line in frames if not (file.startswith(_OURS) or _PLUMBING.search(file))), "")
+    return next(
+        (f"{file}:{line}" for file, line in frames if not (file.startswith(_OURS) or _PLUMBING.search(file))), ""
+    )

@@ -21,7 +21,12 @@ _MOST_SWEEPS = 12
 
 
 def apply_rewrites(
-    graph: Graph, rewrites: Sequence[Rewrite], calls: Calls, largest: Callable[[], Calls], limits: Limits, keep_opset: bool
+    graph: Graph,
+    rewrites: Sequence[Rewrite],
+    calls: Calls,
+    largest: Callable[[], Calls],
+    limits: Limits,
+    keep_opset: bool,
 ) -> Graph:
     """`calls` are sample inputs, the example first, and `largest` gives some at the profiles' largest shapes.
 
@@ -43,7 +48,9 @@ def apply_rewrites(
     raise BuildError(f"The rewrites {list(graph.rewrites)} keep changing the graph. One must match its own result.")
 
 
-def _sweep(graph: Graph, calls: Calls, largest: Callable[[], Calls], limits: Limits, rewrites: Sequence[Rewrite]) -> Graph | None:
+def _sweep(
+    graph: Graph, calls: Calls, largest: Callable[[], Calls], limits: Limits, rewrites: Sequence[Rewrite]
+) -> Graph | None:
     model = typed(graph)
     survey = Survey(graph, calls, largest, limits)
     names = fresh_names(model)

@@ -6,7 +6,22 @@ from collections.abc import Callable
 
 from .._tensorrt import Flavour
 from ..errors import InputError
-from . import arithmetic, batch_norm, control_flow, full_precision, integers, ranges, regions, resampling, sampling, scatter, selection, sequences, signal, top_k
+from . import (
+    arithmetic,
+    batch_norm,
+    control_flow,
+    full_precision,
+    integers,
+    ranges,
+    regions,
+    resampling,
+    sampling,
+    scatter,
+    selection,
+    sequences,
+    signal,
+    top_k,
+)
 from .form import Apply, Rewrite, rewrite
 
 # These tidy the graph, and are done with before the others begin.

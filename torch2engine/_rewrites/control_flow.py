@@ -98,7 +98,13 @@ def bounded_loop(node: ir.Node, site: Site) -> Replacement:
     kinds = [value.dtype for value in node.outputs]
     first = site.constant(True) if start is None else start
     outputs = site.Loop(
-        bound, first, *state, 0, site.scalar(first), body=body, results=[*kinds[: len(state)], INT64, BOOL, *kinds[len(state) :]]
+        bound,
+        first,
+        *state,
+        0,
+        site.scalar(first),
+        body=body,
+        results=[*kinds[: len(state)], INT64, BOOL, *kinds[len(state) :]],
     )
     site.nodes[-1].metadata_props[SETTLED] = "yes"
     taken, unfinished, *scans = outputs[len(state) :]

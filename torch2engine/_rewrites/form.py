@@ -159,7 +159,9 @@ class Site(Ops):
         if len(seen) != 1:
             raise NotHereError
         (size,) = seen
-        self.check(self.Equal(self.size(value, axis), size), "branch", f"was converted for a size of {size} on axis {axis}")
+        self.check(
+            self.Equal(self.size(value, axis), size), "branch", f"was converted for a size of {size} on axis {axis}"
+        )
         return size
 
     def check(self, holds: ir.Value, kind: str, message: str) -> None:
@@ -167,7 +169,9 @@ class Site(Ops):
         if not self.can_check:
             raise NotHereError
         location = Origin.parse(self._node.doc_string).location
-        subject = f"{self._node.op_type} at {location}" if location else f"{self._node.op_type} node {self._node.name!r}"
+        subject = (
+            f"{self._node.op_type} at {location}" if location else f"{self._node.op_type} node {self._node.name!r}"
+        )
         flag = self.Reshape(holds, [1])
         flag.shape = ir.Shape([1])
         self.checks.append((Check(flag.name, kind, f"{subject} {message}."), flag))

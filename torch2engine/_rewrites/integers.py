@@ -23,7 +23,11 @@ def bitwise_logic(node: ir.Node, site: Site) -> Replacement:
     if left.dtype not in (INT32, INT64):
         return None
     mask = constant(right)
-    if node.op_type == "BitwiseAnd" and mask is not None and ((mask >= 0) & (mask < 2**30) & ((mask & (mask + 1)) == 0)).all():
+    if (
+        node.op_type == "BitwiseAnd"
+        and mask is not None
+        and ((mask >= 0) & (mask < 2**30) & ((mask & (mask + 1)) == 0)).all()
+    ):
         return site.Mod(left, mask + 1)
     powers = 2 ** np.arange(left.dtype.bitwidth - 1, dtype=np.int64)
 
@@ -87,7 +91,12 @@ def narrow_integers(node: ir.Node, site: Site) -> Replacement:
     if not any(value.dtype in _NARROW for value in (*operands, *node.outputs)) or not operands:
         return None
     neighbours = [node, *(value.producer() for value in operands), *(n for v in node.outputs for n in v.consumers())]
-    if SETTLED in node.metadata_props or node.domain or bodies(node) or any(n and n.op_type in _QUANTIZED for n in neighbours):
+    if (
+        SETTLED in node.metadata_props
+        or node.domain
+        or bodies(node)
+        or any(n and n.op_type in _QUANTIZED for n in neighbours)
+    ):
         return None
     result = node.outputs[0].dtype
     if node.op_type == "Cast" and operands[0].is_graph_input() and result in (FLOAT, ir.DataType.FLOAT16):
@@ -102,7 +111,10 @@ def narrow_integers(node: ir.Node, site: Site) -> Replacement:
         attributes["value"] = ir.tensor(site.attribute("value").numpy().astype(np.int32))
     outputs = site.add(node.op_type, *inputs, results=kinds, **attributes)
     pairs = zip(node.outputs, outputs if isinstance(outputs, list) else [outputs], strict=True)
-    return [_narrow(site, new, old.dtype, node.op_type in _CAN_OVERFLOW) if old.dtype in _NARROW else new for old, new in pairs]
+    return [
+        _narrow(site, new, old.dtype, node.op_type in _CAN_OVERFLOW) if old.dtype in _NARROW else new
+        for old, new in pairs
+    ]
 
 
 @rewrite("Equal", "Pad", "ReduceMax", "ReduceMin", "ScatterElements", "ScatterND", "GatherND", "Trilu")

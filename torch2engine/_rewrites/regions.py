@@ -33,7 +33,9 @@ def _taps(site: Site, start: ir.Value, extent: ir.Value, bins: int, size: ir.Val
     low = site.Floor(position)
     fraction = site.Sub(position, low)
     pixels = site.Concat(low, site.Min(site.Add(low, 1.0), last), axis=2)
-    return site.cast(pixels, INT32), site.Concat(site.Mul(site.Sub(1.0, fraction), weight), site.Mul(fraction, weight), axis=2)
+    return site.cast(pixels, INT32), site.Concat(
+        site.Mul(site.Sub(1.0, fraction), weight), site.Mul(fraction, weight), axis=2
+    )
 
 
 @rewrite("RoiAlign", lacking="plugins")
@@ -56,7 +58,9 @@ def roi_align(node: ir.Node, site: Site) -> Replacement:
 
     def grid(operator: str, down: ir.Value, across: ir.Value) -> ir.Value:
         both = site.add(operator, site.Unsqueeze(down, axes=[2, 4]), site.Unsqueeze(across, axes=[1, 3]))
-        return site.reshape(both, site.cut(site.Shape(both), 0, 0, 3), site.Mul(site.size(down, 2), site.size(across, 2)))
+        return site.reshape(
+            both, site.cut(site.Shape(both), 0, 0, 3), site.Mul(site.size(down, 2), site.size(across, 2))
+        )
 
     table = site.reshape(site.Transpose(features, perm=[0, 2, 3, 1]), -1, channels)
     pixels = site.Gather(table, grid("Add", site.Mul(rows, site.cast(width, INT32)), columns))
@@ -92,7 +96,9 @@ def deformable_convolution(node: ir.Node, site: Site) -> Replacement:
     if mask is not None:
         sampled = site.Mul(sampled, site.reshape(mask, stacked, 1, site.Mul(out[0], taps), out[1]))
     pointwise = site.Reshape(kernel, [filters, depth * taps, 1, 1])
-    return site.Conv(site.reshape(sampled, batch, channels * taps, *out), pointwise, *filter(None, [bias]), group=groups)
+    return site.Conv(
+        site.reshape(sampled, batch, channels * taps, *out), pointwise, *filter(None, [bias]), group=groups
+    )
 
 
 @rewrite("AffineGrid")
@@ -107,6 +113,8 @@ def affine_grid(node: ir.Node, site: Site) -> Replacement:
         length = site.cast(size, FLOAT)
         centred = site.Sub(site.Mul(site.cast(site.count(size), FLOAT), 2.0), site.Sub(length, 1.0))
         steps = site.Div(centred, site.Max(site.Sub(length, float(site.attribute("align_corners", 0))), 1.0))
-        term = site.Mul(site.along(steps, axis + 1, dimensions + 2), site.Gather(columns, dimensions - 1 - axis, axis=-1))
+        term = site.Mul(
+            site.along(steps, axis + 1, dimensions + 2), site.Gather(columns, dimensions - 1 - axis, axis=-1)
+        )
         grid = site.Add(grid, term)
     return site.cast(grid, site.operand(0).dtype)

@@ -29,7 +29,11 @@ def antialiased_resize(node: ir.Node, site: Site) -> Replacement:
     data, scales, sizes = site.operand(0), site.operand(2), site.operand(3)
     centred = site.attribute("coordinate_transformation_mode", "half_pixel") in ("half_pixel", "pytorch_half_pixel")
     stretched = site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if not site.attribute("antialias") or site.attribute("mode") not in ("linear", "cubic") or not (centred and stretched):
+    if (
+        not site.attribute("antialias")
+        or site.attribute("mode") not in ("linear", "cubic")
+        or not (centred and stretched)
+    ):
         return None
     rank = site.rank(data)
     listed = [axis % rank for axis in site.attribute("axes", range(rank))]
@@ -85,6 +89,9 @@ def max_pool_indices(node: ir.Node, site: Site) -> Replacement:
     found = site.constant(0, INT32)
     for tap in reversed(list(itertools.product(*map(range, window)))):
         start = np.array(tap) * dilations
-        value, number = (site.Slice(each, start, site.Add(span, start), list(range(2, rank + 2)), strides) for each in (padded, numbered))
+        value, number = (
+            site.Slice(each, start, site.Add(span, start), list(range(2, rank + 2)), strides)
+            for each in (padded, numbered)
+        )
         found = site.Where(site.And(site.Equal(value, values), site.Greater(number, -1)), number, found)
     return [values, site.cast(found, INT64)]

@@ -16,7 +16,9 @@ def _uniform(site: Site, like: ir.Value) -> ir.Value:
     """Strictly between 0 and 1: the call's seed in a linear form modulo a prime, with coefficients for each element."""
     total = site.Gather(site.seed(), 2)
     for index in range(2):
-        draw = site.RandomUniformLike(like, high=float(SEED_PRIME), seed=float(zlib.crc32(str(total.name).encode()) >> 8))
+        draw = site.RandomUniformLike(
+            like, high=float(SEED_PRIME), seed=float(zlib.crc32(str(total.name).encode()) >> 8)
+        )
         total = site.Add(total, site.Mul(site.cast(draw, INT64), site.Gather(site.seed(), index)))
     return site.Div(site.cast(site.Add(site.Mod(total, SEED_PRIME), 1), FLOAT), SEED_PRIME + 2.0)
 

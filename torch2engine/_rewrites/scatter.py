@@ -24,7 +24,11 @@ def _scatter_flat(site: Site, data: ir.Value, targets: ir.Value, updates: ir.Val
         served = ops.Equal(ops.Gather(ops.ScatterElements(blank, waiting, tickets), waiting), tickets)
         merged = ops.add(combine, ops.Gather(result, waiting), values)
         left = ops.Where(served, spare, waiting)
-        return [ops.any(ops.Less(left, spare)), ops.ScatterElements(result, ops.Where(served, waiting, spare), merged), left]
+        return [
+            ops.any(ops.Less(left, spare)),
+            ops.ScatterElements(result, ops.Where(served, waiting, spare), merged),
+            left,
+        ]
 
     start = site.Concat(site.reshape(data, size), site.full(room, 0, data.dtype), axis=0)
     result, _ = site.repeat([start, site.cast(site.reshape(targets, count), INT32)], step)
@@ -66,7 +70,9 @@ def scatter_of_many(node: ir.Node, site: Site) -> Replacement:
     length, rank = site.size(data, axis), site.rank(data)
     shape = site.Where([other == axis % rank for other in range(rank)], site.Shape(indices), site.Shape(data))
     padded = site.Concat(data, site.full(shape, 0, data.dtype), axis=axis)
-    return site.cut(site.ScatterElements(padded, _counted_from_start(site, indices, length), updates, axis=axis), axis, 0, length)
+    return site.cut(
+        site.ScatterElements(padded, _counted_from_start(site, indices, length), updates, axis=axis), axis, 0, length
+    )
 
 
 @rewrite("ScatterND")

@@ -104,7 +104,9 @@ def _overlaps(site: Site, boxes: ir.Value, threshold: ir.Value) -> ir.Value:
     spans = [(site.Min(a, c), site.Max(a, c)), (site.Min(b, d), site.Max(b, d))]
     area = site.Mul(*(site.Sub(high, low) for low, high in spans))
     common = [
-        site.Relu(site.Sub(site.Min(site.Unsqueeze(high, axes=[1]), high), site.Max(site.Unsqueeze(low, axes=[1]), low)))
+        site.Relu(
+            site.Sub(site.Min(site.Unsqueeze(high, axes=[1]), high), site.Max(site.Unsqueeze(low, axes=[1]), low))
+        )
         for low, high in spans
     ]
     shared = site.Mul(*common)

@@ -50,7 +50,9 @@ def sequence_item(node: ir.Node, site: Site) -> Replacement:
     if (*split.inputs, None)[1] is None:
         keep = split.attributes.get_int("keepdims", 1)
         return site.Gather(data, site.Reshape(position, [1]) if keep else site.scalar(position), axis=axis)
-    return site.cut(data, axis, *(site.Gather(points, site.Reshape(position, [1])) for points in _split_points(split, site)))
+    return site.cut(
+        data, axis, *(site.Gather(points, site.Reshape(position, [1])) for points in _split_points(split, site))
+    )
 
 
 @rewrite("SequenceLength")

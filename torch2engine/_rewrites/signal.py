@@ -14,7 +14,9 @@ from .form import NotHereError, Replacement, Site, rewrite
 LONGEST_TRANSFORM = 4096
 
 
-def _transform(site: Site, signal: ir.Value, length: ir.Value, is_complex: bool, inverse: bool, onesided: bool) -> ir.Value:
+def _transform(
+    site: Site, signal: ir.Value, length: ir.Value, is_complex: bool, inverse: bool, onesided: bool
+) -> ir.Value:
     """The DFT along the last axis but one, of a signal that is no longer than `length`."""
     kept = site.Add(site.Div(length, 2), 1) if onesided else length
     times = site.Unsqueeze(site.cast(site.count(site.size(signal, -2)), INT32), axes=[1])
@@ -37,7 +39,9 @@ def _limited(site: Site, length: ir.Value) -> ir.Value:
     if fixed is not None and fixed.item() > LONGEST_TRANSFORM:
         raise NotHereError
     if fixed is None:
-        site.check(site.Less(length, LONGEST_TRANSFORM + 1), "bound", f"is longer than the limit of {LONGEST_TRANSFORM}")
+        site.check(
+            site.Less(length, LONGEST_TRANSFORM + 1), "bound", f"is longer than the limit of {LONGEST_TRANSFORM}"
+        )
     return site.Min(site.Reshape(site.cast(length, INT64), [1]), LONGEST_TRANSFORM)
 
 
@@ -45,7 +49,13 @@ def _limited(site: Site, length: ir.Value) -> ir.Value:
 def fourier_transform(node: ir.Node, site: Site) -> Replacement:
     """A product with sines and cosines. They take the square of the length in memory, which is therefore limited."""
     signal, given, rank = site.operand(0), site.operand(1), site.rank(site.operand(0))
-    axis = site.attribute("axis", 1) if site.opset < 20 else -2 if site.operand(2) is None else site.known(site.operand(2)).item()
+    axis = (
+        site.attribute("axis", 1)
+        if site.opset < 20
+        else -2
+        if site.operand(2) is None
+        else site.known(site.operand(2)).item()
+    )
     inverse, onesided = bool(site.attribute("inverse", 0)), bool(site.attribute("onesided", 0))
     order = list(range(rank))
     order[axis], order[-2] = order[-2], order[axis]
@@ -60,7 +70,9 @@ def fourier_transform(node: ir.Node, site: Site) -> Replacement:
         moved = site.Mul(moved, site.Add(site.cast(mirrored, signal.dtype), 1))
         return site.Transpose(site.cut(_transform(site, moved, length, True, True, False), -1, 0, 1), perm=order)
     length = _limited(site, given or size)
-    result = _transform(site, site.cut(moved, -2, 0, length), length, site.fixed_size(signal, -1) == 2, inverse, onesided)
+    result = _transform(
+        site, site.cut(moved, -2, 0, length), length, site.fixed_size(signal, -1) == 2, inverse, onesided
+    )
     return site.Transpose(result, perm=order)
 
 

@@ -51,7 +51,9 @@ def large_top_k(node: ir.Node, site: Site) -> Replacement:
     if data.dtype.is_floating_point():
         worst, struck = (sign * (-1 if largest else 1) for sign in (float(ml_dtypes.finfo(kind).max), math.inf))
     else:
-        worst, struck = (np.iinfo(kind).min + 1, np.iinfo(kind).min) if largest else (np.iinfo(kind).max - 1, np.iinfo(kind).max)
+        worst, struck = (
+            (np.iinfo(kind).min + 1, np.iinfo(kind).min) if largest else (np.iinfo(kind).max - 1, np.iinfo(kind).max)
+        )
     # Real items stay ahead of struck ones, and filler lets every round take a full count.
     along = np.arange(site.rank(data)) == axis % site.rank(data)
     filler = site.full(site.Where(along, site.constant(rounds * LARGEST_K), site.Shape(data)), struck, data.dtype)

@@ -47,7 +47,9 @@ def explain(
 ) -> VerificationError:
     """`build` makes an engine of a graph, for looking inside one."""
     if mismatch.refused:
-        remedy = "Write that step with tensor operators, or convert with a profile and samples that stay on one side of it."
+        remedy = (
+            "Write that step with tensor operators, or convert with a profile and samples that stay on one side of it."
+        )
         return VerificationError(f"The graph does not cover all that it must. {mismatch.summary} {remedy}")
     arrays, tolerance, order = mismatch.trial.arrays, mismatch.tolerance, list(steps)
     graph = steps.get(step) or steps[order[-1]]
@@ -84,7 +86,9 @@ def _first_against_submodules(graph: Graph, arrays: Sequence[Array], tolerance: 
     if not values:
         return _first_that_fails(graph, nodes, arrays)
     for path, expected in judge.original.submodule_outputs(arrays):
-        inside = [node for node in nodes if f"{Origin.parse(node.doc_string).submodule}.".startswith(path and path + ".")]
+        inside = [
+            node for node in nodes if f"{Origin.parse(node.doc_string).submodule}.".startswith(path and path + ".")
+        ]
         computed = [(node, values[v.name]) for node in inside for v in node.outputs if v.name in values]
         if computed and all(compare_arrays(expected, array, tolerance).problem for _, array in computed):
             return next((node for node, array in reversed(computed) if is_float(array) == is_float(expected)), None)
@@ -108,7 +112,9 @@ def first_failing(length: int, prefix_works: Callable[[int], bool]) -> int:
     return bad - 1
 
 
-def _first_in_engine(graph: Graph, arrays: Sequence[Array], tolerance: float, build: Callable[[Graph], Run]) -> ir.Node | None:
+def _first_in_engine(
+    graph: Graph, arrays: Sequence[Array], tolerance: float, build: Callable[[Graph], Run]
+) -> ir.Node | None:
     """Builds the graph once more, with the results of its layers as outputs."""
     model = typed(graph)
     sources = dependences(model.graph, graph.weights)

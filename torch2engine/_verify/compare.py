@@ -36,14 +36,18 @@ def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: b
         return Verdict(math.inf, f"has shape {actual.shape} instead of {expected.shape}")
     if not is_float(expected):
         wrong = np.count_nonzero(expected != actual)
-        return Verdict(wrong / max(expected.size, 1), f"differs in {wrong} of {expected.size} elements" if wrong else "")
+        return Verdict(
+            wrong / max(expected.size, 1), f"differs in {wrong} of {expected.size} elements" if wrong else ""
+        )
     wide = np.float64 if expected.dtype == np.float64 or expected.size < 1 << 22 else np.float32
     want, got = expected.astype(wide).reshape(-1), actual.astype(wide).reshape(-1)
     # Masks hold the type's most negative number, which would drown every other element.
     huge = float(ml_dtypes.finfo(expected.dtype if expected.dtype != np.float64 else np.float32).max) / 2
     finite = (np.abs(want) < huge) & np.isfinite(got)
     if not finite.all():
-        if not np.allclose(_capped(got[~finite], 2 * huge), _capped(want[~finite], 2 * huge), tolerance, equal_nan=True):
+        if not np.allclose(
+            _capped(got[~finite], 2 * huge), _capped(want[~finite], 2 * huge), tolerance, equal_nan=True
+        ):
             return Verdict(math.inf, "has NaN or infinity where the original does not, or the other way round")
         want, got = want[finite], got[finite]
     if not want.size:
@@ -110,7 +114,9 @@ def compare_draws(draws: Sequence[Array], actual: Array) -> Verdict:
     spread = np.ptp(table[:-1], axis=0)
     noise = table[:-1, -1 if table.shape[1] == 4 else 1].mean() * (0.15 + 4 / actual.size**0.5)
     allowed = 3 * spread + np.array([noise, noise, 0.25 * actual.size, noise])[: table.shape[1]]
-    for name, seen, wanted, room in zip(("mean", "spread", "size", "noise"), table[-1], table[:-1].mean(0), allowed, strict=False):
+    for name, seen, wanted, room in zip(
+        ("mean", "spread", "size", "noise"), table[-1], table[:-1].mean(0), allowed, strict=False
+    ):
         if abs(seen - wanted) > room:
             return Verdict(math.inf, f"is random with a {name} of {seen:.3g}, where the original's is {wanted:.3g}")
     return Verdict(0.0, note=note)

@@ -90,7 +90,9 @@ class Judge:
             findings.checked.append(trial.label)
             for spec, verdict, expected in zip(contract.outputs, verdicts, trial.expected, strict=True):
                 findings.errors[spec.name] = max(findings.errors.get(spec.name, 0.0), verdict.error)
-                note = verdict.note or ("was empty, which proves little" if trial.is_sample and not expected.size else "")
+                note = verdict.note or (
+                    "was empty, which proves little" if trial.is_sample and not expected.size else ""
+                )
                 if note and (line := f"{spec.name} {note}") not in findings.notes:
                     findings.notes.append(line)
         if not findings.checked:
@@ -113,12 +115,19 @@ class Judge:
 
     def _compare(self, trial: Trial, actual: Sequence[Array], contract: Contract, tolerance: float) -> list[Verdict]:
         verdicts = compare_outputs(
-            trial.expected, actual, tolerance, self.tolerance is None, lambda: self.original.ties(trial.arrays, tolerance)
+            trial.expected,
+            actual,
+            tolerance,
+            self.tolerance is None,
+            lambda: self.original.ties(trial.arrays, tolerance),
         )
         if self.accept is not None:
             if not self.accept(trial.expected, actual):
                 raise MismatchError(trial, "the verify function returned False.", tolerance)
-            return [Verdict(v.error if math.isfinite(v.error) else 0.0, note="was judged by the verify function") for v in verdicts]
+            return [
+                Verdict(v.error if math.isfinite(v.error) else 0.0, note="was judged by the verify function")
+                for v in verdicts
+            ]
         if self.original.is_random and any(verdict.problem for verdict in verdicts):
             runs = [trial.expected, *(self.original.run(trial.arrays) for _ in range(_DRAWS - 1))]
             for index, draws in enumerate(zip(*runs, strict=True)):
@@ -135,7 +144,9 @@ class Judge:
             if contract.conditions or contract.checks:
                 run(call)
         except BrokenAssumption as error:
-            raise MismatchError(Trial("a sample", call, self.original.run(call), True), error.summary, 1.0, True) from error
+            raise MismatchError(
+                Trial("a sample", call, self.original.run(call), True), error.summary, 1.0, True
+            ) from error
 
     def probe(self, contract: Contract, options: Sequence[Sizes], what: str) -> Trial | str:
         """A trial at the first of these sizes that the original takes, or why there is none."""

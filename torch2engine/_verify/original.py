@@ -96,4 +96,3 @@ def graph_ties(graph: Graph, arrays: Sequence[Array], tolerance: float) -> Ties:
         else:
             ties.add_threshold(first, second)
     return ties
-

@@ -36,14 +36,21 @@ def resized_calls(contract: Contract, calls: Sequence[Sequence[Array]], sizes: S
     random = np.random.default_rng(0)
     shapes = [spec.sized(sizes) for spec in contract.inputs]
     usable = [call for call in calls if all(array.size for array in call)] or [made_up_call(contract, sizes)]
-    nearest = sorted(usable, key=lambda call: sum(abs(a.size - math.prod(s)) for a, s in zip(call, shapes, strict=True)))
+    nearest = sorted(
+        usable, key=lambda call: sum(abs(a.size - math.prod(s)) for a, s in zip(call, shapes, strict=True))
+    )
     for call in nearest[:2]:
         arrays = [_shaken(_tiled(array, shape), random) for array, shape in zip(call, shapes, strict=True)]
         yield arrays
     if sizes and any(array.dtype.kind == "i" for array in arrays):
         # Integers may be lengths of a dynamic axis, or indices into one.
-        for cap in dict.fromkeys(max(size - less, 0) for less in (0, 1) for size in sorted(sizes.values(), reverse=True)):
-            yield [np.asarray(np.minimum(a, cap), a.dtype) if a.dtype.kind == "i" and cap < a.max(initial=0) else a for a in arrays]
+        for cap in dict.fromkeys(
+            max(size - less, 0) for less in (0, 1) for size in sorted(sizes.values(), reverse=True)
+        ):
+            yield [
+                np.asarray(np.minimum(a, cap), a.dtype) if a.dtype.kind == "i" and cap < a.max(initial=0) else a
+                for a in arrays
+            ]
 
 
 def _tiled(array: Array, shape: Sequence[int]) -> Array:
@@ -68,7 +75,11 @@ def made_up_call(contract: Contract, sizes: Sizes, like: Sequence[Array] | None 
     arrays = []
     for index, spec in enumerate(contract.inputs):
         shape = spec.sized(sizes)
-        model = None if like is None or not like[index].size else np.nan_to_num(like[index].astype(np.float64), posinf=0, neginf=0)
+        model = (
+            None
+            if like is None or not like[index].size
+            else np.nan_to_num(like[index].astype(np.float64), posinf=0, neginf=0)
+        )
         low, high = (0, 1) if model is None else (math.floor(model.min()), math.ceil(model.max()))
         if spec.dtype in FLOATS:
             array = random.uniform(low, high, shape)

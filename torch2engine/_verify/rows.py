@@ -51,7 +51,9 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
         found = [order for order in orders if order is not None]
         if len(found) == batch:
             pairs = {
-                member: tuple(np.concatenate([side[b][found[b][s]] for b in range(batch)]) for s, side in enumerate(sides))
+                member: tuple(
+                    np.concatenate([side[b][found[b][s]] for b in range(batch)]) for s, side in enumerate(sides)
+                )
                 for member, *sides in zip(members, wants, gots, strict=True)
             }
             left = batch * (lead[0][-1] + lead[1][-1]) - 2 * sum(len(order[0]) for order in found)
@@ -68,7 +70,9 @@ def _table(arrays: Sequence[Array], scales: Sequence[float]) -> Array:
 def _pair(wants: Sequence[Array], gots: Sequence[Array], ties: Ties) -> tuple[Array, Array] | None:
     # In these units, two rows that are the same differ by at most 1 in every column.
     peaks = [float(np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0)).max(initial=0)) for want in wants]
-    scales = [_SLACK * ties.tolerance * peak or 1e-9 if is_float(w) else 0.5 for w, peak in zip(wants, peaks, strict=True)]
+    scales = [
+        _SLACK * ties.tolerance * peak or 1e-9 if is_float(w) else 0.5 for w, peak in zip(wants, peaks, strict=True)
+    ]
     want, got = _table(wants, scales), _table(gots, scales)
     floats = np.flatnonzero(_table([np.full((1, w.shape[1]), is_float(w)) for w in wants], [1] * len(wants))[0])
     ordered = {sign: [c for c in floats if (sign * np.diff(want[:, c]) >= 0).all()] for sign in (1, -1)}
@@ -86,13 +90,18 @@ def _pair(wants: Sequence[Array], gots: Sequence[Array], ties: Ties) -> tuple[Ar
     if max(lost.sum(), free.sum()) > max(2, _MOST_UNPAIRED * len(want)) or lost.all():
         return None
     if lost.any() or free.any():
-        boxes = next(((w[:, :4], g[:, :4]) for w, g in zip(wants, gots, strict=True) if is_float(w) and w.shape[1] in (4, 5, 6)), None)
+        boxes = next(
+            ((w[:, :4], g[:, :4]) for w, g in zip(wants, gots, strict=True) if is_float(w) and w.shape[1] in (4, 5, 6)),
+            None,
+        )
         if not any(_are_ties(want[:, c], got[:, c], lost, free, boxes, ties) for c in ordered[-1]):
             return None
     return np.flatnonzero(~lost), partners[~lost]
 
 
-def _are_ties(want: Array, got: Array, lost: Array, added: Array, boxes: tuple[Array, Array] | None, ties: Ties) -> bool:
+def _are_ties(
+    want: Array, got: Array, lost: Array, added: Array, boxes: tuple[Array, Array] | None, ties: Ties
+) -> bool:
     """Whether ties explain the rows that only one side has. `want` and `got` are the scores."""
     margin, turned = 2 / _SLACK, 0
     if boxes is not None and ties.overlaps:
@@ -110,7 +119,9 @@ def _are_ties(want: Array, got: Array, lost: Array, added: Array, boxes: tuple[A
     return at_the_end and (not (lost.any() and added.any()) or bool(want[-2] - want[-1] <= margin))
 
 
-def _suppressed_by_a_hair(scores: Array, boxes: Array, loose: Array, other_scores: Array, others: Array, margin: float, ties: Ties) -> Array:
+def _suppressed_by_a_hair(
+    scores: Array, boxes: Array, loose: Array, other_scores: Array, others: Array, margin: float, ties: Ties
+) -> Array:
     """The loose boxes that overlap one on the other side by just about NMS's threshold, or by more at a tied score."""
     overlap = overlaps(boxes[loose][:, None], others[None])
     gap = other_scores - scores[loose][:, None]

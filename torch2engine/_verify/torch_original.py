@@ -79,7 +79,9 @@ class TorchOriginal:
         self.signature = replace(self.signature, result=structure.describe(first, "output", is_tensor))
         tensors = structure.flatten(self.signature.result, first, is_tensor)
         if not tensors:
-            raise ExportError(f"The model returns no tensor, but {type(first).__name__}. An engine can only give tensors.")
+            raise ExportError(
+                f"The model returns no tensor, but {type(first).__name__}. An engine can only give tensors."
+            )
         taken = set(self.signature.tensor_names)
         names = [name + ".result" * (name in taken) for name in self.signature.result.tensor_names]
         self.outputs = _specs(names, tensors, ExportError)
@@ -105,7 +107,9 @@ class TorchOriginal:
         except (OriginalFailedError, ExportError):
             matters = True
         if matters:
-            self.signature = replace(self.signature, arguments={n: structure.with_order(t) for n, t in arguments.items()})
+            self.signature = replace(
+                self.signature, arguments={n: structure.with_order(t) for n, t in arguments.items()}
+            )
 
     def _random_state(self) -> list[torch.Tensor]:
         return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if self.on_gpu else [])]
@@ -119,7 +123,9 @@ class TorchOriginal:
         call = self.signature.call(tensors)
         try:
             with WriteGuard({**self._state, **inputs}), IndexGuard(), watch or contextlib.nullcontext():
-                result = self.model(*map(rearrange, call.args), **{name: rearrange(v) for name, v in call.kwargs.items()})
+                result = self.model(
+                    *map(rearrange, call.args), **{name: rearrange(v) for name, v in call.kwargs.items()}
+                )
         except ModelChangesStateError:
             raise
         except Exception as error:

@@ -73,7 +73,9 @@ class TieWatch(TorchDispatchMode):
             values = to_numpy(args[0] if given["dim"] is not None else args[0].flatten())
             ties.add_ranking(values, given["dim"] or 0, 1, _EXTREMES[name])
         elif name in ("gt", "ge", "lt", "le"):
-            ties.add_threshold(to_numpy(args[0]), to_numpy(args[1]) if isinstance(args[1], Tensor) else np.array(args[1]))
+            ties.add_threshold(
+                to_numpy(args[0]), to_numpy(args[1]) if isinstance(args[1], Tensor) else np.array(args[1])
+            )
         elif name in ("round", "floor", "ceil", "trunc", "_to_copy") and args[0].is_floating_point():
             ties.rounds |= name != "_to_copy" or not result.is_floating_point()
         return result
