@@ -96,7 +96,7 @@ def difference(expected, actual):
 def declared_axes(model, samples):
     """dynamic_axes and profiles that cover both samples."""
     if isinstance(samples[0], Mapping):
-        first, second = ({name: array for name, array in sample.items()} for sample in samples)
+        first, second = samples
         pairs = {name: (first[name].shape, second[name].shape) for name in first}
         return {
             "profiles": {
@@ -186,7 +186,8 @@ def in_a_process(file, name, arguments):
     first = results[arguments.modes[0]]
     outcomes = " / ".join(result["outcome"] for result in results.values())
     print(
-        f"{name:26}{outcomes:36}{first.get('engine_share', 0):5.2f} {first.get('exporter', ''):12}{time.perf_counter() - start:4.0f} s"
+        f"{name:26}{outcomes:36}{first.get('engine_share', 0):5.2f} "
+        f"{first.get('exporter', ''):12}{time.perf_counter() - start:4.0f} s"
     )
     for detail in dict.fromkeys(
         r["detail"] for r in results.values() if r["outcome"] != "whole engine" or arguments.verbose
@@ -208,7 +209,10 @@ def write_table(runs, path):
         "`make sweep` converts each model in `tests/cases/` and compares the results with the original's: relative L2",
         f"error at most {TOLERANCE:g}, integers exact, detections paired by position. It does not rely on `verify`.",
         "The first outcome is from both samples. The second, where it differs, is from the first sample alone with its",
-        "axes declared. `python -m benchmarks.sweep --from-json A.json B.json --table docs/coverage.md` writes this page.",
+        "axes declared (`--modes both` leaves it out). A partial outcome gives its `engine_share`. A detection",
+        "may be on one side alone only where NMS decided it within 0.001 of its threshold. All models are float32.",
+        "",
+        "`python -m benchmarks.sweep --from-json CPU.json GPU.json --table docs/coverage.md` writes this page.",
     ]
     for file in FILES:
         lines += [
@@ -224,7 +228,8 @@ def write_table(runs, path):
             ]
             last = rows[-1]["both"]
             lines.append(
-                f"| {rows[0]['name']} | {' | '.join(cells)} | {last.get('exporter', '')} | {', '.join(last.get('rewrites', ()))} |"
+                f"| {rows[0]['name']} | {' | '.join(cells)} "
+                f"| {last.get('exporter', '')} | {', '.join(last.get('rewrites', ()))} |"
             )
         counts = [Counter(row["both"]["outcome"] for row in run if row["file"] == file) for run in runs]
         lines.append(

@@ -53,7 +53,8 @@ def test_pad_of_a_vector(kind, dtype):
 
 def test_an_old_graph_with_initializers_among_its_inputs():
     model = graph(
-        "g (float[n, 2] x, float[2] w) => (float[n, 3] y) <float[2] w = {2, 3}> { a = Mul(x, w)  y = Pad<pads=[0, 1, 0, 0]>(a) }",
+        "g (float[n, 2] x, float[2] w) => (float[n, 3] y) <float[2] w = {2, 3}> "
+        "{ a = Mul(x, w)  y = Pad<pads=[0, 1, 0, 0]>(a) }",
         9,
     )
     model.ir_version = 3

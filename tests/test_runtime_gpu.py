@@ -133,7 +133,7 @@ def used():
 
 
 def test_memory_is_flat_over_10000_calls_and_returns():
-    def calls(count):
+    def calls(fast, count):
         for _ in range(count):
             fast(torch.empty(chance.choice([1, 3, 5, 8]), 8, chance.randrange(4, 64, 6), device="cuda"))
 
@@ -142,9 +142,9 @@ def test_memory_is_flat_over_10000_calls_and_returns():
     gc.collect()
     before = used()
     model, fast = converted()
-    calls(1000)
+    calls(fast, 1000)
     warm = used()
-    calls(10_000)
+    calls(fast, 10_000)
     after = used()
     del model, fast
     deleted = used()

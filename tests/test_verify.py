@@ -74,6 +74,16 @@ def test_values_that_are_captured(forward):
     assert_same(model(x), t2e.convert(model, torch.rand(3), exporter="torchscript", verify=False, fallback="error")(x))
 
 
+@pytest.mark.parametrize(
+    "test", [lambda x: 3 in x, lambda x: torch.equal(x, x.flip(0)), lambda x: torch.allclose(x, x.flip(0))]
+)
+def test_other_ways_to_a_python_bool_are_guarded(test):
+    model = module(lambda self, x: x + 1 if test(x) else x - 1)
+    fast = t2e.convert(model, torch.tensor([1.0, 2.0]), exporter="torchscript", fallback="error")
+    with pytest.raises(t2e.InputError, match="was False"):
+        fast(torch.tensor([3.0, 3.0]))
+
+
 def test_an_assertion_holds_in_the_engine():
     def forward(self, x):
         torch._assert((x > 0).all(), "positive only")

@@ -59,7 +59,7 @@ def load(
         warnings.warn(f"{rebuilt} It was rebuilt from the graph in {path}; save it to keep that.", ConversionWarning, 2)
     if gpu is None and backend == "auto":
         warnings.warn("No GPU was found, so calls run the graph on ONNX Runtime's CPU provider.", ConversionWarning, 2)
-    host = program.host and model and _restored(model, program.host, torch_device(gpu))
+    host = _restored(model, program.host, torch_device(gpu)) if program.host and model is not None else None
     parts = [part for part, _, _ in started]
     return EngineModule(replace(program, parts=parts), [executor for _, executor, _ in started], gpu, host)
 

@@ -77,7 +77,7 @@ def unwrapped(model: Any) -> nn.Module:
         raise InputError(
             "model is a TorchScript module. Pass the nn.Module that it was made from, or an ONNX file of it."
         )
-    if any(isinstance(value, nn.parameter.UninitializedTensorMixin) or value.is_meta for value in model.parameters()):
+    if any(isinstance(value, nn.UninitializedParameter) or value.is_meta for value in model.parameters()):
         raise InputError(
             "The model has lazy or meta parameters without values. Load its weights, or call it once, first."
         )

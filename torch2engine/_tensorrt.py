@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 from .errors import EnvironmentProblem, brief
 
@@ -53,6 +53,19 @@ FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}
 def create_network(trt: Any, builder: Any) -> Any:
     """All three make explicit-batch networks only, and all accept this flag, which 11 and RTX imply."""
     return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+
+def build_into(trt: Any, builder: Any, network: Any, config: Any, file: IO[bytes], large: bool) -> bool:
+    """Builds, and writes the plan. Releases that can stream it save a large model one copy of its weights in memory."""
+    if large and hasattr(builder, "build_serialized_network_to_stream"):
+
+        class Writer(trt.IStreamWriter):  # type: ignore[misc]
+            def write(self, data: bytes) -> int:
+                return file.write(data)
+
+        return bool(builder.build_serialized_network_to_stream(network, config, Writer()))
+    plan = builder.build_serialized_network(network, config)
+    return plan is not None and file.write(plan) > 0
 
 
 def load_plugins(trt: Any, logger: Any, paths: Sequence[str]) -> None:

@@ -199,11 +199,11 @@ def _reference(judge: Judge, graph: Graph) -> Reference | None:
     """For checking an engine that is rebuilt from a saved file. The user's samples never go into one."""
     smallest = min(judge.calls, key=lambda call: sum(array.size for array in call) or float("inf"))
     inputs: Sequence[Array] = made_up_call(graph.contract, graph.contract.sizes_of(smallest), like=smallest)
+    if judge.original.is_random:
+        return None
     try:
-        outputs = None if judge.original.is_random else judge.original.run(inputs)
+        outputs = judge.original.run(inputs)
     except OriginalFailedError:
         return None
     spool = Spool()
-    return (
-        (outputs and Reference(*([StoredArray.of(array, spool) for array in side] for side in (inputs, outputs)))) or None
-    )
+    return Reference(*([StoredArray.of(array, spool) for array in side] for side in (inputs, outputs)))

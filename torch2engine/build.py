@@ -93,7 +93,7 @@ def settings_for(flavour: Flavour, device: int | None, options: Options) -> Sett
 
 
 def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options, tf32: bool = True) -> Graph:
-    """The graph as TensorRT takes it, but for the sealing of its checks. With no flavour given, it suits all of them."""
+    """The graph as TensorRT takes it, but for the sealing of its checks. With no flavour, it suits them all."""
     limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
     if mentions(graph, "float64"):  # TensorRT has no float64.
         graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})

@@ -136,7 +136,10 @@ def _candidates(source: Source, exporter: str, options: Options, clock: Clock) -
 
 
 def _refuse_frozen_values(graph: Graph) -> None:
-    remedy = "Keep it in a tensor, or use .item() only for arithmetic and sizes. Write a loop so that torch.jit.script compiles it."
+    remedy = (
+        "Keep it in a tensor, or use .item() only for arithmetic and sizes. "
+        "Write a loop so that torch.jit.script compiles it."
+    )
     blockers = [Blocker("Python value", check.message, remedy, check.submodule) for check in frozen_values(graph)]
     if blockers:
         raise ExportError("Tracing would freeze values that depend on the input:", list(dict.fromkeys(blockers)))

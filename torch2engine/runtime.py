@@ -50,7 +50,7 @@ class EngineModule(nn.Module):
     def __init__(
         self, program: Program, executors: Sequence[Executor], gpu: int | None, model: nn.Module | None = None
     ) -> None:
-        """`model` is a private copy of the original. It runs what stayed in PyTorch, and branches that no engine has."""
+        """`model` is a private copy of the original. It runs what stayed in PyTorch, and other branches."""
         super().__init__()
         self.training = False
         self.device = torch_device(gpu)

@@ -52,7 +52,8 @@ def test_stft_and_back(n_fft, hop, short_window, normalized, length):
 def test_onnx_stft_and_dft():
     model = graph(
         """g (float[1, n, 1] x) => (float[1, f, 5, 2] y, float[1, n, 2] z)
-        <int64 hop = {3}, float[8] w = {1, 2, 3, 4, 4, 3, 2, 1}> { y = STFT(x, hop, w)  z = DFT<axis=1, inverse=1>(x) }""",
+        <int64 hop = {3}, float[8] w = {1, 2, 3, 4, 4, 3, 2, 1}>
+        { y = STFT(x, hop, w)  z = DFT<axis=1, inverse=1>(x) }""",
         17,
     )
     assert_graph_converts(
@@ -84,7 +85,8 @@ def test_sliding_windows(size, step, dim):
 
 
 def test_sequence_operators():
-    model = graph("""g (float[n, 4] x) => (float[a, b] y, int64 length) <int64 two = {2}, int64 last = {-1}, int64 first = {0}> {
+    model = graph("""g (float[n, 4] x) => (float[a, b] y, int64 length)
+        <int64 two = {2}, int64 last = {-1}, int64 first = {0}> {
         parts = SplitToSequence(x, two)  tail = SequenceAt(parts, last)  length = SequenceLength(parts)
         one = SequenceConstruct(x, x)  more = SequenceInsert(one, tail, first)  fewer = SequenceErase(more)
         y = ConcatFromSequence<axis=0>(fewer) }""")

@@ -67,7 +67,8 @@ def test_accumulation_at_repeated_indices():
 
 def test_onnx_scatter_nd_with_a_reduction():
     model = graph(
-        'g (float[3, 4, 2] x, int64[n, 2] i, float[n, 2] u) => (float[3, 4, 2] y) { y = ScatterND<reduction="add">(x, i, u) }'
+        "g (float[3, 4, 2] x, int64[n, 2] i, float[n, 2] u) => (float[3, 4, 2] y) "
+        '{ y = ScatterND<reduction="add">(x, i, u) }'
     )
     tensors = ((torch.randn(3, 4, 2), torch.randint(-2, 3, (n, 2)), torch.randn(n, 2)) for n in (5, 40))
     assert_graph_converts(model, *({name: t.numpy() for name, t in zip("xiu", call, strict=True)} for call in tensors))

@@ -123,7 +123,8 @@ def test_onnx_multinomial():
 
 def test_onnx_bit_shift():
     model = graph(
-        'g (uint8[n] x, uint8[n] s) => (uint8[n] l, uint8[n] r) { l = BitShift<direction="LEFT">(x, s)  r = BitShift<direction="RIGHT">(x, s) }'
+        "g (uint8[n] x, uint8[n] s) => (uint8[n] l, uint8[n] r) "
+        '{ l = BitShift<direction="LEFT">(x, s)  r = BitShift<direction="RIGHT">(x, s) }'
     )
     assert_graph_converts(model, {"x": np.array([3, 200, 255], np.uint8), "s": np.array([1, 3, 7], np.uint8)})
 

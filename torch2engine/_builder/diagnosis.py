@@ -194,7 +194,7 @@ class _Search:
         for spec in specs[len(contract.inputs) :]:
             stand_in = ir.Value(name=spec.name, type=values[spec.name].type, shape=ir.Shape(spec.shape))
             values[spec.name].replace_all_uses_with(stand_in)
-            values[spec.name].name += ".replaced"
+            values[spec.name].name = spec.name + ".replaced"
             model.graph.inputs.append(stand_in)
         model = self._graph.edited(model).edit()
         model.graph.inputs[:] = [value for value in model.graph.inputs if value.uses()]

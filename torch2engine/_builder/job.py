@@ -68,6 +68,7 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             "flavour": settings.flavour.module,
             "device": settings.device,
             "workspace": settings.workspace,
+            "large": graph.weight_bytes > 1 << 30,
             "tf32": settings.tf32,
             "plugins": settings.plugins,
             "verbose": log.isEnabledFor(logging.DEBUG),

@@ -76,12 +76,12 @@ class _Build:
             config.clear_flag(trt.BuilderFlag.TF32)
         monitor = _monitor(trt, self.send)
         config.progress_monitor = monitor
-        plan = builder.build_serialized_network(network, config)
-        self.require(plan is not None, "build", "the builder gave no reason")
-        Path(job["plan"]).write_bytes(plan)
+        with open(job["plan"], "wb") as file:
+            built = _tensorrt.build_into(trt, builder, network, config, file, job["large"])
+        self.require(built, "build", "the builder gave no reason")
         del parser, network, inputs
         if job["device"] is not None:
-            self.try_loading(plan)
+            self.try_loading(Path(job["plan"]).read_bytes())
         return shape_inputs
 
     def profile(self, builder: Any, inputs: list[Any], shapes: Message) -> Any:
@@ -98,7 +98,7 @@ class _Build:
                 self.require(False, "build", f"the profile of {tensor.name!r} is invalid: {error}")
         return profile
 
-    def try_loading(self, plan: Any) -> None:
+    def try_loading(self, plan: bytes) -> None:
         """RTX compiles its kernels at the first context, which can fail or abort like a build."""
         self.send({"stage": "load"})
         runtime = self.trt.Runtime(self.logger)

@@ -67,7 +67,7 @@ class BrokenAssumption(InputError):
 
 @dataclass(frozen=True)
 class Contract:
-    """`values` holds the range of each small integer input; it binds the `shape_inputs`, which TensorRT uses as shapes."""
+    """`values` holds the range of each small integer input; it binds those in `shape_inputs`."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -89,7 +89,7 @@ class Signature:
         if not kwargs and len(args) == self._plain_count and all(map(is_tensor, args)):
             return args
         if self.takes_feeds and not kwargs and len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), args[0]
+            kwargs, args = args[0], ()
         given = self._by_name(args, kwargs)
         for name, value in given.items():
             if name not in self.arguments:

@@ -181,7 +181,7 @@ def assemble(tree: Tree, tensors: Iterator[Any]) -> Any:
         return cls._make(items)
     if tree.kind == "mapping":
         if dataclasses.is_dataclass(cls):
-            return cls(**fields)
+            return cls(**fields)  # type: ignore[operator]
         return cls(None, fields) if issubclass(cls, defaultdict) else cls(fields)
     instance = object.__new__(cls)
     for name, item in fields.items():

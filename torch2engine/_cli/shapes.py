@@ -27,7 +27,7 @@ def parse_shapes(flag: str, text: str | None) -> dict[str, Shape]:
 
 
 def build_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The options that `build` and `check` share. As in trtexec, --shapes stands for whichever of the three is left out."""
+    """The options that `build` and `check` share. --shapes stands for whichever of the three is left out."""
     flags = ("shapes", "minShapes", "optShapes", "maxShapes")
     plain, low, opt, high = (parse_shapes(f"--{flag}", getattr(arguments, flag)) for flag in flags)
     profile = {}

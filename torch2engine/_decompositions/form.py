@@ -58,13 +58,14 @@ def key_of(function: Any) -> object:
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    core: Any = torch._C
+    state = core._get_tracing_state()
+    core._set_tracing_state(None)
     try:
         with torch._C.DisableTorchFunction():
             yield
     finally:
-        torch._C._set_tracing_state(state)
+        core._set_tracing_state(state)
 
 
 def doublings(length: Any) -> list[int]:

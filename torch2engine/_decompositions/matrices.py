@@ -76,7 +76,7 @@ def _on_diagonal(rows: Any, columns: Any, like: Tensor) -> Tensor:
 
 @replaces(*both("trace"))
 def trace(input: Tensor) -> Tensor:
-    return input.masked_fill(~_on_diagonal(*input.shape, input), 0).sum()
+    return input.masked_fill(~_on_diagonal(input.shape[0], input.shape[1], input), 0).sum()
 
 
 @replaces(*both("diag_embed"))

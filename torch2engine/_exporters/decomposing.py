@@ -115,6 +115,6 @@ def decomposing(model: nn.Module) -> Iterator[None]:
         with mode:
             yield
     finally:
-        for (space, name, _), value in zip(changes, before, strict=True):
+        for (space, name, _), earlier in zip(changes, before, strict=True):
             space.pop(name, None)
-            space.update({} if value is None else {name: value})
+            space.update({} if earlier is None else {name: earlier})

@@ -37,7 +37,8 @@ def export(job: ExportJob) -> Graph:
         for spec in job.contract.inputs
     )
     # Size-oblivious reasoning keeps sizes of 0 and 1 from being special cases.
-    with symbolic_config.patch(backed_size_oblivious=True), ExitStack() as stack:
+    with ExitStack() as stack:
+        stack.enter_context(symbolic_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
         # Without these, a recurrent layer is unrolled to the example's length.
         for name in ("register_lstm_while_loop_decomposition", "register_gru_while_loop_decomposition"):
             stack.enter_context(getattr(export_patches, name, nullcontext)())

@@ -72,8 +72,9 @@ def as_graph(
     outputs = [ops.Identity(value) for value in graph.outputs]
     graph.extend(ops.nodes)
     graph.outputs[:] = outputs
+    output_names = [spec.name for spec in contract.outputs] + [check.name for check in contract.checks]
     wanted = {value: spec.name for value, spec in zip(inputs, contract.inputs, strict=True) if value is not None}
-    wanted.update(zip(outputs, [item.name for item in (*contract.outputs, *contract.checks)], strict=True))
+    wanted.update(zip(outputs, output_names, strict=True))
     for value in weights:
         if value.is_initializer():
             del graph.initializers[str(value.name)]

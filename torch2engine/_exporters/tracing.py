@@ -10,7 +10,7 @@ import linecache
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,14 @@ from .._decompositions.form import untraced
 from .._graph.origin import Origin
 
 _READS = {"__int__", "__float__", "__index__", "__complex__", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
-_TESTS = {"__bool__", "is_nonzero"}
+# Functions that give a Python bool, and the same test as a tensor.
+_TESTS: dict[str, Callable[..., Tensor]] = {
+    "__bool__": lambda tensor: tensor.to(torch.bool),
+    "is_nonzero": lambda tensor: tensor.to(torch.bool),
+    "equal": lambda left, right: (left == right).all(),
+    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    "__contains__": lambda tensor, element: (tensor == element).any(),
+}
 _COUNTING = {"unbind": 1, "split": 2, "chunk": 2}  # The position of the axis, whose size sets how many results come.
 _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
@@ -49,10 +56,7 @@ class Guards(TorchFunctionMode):
         result = func(*args, **kwargs)
         converted = any("Converting a tensor" in str(warning.message) for warning in self._log[warned:])
         if name in _TESTS:
-            flag = args[0].to(torch.bool)
-            self._add(flag if result else ~flag, "branch", f"was {result}")
-        elif name in ("equal", "allclose"):
-            flag = (torch.eq if name == "equal" else torch.isclose)(*args, **kwargs).all()
+            flag = _TESTS[name](*args, **kwargs)
             self._add(flag if result else ~flag, "branch", f"was {result}")
         elif name in _READS:
             if not _is_formatting():
@@ -95,7 +99,7 @@ class Guards(TorchFunctionMode):
     def _count_parts(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], parts: Sequence[Tensor]) -> None:
         position = _COUNTING[name]
         size = args[0].size(args[position] if len(args) > position else kwargs.get("dim", 0))
-        each = args[1] if len(args) > 1 else next((value for key, value in kwargs.items() if key != "dim"), None)
+        each: Any = args[1] if len(args) > 1 else next((value for key, value in kwargs.items() if key != "dim"), None)
         if name == "unbind":
             self._pin(size)
         elif not isinstance(each, (list, tuple)):

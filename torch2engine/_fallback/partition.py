@@ -96,7 +96,7 @@ class _Search:
     seen: set[int] = field(default_factory=set)
 
     def descend(self, path: str, module: nn.Module, failure: Error | None, prefix: str | None = None) -> None:
-        """Tries what is inside a module. The blockers of `failure`, named from `prefix` on, say what need not be tried."""
+        """Tries what is inside a module. The blockers of `failure`, named from `prefix` on, say what to skip."""
         prefix = path if prefix is None else prefix
         blamed = [_joined(prefix, blocker.submodule) for blocker in (failure.blockers if failure else ())]
         inside = {_joined(path, name): child for name, child in module.named_children() if id(child) not in self.seen}

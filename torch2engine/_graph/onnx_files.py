@@ -75,7 +75,8 @@ def _as_graph(model: ir.Model, opset: int, label: str) -> Graph:
             if part is graph and is_weight and type_name(tensor.dtype) in (*FLOATS, "int8", "uint8"):
                 weights[name] = StoredArray.of(tensor.numpy(), spool)
                 del graph.initializers[name]
-                value.const_value, value.shape, value.type = None, tensor.shape, ir.TensorType(tensor.dtype)
+                value.shape, value.type = ir.Shape(weights[name].shape), ir.TensorType(tensor.dtype)
+                value.const_value = None
                 graph.inputs.append(value)
             else:
                 value.const_value = tensor

@@ -35,7 +35,7 @@ def split_products(node: ir.Node, site: Site) -> Replacement:
         factors = [_interleaved(site, *each) for each in zip((left, right), sides, axes, strict=True)]
     else:
         factors = [site.Concat(*parts, axis=axis) for parts, axis in zip(sides, axes, strict=True)]
-    result = site.add(node.op_type, *factors, *rest, **node.attributes)
+    result = getattr(site, node.op_type)(*factors, *rest, **node.attributes)
     site.nodes[-1].metadata_props[SETTLED] = "yes"
     return result
 

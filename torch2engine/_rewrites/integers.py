@@ -105,8 +105,8 @@ def narrow_integers(node: ir.Node, site: Site) -> Replacement:
     kinds = [INT32 if value.dtype in _NARROW else value.dtype for value in node.outputs]
     attributes: dict[str, object] = dict(node.attributes)
     if node.op_type == "Cast" and result in _NARROW:
-        kinds = [INT64 if operands[0].dtype == INT64 else INT32]
-        attributes["to"] = int(kinds[0])
+        wide = INT64 if operands[0].dtype == INT64 else INT32
+        kinds, attributes["to"] = [wide], int(wide)
     elif node.op_type == "ConstantOfShape":
         attributes["value"] = ir.tensor(site.attribute("value").numpy().astype(np.int32))
     outputs = site.add(node.op_type, *inputs, results=kinds, **attributes)
@@ -123,4 +123,4 @@ def truth_values_as_integers(node: ir.Node, site: Site) -> Replacement:
     if site.operand(0).dtype != BOOL:
         return None
     inputs = [site.cast(value, INT32) if value is not None and value.dtype == BOOL else value for value in node.inputs]
-    return site.cast(site.add(node.op_type, *inputs, **node.attributes), BOOL)
+    return site.cast(getattr(site, node.op_type)(*inputs, **node.attributes), BOOL)

@@ -17,7 +17,7 @@ _GPU_OPERATORS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "TopK", "Loop", "So
 def bounded_range(node: ir.Node, site: Site) -> Replacement:
     """TensorRT plans memory from upper bounds. A number computed from data has none, but a cut of a constant has."""
     start, limit, step = map(site.operand, range(3))
-    if max(map(site.source, node.inputs)) < Source.DATA or constant(step) is None:
+    if max(map(site.source, (start, limit, step))) < Source.DATA or constant(step) is None:
         return None
     seen = [shape[0] for shape in (*site.seen_shapes(node.outputs[0]), *site.largest_shapes(node.outputs[0]))]
     bound = site.limits.max_items or max(_LEAST_BOUND, _MARGIN * max(seen, default=0))

@@ -88,7 +88,7 @@ def scatter_nd_reduction(node: ir.Node, site: Site) -> Replacement:
 def shape_of_scatter(node: ir.Node, site: Site) -> Replacement:
     """A scatter keeps its shape. Asking before it frees the answer from any data-dependent size in the updates."""
     scatter = producer(site.operand(0), "ScatterND", "ScatterElements")
-    return scatter and site.Shape(scatter.inputs[0], **node.attributes)
+    return None if scatter is None else site.Shape(scatter.inputs[0], **node.attributes)
 
 
 @rewrite("ScatterND")

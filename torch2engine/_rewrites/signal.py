@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -104,7 +105,8 @@ def fold(node: ir.Node, site: Site) -> Replacement:
     counts = site.Add(site.Div(site.Add(image, pads.sum(0) - reach), strides), 1)
     batch, channels = site.size(patches, 0), site.Div(site.size(patches, 1), entries)
     kernel = np.zeros((entries, 1, *reach))  # Dilated here, as TensorRT takes no stride and dilation together.
-    kernel[(..., *(slice(None, None, step) for step in dilations))] = np.eye(entries).reshape(entries, 1, *block)
+    taps: Any = (..., *(slice(None, None, step) for step in dilations))
+    kernel[taps] = np.eye(entries).reshape(entries, 1, *block)
     planes = site.reshape(patches, site.Mul(batch, channels), entries, counts)
     summed = site.ConvTranspose(planes, site.constant(kernel, patches.dtype), strides=strides)
     whole = site.Pad(summed, [0] * (rank + 4) + strides)  # The last patch may end short of the image's edge.

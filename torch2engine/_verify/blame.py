@@ -23,7 +23,7 @@ _REMEDIES = {
     EXPORT: "Rewrite this step with tensor operators that do not depend on Python values, or narrow the profile.",
     ONNXSIM: "Pass simplify=False.",
     REWRITE: "If the rewrite is your own, correct it. Otherwise write this step with other operators.",
-    TENSORRT: "If rounding explains it, run this layer in float32 or pass a larger tolerance; else try another TensorRT.",
+    TENSORRT: "If rounding explains it, use float32 there or a larger tolerance; else try another TensorRT.",
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -39,7 +40,7 @@ def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: b
         return Verdict(
             wrong / max(expected.size, 1), f"differs in {wrong} of {expected.size} elements" if wrong else ""
         )
-    wide = np.float64 if expected.dtype == np.float64 or expected.size < 1 << 22 else np.float32
+    wide: Any = np.float64 if expected.dtype == np.float64 or expected.size < 1 << 22 else np.float32
     want, got = expected.astype(wide).reshape(-1), actual.astype(wide).reshape(-1)
     # Masks hold the type's most negative number, which would drown every other element.
     huge = float(ml_dtypes.finfo(expected.dtype if expected.dtype != np.float64 else np.float32).max) / 2

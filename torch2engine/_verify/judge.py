@@ -63,7 +63,7 @@ def default_tolerance(graph: Graph, tf32: bool) -> float:
 
 @dataclass(frozen=True)
 class Judge:
-    """`tolerance` and `accept` are the user's, where given. `calls` may be made up, and `samples` says how many are not."""
+    """`tolerance` and `accept` are the user's, where given. Of `calls`, the first `samples` are not made up."""
 
     original: Original
     calls: Sequence[Sequence[Array]]
@@ -174,6 +174,7 @@ class Judge:
             yield Trial(label, call, expected, is_sample=True)
         done = seen[: self.samples]
         for profile in contract.profiles:
+            points: dict[str, list[Sizes]]
             points = {"the smallest shapes": [corner(profile, 0)], "the largest shapes": [corner(profile, 2)]}
             points = {what: options for what, options in points.items() if profile and options[0] not in done}
             points["a size in between" if profile else "other values"] = sizes_between(profile, seen)

@@ -63,7 +63,7 @@ def _tiled(array: Array, shape: Sequence[int]) -> Array:
 def _shaken(array: Array, random: np.random.Generator) -> Array:
     if not is_float(array) or not array.size:
         return array
-    values = array.astype(np.float64 if array.dtype == np.float64 else np.float32)
+    values: Array = array.astype(np.float64 if array.dtype == np.float64 else np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
         shaken = values * (1 - 0.1 * random.random(array.shape, np.float32))
     return np.where(values == np.round(values), values, shaken).astype(array.dtype)
@@ -82,7 +82,7 @@ def made_up_call(contract: Contract, sizes: Sizes, like: Sequence[Array] | None 
         )
         low, high = (0, 1) if model is None else (math.floor(model.min()), math.ceil(model.max()))
         if spec.dtype in FLOATS:
-            array = random.uniform(low, high, shape)
+            array: Array = random.uniform(low, high, shape)
         elif model is None and spec.name in contract.values:
             array = np.reshape(contract.values[spec.name][1], shape)
         else:

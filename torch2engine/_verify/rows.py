@@ -29,7 +29,8 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
     """Pairs up the rows of output `index`, together with those of the outputs that have as many.
 
     Rows lie along the first axis, or along the second under a batch axis. A row may lack a partner only where its
-    score ties with the last one kept, or NMS decided on it by a hair. Scores that the original gives in order must come in that order.
+    score ties with the last one kept, or NMS decided on it by a hair. Scores that the original gives
+    in order must come in that order.
     """
     for depth in (1, 2):
         lead = expected[index].shape[:depth], actual[index].shape[:depth]

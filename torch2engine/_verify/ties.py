@@ -48,8 +48,8 @@ class Ties:
             equal, close = leading[..., 1:] == leading[..., :-1], np.diff(leading) <= margin
         moved = 1 if count == 1 else 2
         if count != 1:  # The first of equal maxima is well defined; the order of equals in a top-k is not.
-            self.exact += moved * np.count_nonzero(equal)
-        self.near += moved * np.count_nonzero(close & is_float(values))
+            self.exact += moved * int(equal.sum())
+        self.near += moved * int(close.sum()) * is_float(values)
         self.ranks |= count != 1 and bool((equal | close).any())
 
     def add_suppression(self, boxes: Array, scores: Array, threshold: float) -> None:
@@ -66,4 +66,4 @@ class Ties:
         if is_float(left) and left.size:
             with np.errstate(invalid="ignore"):
                 gaps = np.abs(left.astype(np.float64) - right.astype(np.float64))
-            self.near += np.count_nonzero(gaps <= self._margin(left.astype(np.float64)))
+            self.near += int((gaps <= self._margin(left.astype(np.float64))).sum())

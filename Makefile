@@ -1,0 +1,32 @@
+# Each target sets up .venv first. For standard TensorRT: make demo FLAVOUR=tensorrt
+PYTHON ?= python3
+FLAVOUR ?= rtx
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+READY := .venv/ready-$(FLAVOUR)
+
+.PHONY: demo test test-slow lint sweep bench
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev,$(FLAVOUR)]"
+	$(BIN)/python -c "open('$@', 'w')"
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -m slow
+
+lint: $(READY)
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+sweep: $(READY)
+	$(BIN)/python -m benchmarks.sweep --jobs 2 --json sweep.json
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed --json speed.json

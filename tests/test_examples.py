@@ -1,0 +1,45 @@
+import re
+import wave
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from .helpers import ROOT, python
+
+
+def run(name, *args):
+    done = python(ROOT / "examples" / name, *args)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
+def test_demo():
+    assert float(re.search(r"relative error (\S+) against", run("demo.py"))[1]) < 5e-3
+
+
+def test_tacotron():
+    output = run("tacotron.py", "--longest", 12)
+    assert "Loops in the graph: 1" in output
+    results = re.findall(r"(\d+) frames \(PyTorch: (\d+)\), relative error (\S+)", output)
+    assert [(ours == theirs, float(error) < 5e-3) for ours, theirs, error in results] == [(True, True)] * 2
+
+
+@pytest.mark.parametrize("model", ["detr", pytest.param("fasterrcnn-mobilenet", marks=pytest.mark.slow)])
+def test_detection(tmp_path, model):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (83, 130, 3), np.uint8)).save(tmp_path / "in.png")
+    options = ["--model", model, "--tiny", "--sides", 64, 160, "--threshold", 0]
+    output = run("detection.py", tmp_path / "in.png", tmp_path / "out.png", *options)
+    found, matched, wanted = map(int, re.search(r"(\d+) boxes; (\d+) of PyTorch's (\d+)", output).groups())
+    assert found == matched == wanted > 0
+    assert Image.open(tmp_path / "out.png").size == (130, 83)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["piper", "vits"])
+def test_speech_is_intelligible(tmp_path, model):
+    text = "The quick brown fox jumps over the lazy dog."
+    output = run("tts.py", text, tmp_path / "out.wav", "--model", model, "--longest", 150, "--transcribe")
+    assert "brown fox jumps over the lazy dog" in output.partition("Whisper hears:")[2].lower()
+    with wave.open(str(tmp_path / "out.wav")) as file:
+        assert 1 < file.getnframes() / file.getframerate() < 6
