@@ -115,6 +115,12 @@ def test_sampling_follows_the_probabilities():
     assert (pairs.sum(1) == 3).all()
 
 
+def test_dropout_that_stays_on():
+    x = torch.ones(4000)
+    result = t2e.convert(module(lambda self, x: F.dropout(x, 0.75, training=True)), x, fallback="error")(x)
+    assert (result.unique().tolist(), result.mean().item()) == ([0, 4], pytest.approx(1, abs=0.15))
+
+
 def test_onnx_multinomial():
     fast = t2e.convert(graph("g (float[1, 3] x) => (int32[1, 4000] y) { y = Multinomial<sample_size=4000>(x) }"))
     picks = fast(np.log([[1e-9, 0.2, 0.8]], dtype=np.float32))

@@ -83,7 +83,7 @@ def decomposing(model: nn.Module) -> Iterator[None]:
     `len` is one of those. The built-in must return a plain int, which would freeze the size.
     """
     mode = _Decomposing()
-    own = [inspect.unwrap(type(module).forward) for module in model.modules()]
+    own = [inspect.unwrap(type(m).forward) for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
     spaces = {
         function.__globals__["__name__"]: function.__globals__ for function in own if inspect.isfunction(function)
     }

@@ -50,6 +50,7 @@ REWRITES: list[Rewrite] = [
     regions.roi_align,
     resampling.antialiased_resize,
     resampling.max_pool_indices,
+    sampling.active_dropout,
     sampling.bernoulli,
     sampling.fresh_noise,
     sampling.multinomial,

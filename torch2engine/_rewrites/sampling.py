@@ -47,6 +47,18 @@ def bernoulli(node: ir.Node, site: Site) -> Replacement:
     return site.cast(site.Less(site.RandomUniformLike(chance), chance), node.outputs[0].dtype)
 
 
+@rewrite("Dropout")
+def active_dropout(node: ir.Node, site: Site) -> Replacement:
+    """Some speech decoders keep dropout on at inference, which TensorRT refuses."""
+    data, given, training = map(site.operand, range(3))
+    if training is None or not site.known(training).item():
+        return None
+    ratio = site.constant(0.5) if given is None else site.cast(given, FLOAT)
+    kept = site.Greater(site.RandomUniformLike(site.cast(data, FLOAT)), ratio)
+    gain = site.Where(kept, site.Div(1.0, site.Sub(1.0, ratio)), 0.0)
+    return [site.Mul(data, site.cast(gain, data.dtype)), kept]
+
+
 @rewrite("Multinomial")
 def multinomial(node: ir.Node, site: Site) -> Replacement:
     """The number of cumulative probabilities that a uniform draw has passed."""
