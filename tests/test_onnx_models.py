@@ -103,3 +103,9 @@ def test_files_that_are_not_what_they_should_be(tmp_path, damage, message):
     damage(path)
     with pytest.raises(t2e.LoadError, match=message):
         t2e.convert(path)
+
+
+def test_networks_always_have_an_explicit_batch():
+    """An implicit-batch network would refuse every ONNX model, and could not reduce over axis 0."""
+    model = graph("g (float[n, 3] x) => (float[3] y) { y = ReduceMax<axes=[0], keepdims=0>(x) }", 11)
+    assert_graph_converts(model, *onnx_graphs.floats((2, 3), (5, 3)))
