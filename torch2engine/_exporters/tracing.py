@@ -28,7 +28,11 @@ _TESTS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda tensor: tensor.to(torch.bool),
     "is_nonzero": lambda tensor: tensor.to(torch.bool),
     "equal": lambda left, right: (left == right).all(),
-    "allclose": lambda *args, **kwargs: torch.isclose(*args, **kwargs).all(),
+    "allclose": lambda left, right, rtol=1e-5, atol=1e-8, equal_nan=False: (
+        (left == right)
+        | ((left - right).abs() <= atol + rtol * right.abs())
+        | (left.isnan() & right.isnan() & torch.tensor(equal_nan))
+    ).all(),
     "__contains__": lambda tensor, element: (tensor == element).any(),
 }
 _COUNTING = {"unbind": 1, "split": 2, "chunk": 2}  # The position of the axis, whose size sets how many results come.
