@@ -15,7 +15,7 @@ from ._archive import load_program
 from ._calls import structure
 from ._calls.signature import Signature
 from ._devices import execution_device
-from ._execution.torch_memory import TORCH_DTYPES, from_numpy, is_tensor, to_numpy
+from ._execution.torch_memory import TORCH_DTYPES, from_numpy, is_tensor
 from ._exporters.borrowing import borrowed, owned_tensors
 from ._fallback.hosting import private_copy
 from ._files import PathLike
@@ -23,7 +23,7 @@ from ._options import Options
 from ._program import Host, Part, Program
 from ._verify.probes import made_up_call
 from .errors import BuildError, ConversionWarning, InputError, LoadError, brief
-from .runtime import EngineModule, Executor, executor_for, torch_device
+from .runtime import EngineModule, Executor, executor_for, on_arrays, torch_device
 
 
 def load(
@@ -79,7 +79,7 @@ def _start(part: Part, gpu: int | None, cuda_graphs: bool, options: Options) -> 
     except BuildError as error:
         raise LoadError(f"{reason} Rebuilding it failed too: {error.summary}", error.blockers) from error
     executor = executor_for(part, gpu, cuda_graphs, options.plugin_paths)
-    checked = check_reference(part, lambda arrays: [to_numpy(t) for t in executor([from_numpy(a) for a in arrays])])
+    checked = check_reference(part, on_arrays(executor))
     return part, executor, reason + ("" if checked else " The new engine could not be checked against stored outputs.")
 
 

@@ -12,7 +12,6 @@ from ._clock import Clock, log
 from ._engine import Engine
 from ._execution.on_onnxruntime import OnnxRuntimeExecutor
 from ._execution.on_tensorrt import TensorRTExecutor
-from ._execution.torch_memory import from_numpy, to_numpy
 from ._graph.checks import seal_checks
 from ._graph.element_types import precision_of
 from ._graph.graph import Graph
@@ -31,7 +30,7 @@ from ._verify.probes import made_up_call
 from .build import compile_graph, prepare, settings_for
 from .errors import EnvironmentProblem, ExportError, VerificationError
 from .export import Candidate, first_that_works
-from .runtime import Executor, executor_for
+from .runtime import Executor, executor_for, on_arrays
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,6 @@ class Converted:
     part: Part
     executor: Executor
     report: Report
-
-
-def on_arrays(executor: Executor) -> Run:
-    return lambda arrays: [to_numpy(tensor) for tensor in executor([from_numpy(array) for array in arrays])]
 
 
 def convert_whole(source: Source, target: Target, options: Options, clock: Clock) -> Converted:

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from ._archive import save_program
+from ._arrays import Array
 from ._calls import structure
 from ._calls.contract import BrokenAssumption
 from ._engine import Engine
 from ._execution.on_onnxruntime import OnnxRuntimeExecutor
 from ._execution.on_tensorrt import TensorRTExecutor
-from ._execution.torch_memory import TorchMemory, from_numpy, is_tensor
+from ._execution.torch_memory import TorchMemory, from_numpy, is_tensor, to_numpy
 from ._fallback.hosting import HostedModel
 from ._files import PathLike
 from ._program import Part, Program
@@ -39,6 +40,10 @@ def executor_for(part: Part, gpu: int | None, cuda_graphs: bool, plugins: tuple[
     assert part.engine is not None
     torch.cuda.init()
     return TensorRTExecutor(part.engine, memory, gpu, cuda_graphs, plugins)
+
+
+def on_arrays(executor: Executor) -> Callable[[Sequence[Array]], list[Array]]:
+    return lambda arrays: [to_numpy(tensor) for tensor in executor([from_numpy(array) for array in arrays])]
 
 
 class EngineModule(nn.Module):

@@ -59,8 +59,6 @@ def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None
 
 
 def _scattered(input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str) -> Tensor:
-    if not torch.jit.is_tracing():
-        return input.scatter_reduce(dim, index, source, reduce)
     source = source[tuple(slice(size) for size in index.shape)]
     reduction = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}[reduce]
     return onnx_operator(
