@@ -88,16 +88,21 @@ def dot_product_attention(
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scale = int(query.shape[-1]) ** -0.5 if scale is None else scale
     scores = (query * scale) @ key.transpose(-1, -2)
-    lowest = torch.finfo(query.dtype).min / 2  # With room to add a score.
+    zero, hidden = (torch.tensor(number, dtype=query.dtype, device=query.device) for number in (0.0, -torch.inf))
     if is_causal:
         rows, columns = (torch.arange(each.shape[-2], device=query.device) for each in (query, key))
-        scores = scores + (rows[:, None] < columns).to(query.dtype) * lowest
+        scores = scores + torch.where(rows[:, None] < columns, hidden, zero)
     if attn_mask is None:
         return scores.softmax(-1) @ value
-    seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -torch.inf
-    bias = (~seen).to(query.dtype) * lowest if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
-    # A query that may see nothing gives zeros.
-    return ((scores + bias.to(query.dtype)).softmax(-1) @ value) * seen.any(-1, keepdim=True).to(query.dtype)
+    # A query that may see nothing gives zeros. It is let see everything, so that the softmax stays finite.
+    if attn_mask.dtype == torch.bool:
+        sees = attn_mask.any(-1, keepdim=True)
+        bias = torch.where(sees & ~attn_mask, hidden, zero)
+    else:
+        sees = (attn_mask > -torch.inf).any(-1, keepdim=True)
+        lowest = torch.finfo(query.dtype).min / 2  # With room to add a score.
+        bias = attn_mask.clamp(min=lowest).to(query.dtype)
+    return ((scores + bias).softmax(-1) @ value) * sees.to(query.dtype)
 
 
 @replaces(torch.nn.utils.rnn.pad_packed_sequence, only_torchscript=True)
