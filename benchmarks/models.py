@@ -21,9 +21,9 @@ def _vit():
     return model
 
 
-def _mobilenet():
+def _with_biases(model):
     """The biases keep the signal from dying out, at a gain at which rounding errors do not grow from layer to layer."""
-    model = _rescaled(models.mobilenet_v3_large(), 1.0)
+    model = _rescaled(model, 1.0)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             nn.init.ones_(layer.bias)
@@ -47,7 +47,17 @@ def _tokens(batch, length, vocabulary=30_000):
 
 MODELS = {
     "resnet50": (lambda: _rescaled(models.resnet50(), 1.0), _images),
-    "mobilenet_v3_large": (_mobilenet, _images),
+    "mobilenet_v3_large": (lambda: _with_biases(models.mobilenet_v3_large()), _images),
+    "convnext_tiny": (models.convnext_tiny, _images),
+    "efficientnet_b0": (lambda: _with_biases(models.efficientnet_b0()), _images),
+    "gpt2": (
+        lambda: transformers.GPT2Model(transformers.GPT2Config(use_cache=False)),
+        lambda *size: _tokens(*size)[:1],
+    ),
+    "whisper_tiny_encoder": (
+        lambda: transformers.WhisperModel(transformers.WhisperConfig(decoder_layers=0)).encoder,
+        lambda batch: (torch.randn(batch, 80, 3000),),
+    ),
     "vit_b_16": (_vit, _images),
     "bert": (lambda: transformers.BertModel(transformers.BertConfig()), _tokens),
     "hifigan": (

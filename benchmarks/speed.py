@@ -7,20 +7,20 @@ All contenders are prepared at once, each in its own process, and then timed one
 """
 
 import argparse
+import itertools
 import json
-import os
 import statistics
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import torch
 
 import torch2engine as t2e
 from benchmarks import models
-from benchmarks.processes import PROCESSES
+from benchmarks.processes import in_turn
+from torch2engine import _cuda
 from torch2engine._builder.choice import choose_flavour
 
 CASES = {
@@ -33,15 +33,22 @@ CASES = {
     "bert-32x128": ("bert", 32, 128),
     "hifigan-200": ("hifigan", 200),
 }
+# No rewrite was chosen or measured on these.
+HELD_OUT = {
+    "convnext_tiny-8": ("convnext_tiny", 8),
+    "efficientnet_b0-1": ("efficientnet_b0", 1),
+    "gpt2-1x128": ("gpt2", 1, 128),
+    "whisper_tiny_encoder-1": ("whisper_tiny_encoder", 1),
+}
 # Sizes in these depend on the data, and no peer converts them whole.
 END_TO_END = {"faster_rcnn-800x1066": ("faster_rcnn", 800, 1066), "vits-100": ("vits", 100)}
 ROUNDS, CALLS, TOLERANCE = 7, 20, 1e-2
 
 
 def ours(model, args):
-    # In float16, rounding changes which random proposals win and how long each phoneme is. `error_of` says how much.
-    chaotic = type(model).__name__ in ("FasterRCNN", "VitsModel")
-    return t2e.convert(model, args, fallback="error", verify=not chaotic)
+    # In float16, rounding changes which of a detector's random proposals win. `error_of` says how many.
+    chaotic = type(model).__name__ == "FasterRCNN"
+    return t2e.convert(model, args, precision="fp16", fallback="error", verify=not chaotic, cache=False)
 
 
 def eager(model, args):
@@ -137,67 +144,63 @@ def milliseconds(call, inputs):
     return statistics.median(rounds[2:])
 
 
-def compete(pipe, case, contender):
-    warnings.simplefilter("ignore")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    try:
-        name, *sizes = {**CASES, **END_TO_END}[case]
-        model, draw = models.make(name, torch.half)
-        inputs = [draw(*sizes) for _ in range(4)]
-        with torch.no_grad():
-            call = CONTENDERS[contender](model, inputs[0])
-            for args in inputs:
-                call(*args)
-            result = error_of(model(*inputs[0]), call(*inputs[0]))
-            pipe.send({"ready": True})
-            pipe.recv()
-            pipe.send({"ms": milliseconds(call, inputs), **result})
-    except Exception as error:
-        pipe.send({"failed": f"{type(error).__name__}: {error}"[:600]})
+def compete(case, contender):
+    """Peers get the model in float16. torch2engine gets it in float32, and its inputs and outputs stay so."""
+    name, *sizes = {**CASES, **HELD_OUT, **END_TO_END}[case]
+    model, draw = models.make(name, torch.float32 if contender == "torch2engine" else torch.half)
+    inputs = [draw(*sizes) for _ in range(4)]
+    torch.set_grad_enabled(False)
+    call = CONTENDERS[contender](model, inputs[0])
+    for args in inputs * 2:
+        call(*args)
+    result = error_of(model(*inputs[0]), call(*inputs[0]))
+    if contender == "torch2engine":
+        result.update(fp16_share=call.report.reduced_share, rewrites=call.report.rewrites, notes=call.report.notes)
+    return lambda: {"ms": milliseconds(call, inputs), **result}
 
 
-def receive(pipe, seconds):
-    try:
-        return pipe.recv() if pipe.poll(max(seconds, 0)) else {"failed": "not ready in time"}
-    except EOFError:
-        return {"failed": "its process crashed"}
+def setting():
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs an NVIDIA GPU.")
+    return {"torch": torch.__version__, "tensorrt": choose_flavour(0).load().__version__, "gpu": _cuda.describe(0)}
+
+
+def speedups(results, peer):
+    """On each case that both ran."""
+    pairs = {case: (row.get(peer, {}), row.get("torch2engine", {})) for case, row in results.items()}
+    return {
+        case: theirs["ms"] / mine["ms"] for case, (theirs, mine) in pairs.items() if "ms" in theirs and "ms" in mine
+    }
 
 
 def main():
+    groups = {"tuned": CASES, "held-out": HELD_OUT, "end-to-end": END_TO_END}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=f"default: {' '.join(CASES)}; also: {' '.join(END_TO_END)}")
+    names = [*groups, *CASES, *HELD_OUT, *END_TO_END]
+    parser.add_argument("cases", nargs="*", default=["tuned"], help=f"groups or cases: {' '.join(names)}")
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing")
     parser.add_argument("--json", default="speed.json")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA GPU.")
-    workers = {}
-    for case in arguments.cases or CASES:
-        for contender in arguments.contenders:
-            if case in CASES or contender in ("eager", "torch2engine"):
-                mine, theirs = PROCESSES.Pipe()
-                workers[case, contender] = PROCESSES.Process(target=compete, args=(theirs, case, contender)), mine
-                workers[case, contender][0].start()
-                theirs.close()
-    deadline = time.monotonic() + arguments.limit
-    states = {key: receive(pipe, deadline - time.monotonic()) for key, (_, pipe) in workers.items()}
-    for key in (key for key, state in states.items() if "failed" in state):
-        workers[key][0].kill()
-    results = {}
-    for (case, contender), (process, pipe) in workers.items():
-        if "ready" in states[case, contender]:
-            pipe.send("go")
-            states[case, contender] = receive(pipe, 120)
-            process.kill()
-        results.setdefault(case, {})[contender] = states[case, contender]
-        print(f"{case:22}{contender:16}{states[case, contender]}", flush=True)
-    setting = {
-        "gpu": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "tensorrt": choose_flavour(0).load().__version__,
+    if unknown := set(arguments.cases) - set(names):
+        parser.error(f"unknown cases: {' '.join(unknown)}")
+    facts, results = setting(), {}
+    jobs = {
+        (case, contender): (compete, case, contender)
+        for name in arguments.cases
+        for case in groups.get(name, [name])
+        for contender in arguments.contenders
+        if case not in END_TO_END or contender in ("eager", "torch2engine")
     }
-    Path(arguments.json).write_text(json.dumps({**setting, "results": results}, indent=1), encoding="utf-8")
+    for (case, contender), result in in_turn(jobs, arguments.limit):
+        results.setdefault(case, {})[contender] = result
+        shown = {key: value for key, value in result.items() if key != "rewrites"}
+        print(f"{case:22}{contender:16}{shown}", flush=True)
+    Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
+    for group, peer in itertools.product(groups, list(CONTENDERS)[:-1]):
+        if ratios := [ratio for case, ratio in speedups(results, peer).items() if case in groups[group]]:
+            mean = statistics.geometric_mean(ratios)
+            print(f"{group}: {mean:.2f} times as fast as {peer} over {len(ratios)} cases, least {min(ratios):.2f}")
     mine = [row["torch2engine"] for row in results.values() if "torch2engine" in row]
     return int(any("failed" in result or result.get("right") is False for result in mine))
 

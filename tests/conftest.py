@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -14,6 +15,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _not_the_users_cache(tmp_path_factory):
+    os.environ["TORCH2ENGINE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TORCH2ENGINE_CACHE", str(folder))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def pytest_runtest_setup(item):

@@ -62,6 +62,27 @@ def assert_converts(function, *calls, rewrite=None, **options):
     return fast
 
 
+def randomize(model):
+    """New weights and batch-norm statistics, written in place."""
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point():
+                tensor.copy_(torch.rand_like(tensor) + 0.5 if "running_var" in name else torch.randn_like(tensor) * 0.3)
+    return model
+
+
+def small_cnn():
+    layers = [
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.BatchNorm2d(8),
+        nn.Conv2d(8, 8, 3),
+        nn.BatchNorm2d(8),
+    ]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).eval()
+
+
 def graph(text, opset=20):
     return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "acme": 1]> {text}')
 

@@ -1,6 +1,9 @@
 import dataclasses
+import hashlib
 import json
 import random
+import shutil
+import subprocess
 import sys
 import warnings
 import zipfile
@@ -12,9 +15,10 @@ from torch import nn
 import torch2engine as t2e
 from torch2engine import _archive
 
-from .helpers import BATCH, ROOT, assert_same, linear, module
+from .helpers import BATCH, ROOT, assert_same, linear, module, python
 
 FORMAT_1 = ROOT / "tests/data/format-1.t2e"
+FORMAT_2 = ROOT / "tests/data/format-2.t2e"
 pytestmark = pytest.mark.filterwarnings("ignore:.*was rebuilt")
 
 
@@ -79,9 +83,9 @@ def test_loading_imports_nothing_that_the_file_names(tmp_path):
 
 def test_a_newer_format_is_named(tmp_path):
     path = rewritten(
-        tmp_path / "m.t2e", lambda name, data: json.dumps({"format": 2}) if name.endswith(".json") else data
+        tmp_path / "m.t2e", lambda name, data: json.dumps({"format": 3}) if name.endswith(".json") else data
     )
-    with pytest.raises(t2e.LoadError, match="format 2.*Upgrade"):
+    with pytest.raises(t2e.LoadError, match="format 3.*Upgrade"):
         t2e.load(path)
 
 
@@ -125,11 +129,90 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m.t2e", "old")]
 
 
-@pytest.mark.gpu
-def test_a_file_without_a_plan_is_built_and_checked_on_loading(tmp_path):
-    model, x = linear(), torch.randn(2, 4)
-    t2e.convert(model, x, backend="onnxruntime").save(tmp_path / "m.t2e")
-    with pytest.warns(t2e.ConversionWarning, match="rebuilt"):
-        loaded = t2e.load(tmp_path / "m.t2e")
-    assert loaded.backend == "tensorrt"
-    assert_same(model(x), loaded(x))
+def with_manifest(path, change):
+    """The format 2 fixture with its manifest changed, and the manifest's checksum made right again."""
+    with zipfile.ZipFile(FORMAT_2) as old, zipfile.ZipFile(path, "w") as new:
+        manifest = json.loads(old.read("torch2engine.json"))
+        change(manifest)
+        text = json.dumps(manifest).encode()
+        own = {"torch2engine.json": text, "torch2engine.sha256": hashlib.sha256(text).hexdigest()}
+        for name in old.namelist():
+            new.writestr(name, own.get(name) or old.read(name))
+    return path
+
+
+def test_a_format_2_file_opens_and_refits():
+    """It holds a refittable Linear(4, 3) with weights arange(12).view(3, 4) / 10 - 0.5, no bias, and a batch of 1 to 8."""
+    model, x = nn.Linear(4, 3, bias=False), torch.randn(3, 4)
+    loaded = t2e.load(FORMAT_2)
+    assert_same(x @ (torch.arange(12.0).view(3, 4) / 10 - 0.5).T, loaded(x), 1e-2)
+    loaded.refit(model)
+    assert_same(model(x), loaded(x), 1e-2)
+
+
+def test_a_manifest_with_any_value_anywhere_gives_a_load_error_or_a_module(tmp_path):
+    chance, refused = random.Random(0), 0
+    values = [None, True, -1, 0, 2**70, 1e308, "", "x", "../../x", [], [[]], [2**39] * 60, {}, {"kind": 1}, ["x"]]
+
+    def places(node):
+        for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+            yield node, key
+            yield from places(node[key])
+
+    def change(manifest):
+        node, key = chance.choice(list(places(manifest)))
+        node.pop(key) if chance.random() < 0.2 else node.__setitem__(key, chance.choice(values))
+
+    for _ in range(600):
+        try:
+            assert str(t2e.load(with_manifest(tmp_path / "m.t2e", change), backend="onnxruntime").report)
+        except t2e.LoadError:
+            refused += 1
+    assert refused > 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+def test_absurd_sizes_and_paths_are_refused_under_a_memory_cap(tmp_path):
+    with_manifest(tmp_path / "shape.t2e", lambda m: m["engines"][0]["weights"]["arrays"][0].update(shape=[2**39] * 2))
+    with_manifest(tmp_path / "path.t2e", lambda m: m["checksums"].update({"../../outside": "0"}))
+    for name, target in (("manifest.t2e", "torch2engine.json"), ("weights.t2e", "engines/0/weights")):
+        with (
+            zipfile.ZipFile(FORMAT_2) as old,
+            zipfile.ZipFile(tmp_path / name, "w", zipfile.ZIP_DEFLATED, True, 1) as new,
+        ):
+            for member in old.namelist():
+                with new.open(member, "w") as file:
+                    file.writelines([b" " * 2**20] * 400 if member == target else [old.read(member)])
+    script = """
+import pathlib, resource, sys, psutil, torch2engine as t2e
+load, room = t2e.load_numpy, psutil.Process().memory_info().vms + 300 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (room, room))
+for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    try:
+        load(path, backend="onnxruntime")
+    except t2e.LoadError as error:
+        print(error.__cause__)
+"""
+    assert python("-c", script, tmp_path).stdout.splitlines() == [
+        "the manifest is too large",
+        "it names a member '../../outside'",
+        "engines/0/weights has the wrong size",
+        "its members claim more bytes than the file has",
+    ]
+
+
+def test_a_kill_during_save_leaves_the_old_file_whole(tmp_path):
+    script = """
+import sys, time
+from torch2engine import _archive
+def halfway(*_):
+    print("writing", flush=True)
+    time.sleep(60)
+program, _archive._Writer.arrays = _archive.load_program(sys.argv[1], {}), halfway
+_archive.save_program(program, sys.argv[1])
+"""
+    path = shutil.copy(FORMAT_1, tmp_path / "m.t2e")
+    with subprocess.Popen([sys.executable, "-c", script, path], stdout=subprocess.PIPE, cwd=ROOT) as child:
+        assert child.stdout.readline().strip() == b"writing"
+        child.kill()
+    assert path.read_bytes() == FORMAT_1.read_bytes()

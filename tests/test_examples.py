@@ -18,6 +18,13 @@ def test_demo():
     assert float(re.search(r"relative error (\S+) against", run("demo.py"))[1]) < 5e-3
 
 
+def test_training():
+    output = run("training.py", "--epochs", 3)
+    accuracies = [float(value) for value in re.findall(r"accuracy (\S+)", output)]
+    assert len(accuracies) == 3 and accuracies[-1] > 0.8
+    assert "after a refit" in output
+
+
 def test_tacotron():
     output = run("tacotron.py", "--longest", 12)
     assert "Loops in the graph: 1" in output

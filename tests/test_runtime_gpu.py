@@ -14,7 +14,7 @@ import torch2engine as t2e
 from benchmarks import models
 from torch2engine._execution.lane import MAX_GRAPHS
 
-from .helpers import assert_same, relative_error
+from .helpers import assert_same, module, relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -38,7 +38,7 @@ def pair():
 
 
 def graphs(fast):
-    return sum(len(lane._replays) for lane in fast._execute._lanes)
+    return sum(len(lane._replays) for lane in fast._executors[0]._lanes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -159,8 +159,71 @@ def test_host_memory_is_bounded_when_every_call_has_a_new_shape():
     shapes = ((batch, 8, length) for batch in range(1, 9) for length in range(4, 65))
     marks = [used()[1]]
     for _ in range(3):
-        for shape in itertools.islice(shapes, 64):
+        for shape in itertools.islice(shapes, 32):
             fast(torch.empty(shape, device="cuda"))
         marks.append(used()[1])
-    print(f"host MiB after each 64 new shapes: {marks}")
-    assert marks[3] - marks[1] < max(64, 0.25 * (marks[1] - marks[0]))
+    print(f"host MiB after each 32 new shapes: {marks}")
+    assert marks[3] - marks[1] < 64
+
+
+def test_graphs_that_work_in_place_give_each_call_its_own_result():
+    model, fast = converted()
+    inputs, kept = [torch.randn(2, 8, 16, device="cuda") for _ in range(3)], []
+    for call in range(90):
+        x = inputs[call % 3].normal_()
+        x = {7: x.transpose(1, 2).contiguous().transpose(1, 2), 8: x.cpu(), 9: torch._neg_view(x)}.get(call % 10, x)
+        kept = [*kept[-2:], (model(x.cuda()).cpu(), fast(x))]
+        for expected, actual in kept:
+            assert_same(expected, actual)
+    assert any(replay._in_place for lane in fast._executors[0]._lanes for replay in lane._replays.values())
+
+
+def test_8_threads_on_their_own_streams_for_100000_calls_of_mixed_shapes():
+    model, fast = converted()
+    shapes = [(batch, 8, length) for batch in (1, 3, 6) for length in (5, 16, 40, 64)]
+    inputs = [[torch.randn(shape, device="cuda") for shape in shapes] for _ in range(8)]
+    expected = [[model(x) for x in own] for own in inputs]
+    torch.cuda.synchronize()
+
+    def work(number):
+        chance, worst, pending = random.Random(number), 0.0, [[] for _ in shapes]
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(25):
+                for pick in chance.choices(range(len(shapes)), k=500):
+                    pending[pick].append(fast(inputs[number][pick]))
+                for want, results in zip(expected[number], pending, strict=True):
+                    worst = max(
+                        worst, ((torch.stack(results) - want).abs().max() / want.abs().max()).nan_to_num(9).item()
+                    )
+                    results.clear()
+        return worst
+
+    with ThreadPoolExecutor(8) as pool:
+        assert max(pool.map(work, range(8))) < 1e-2
+
+
+def test_running_out_of_memory_in_a_call_leaves_the_module_usable():
+    model = module(lambda self, x: x[:, None] * self.row, row=torch.randn(1 << 20))
+    fast = t2e.convert(model, torch.ones(1), dynamic_axes={"x": [0]}, profiles={"x_0": (1, 1, 200)}, verify=False)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + (100 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(t2e.EnvironmentProblem, match="ran out of memory") as caught:
+            fast(torch.ones(200))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert isinstance(caught.value, torch.OutOfMemoryError)
+    assert_same(model(torch.ones(3)), fast(torch.ones(3)))
+
+
+@pytest.mark.slow
+def test_running_out_of_memory_in_a_build_leaves_the_process_usable():
+    """It takes all of the GPU's memory, so it cannot run beside other tests."""
+    model, x = nn.Linear(64, 64), torch.randn(2, 64)
+    hog = torch.empty(torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda")
+    with pytest.raises(t2e.EnvironmentProblem, match="ran out of memory during the build"):
+        t2e.convert(model, x)
+    del hog
+    torch.cuda.empty_cache()
+    assert_same(model(x), t2e.convert(model, x)(x))

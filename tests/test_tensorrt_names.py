@@ -32,9 +32,18 @@ CLASSES = {
         "profile": "IOptimizationProfile",
         "tensor": "ITensor",
         "runtime": "Runtime",
+        "timings": "ITimingCache",
     },
-    "_execution/loaded.py": {"runtime": "Runtime", "native": "ICudaEngine", "context": "IExecutionContext"},
-    "_execution/context.py": dict.fromkeys(["native", "_native"], "IExecutionContext"),
+    "_execution/loaded.py": {
+        "runtime": "Runtime",
+        "native": "ICudaEngine",
+        "context": "IExecutionContext",
+        "refitter": "Refitter",
+        "settings": "ISerializationConfig",
+    },
+    "_execution/layer_times.py": {"native": "IExecutionContext", "engine": "ICudaEngine"},
+    "_plans.py": {"engine": "ICudaEngine"},
+    "_execution/context.py": {"native": "IExecutionContext"},
     "_cli/inspect.py": {"engine": "ICudaEngine"},
 }
 

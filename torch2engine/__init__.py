@@ -26,8 +26,11 @@ if TYPE_CHECKING:
     from ._exporters.decomposing import register_decomposition
     from ._graph.graph import Graph
     from ._load import load
+    from ._numpy_module import NumpyModule, load_numpy
     from ._report import Report
     from ._rewrites.catalog import register_rewrite
+    from ._training.decorator import engine_of
+    from ._triton import export_triton
     from .build import build_engine
     from .export import export_onnx
     from .runtime import EngineModule
@@ -38,11 +41,15 @@ _HOMES = {
     "Engine": "._engine",
     "EngineModule": ".runtime",
     "Graph": "._graph.graph",
+    "NumpyModule": "._numpy_module",
     "Report": "._report",
     "build_engine": ".build",
     "convert": "._convert",
+    "engine_of": "._training.decorator",
     "export_onnx": ".export",
+    "export_triton": "._triton",
     "load": "._load",
+    "load_numpy": "._numpy_module",
     "register_decomposition": "._exporters.decomposing",
     "register_rewrite": "._rewrites.catalog",
 }
@@ -60,12 +67,16 @@ __all__ = [
     "Graph",
     "InputError",
     "LoadError",
+    "NumpyModule",
     "Report",
     "VerificationError",
     "build_engine",
     "convert",
+    "engine_of",
     "export_onnx",
+    "export_triton",
     "load",
+    "load_numpy",
     "register_decomposition",
     "register_rewrite",
 ]

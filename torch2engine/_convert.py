@@ -1,33 +1,37 @@
-"""The whole job."""
+"""The one entry point: a conversion, or a decorator."""
 
 from __future__ import annotations
 
-import warnings
+import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import onnx
 from torch import nn
 
-from ._builder.choice import choose_flavour
 from ._calls.axes import DynamicAxes, Profiles
-from ._clock import Clock
-from ._devices import execution_device
-from ._fallback.hosting import private_copy
-from ._fallback.partition import convert_in_parts
+from ._calls.call import collect_calls
 from ._files import PathLike
 from ._options import Options
-from ._program import Program
-from ._source import Source, described
-from ._tensorrt import RTX
-from ._whole import Target, convert_whole
-from .errors import BuildError, ConversionWarning, ExportError, VerificationError
-from .runtime import EngineModule, torch_device
+from ._pipeline import convert_now
+from ._training.decorator import decorated
+from .runtime import EngineModule
+
+_Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 
-def convert(
-    model: nn.Module | PathLike | onnx.ModelProto,
+@overload
+def convert(model: nn.Module | PathLike | onnx.ModelProto, example: Any, **options: Any) -> EngineModule: ...
+@overload
+def convert(model: nn.Module, *, samples: Iterable[Any], **options: Any) -> EngineModule: ...
+@overload
+def convert(model: PathLike | onnx.ModelProto, **options: Any) -> EngineModule: ...
+@overload
+def convert(model: _Decorated, **options: Any) -> _Decorated: ...
+@overload
+def convert(**options: Any) -> Callable[[_Decorated], _Decorated]: ...
+def convert(  # type: ignore[misc]
+    model: Any = None,
     example: Any = None,
     *,
     samples: Iterable[Any] | None = None,
@@ -36,20 +40,27 @@ def convert(
     opset: int | None = None,
     simplify: bool = True,
     exporter: str = "auto",
+    precision: str | None = None,
     fallback: str = "torch",
     verify: bool | Callable[[Any, Any], bool] = True,
     tolerance: float | None = None,
     backend: str = "auto",
     max_loop_steps: int = 1000,
     max_items: int | None = None,
+    refittable: bool | None = None,
     cuda_graphs: bool = True,
+    tune: bool = False,
     workspace: int | None = None,
+    cache: bool | PathLike = True,
     timeout: float | None = None,
     device: Any = None,
     progress: bool | None = None,
     plugins: Sequence[PathLike] = (),
-) -> EngineModule:
-    """Exports a model to ONNX, builds a TensorRT engine, verifies it, and returns it as a module.
+) -> Any:
+    """Exports a model to ONNX, builds a TensorRT engine, verifies it, and returns it as an `EngineModule`.
+
+    As a decorator, on a module class or a function that returns a module, or on a module with neither `example` nor
+    `samples`, it returns that same trainable model, which converts itself at its first eval call without gradients.
 
     Args:
         model: An `nn.Module`, which is left unchanged; or an ONNX file's path or `onnx.ModelProto`.
@@ -60,54 +71,31 @@ def convert(
         opset: The ONNX opset of the graph.
         simplify: Whether to run onnxsim.
         exporter: "torchscript", "dynamo", or "auto" for the first of them that gives a verified engine.
+        precision: "fp16", "bf16", "int8" or "fp8"; "fp32" for no TF32; by default the model's own types.
         fallback: "torch" leaves in PyTorch what cannot be converted; "error" wants the whole model in one engine.
         verify: Whether to compare with the original, or a function `(expected, actual) -> bool` that does.
         tolerance: The relative L2 error allowed for each output.
         backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
         max_loop_steps: The bound on a loop that stops by itself.
         max_items: The bound on sizes that depend on the data.
+        refittable: Whether `refit` can give the engine new weights. By default, only for a decorator.
         cuda_graphs: Whether to replay often-used shapes as CUDA graphs.
+        tune: Whether to time each rewrite for speed on this GPU, and keep the best choice.
         workspace: The most scratch memory that one layer may use, in bytes.
+        cache: Whether to reuse engines from earlier conversions, or the folder to keep them in.
         timeout: Seconds allowed for each export and each build.
         device: The GPU. By default the model's, else the current one.
         progress: Whether to show a progress bar. By default, on a terminal.
         plugins: Paths of TensorRT plugin libraries.
     """
     given = locals()
-    options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
-    with described(model, example, samples, options) as source:
-        gpu = execution_device(backend, device, source.device)
-        target = Target(gpu, None if backend == "onnxruntime" else choose_flavour(gpu))
-        try:
-            module = _in_one_engine(source, target, options)
-        except (ExportError, BuildError, VerificationError) as error:
-            if fallback == "error" or source.model is None:
-                raise
-            module = convert_in_parts(source, target, options, error)
-    if warning := _warning(module, target, backend):
-        warnings.warn(warning, ConversionWarning, stacklevel=2)
-    return module
-
-
-def _in_one_engine(source: Source, target: Target, options: Options) -> EngineModule:
-    clock = Clock()
-    whole = convert_whole(source, target, options, clock)
-    report, standby = replace(whole.report, seconds=clock.seconds), None
-    branches = any(check.kind != "bound" and check.on_data for check in whole.part.graph.contract.checks)
-    if branches and options.fallback == "torch" and source.model is not None:
-        standby = private_copy(source.model, torch_device(target.gpu))
-        report = replace(report, notes=[*report.notes, "A call whose data takes another branch runs in PyTorch."])
-    return EngineModule(Program([whole.part], report, options.cuda_graphs), [whole.executor], target.gpu, standby)
-
-
-def _warning(module: EngineModule, target: Target, backend: str) -> str:
-    sentences = []
-    if left := module.report.left_in_torch:
-        names = ", ".join(dict.fromkeys(repr(part["submodule"]) if part["submodule"] else "forward" for part in left))
-        share = f"{module.report.engine_share:.0%} of the example's work runs in engines"
-        sentences.append(f"Part of the model stays in PyTorch ({names}); {share}. The report says why.")
-    if target.gpu is None and backend == "auto":
-        sentences.append("No GPU was found, so calls run the graph on ONNX Runtime's CPU provider.")
-        built = "The TensorRT engine was built, and save() stores it for a GPU."
-        sentences.append(built if target.flavour else f"To build the engine here all the same, run: {RTX.install_hint}")
-    return " ".join(sentences)
+    is_graph = isinstance(model, (str, os.PathLike, onnx.ModelProto))
+    decorates = example is None and (model is None or (samples is None and not is_graph))
+    chosen = {name: given[name] for name in Options.__dataclass_fields__}
+    options = Options(**{**chosen, "refittable": decorates if refittable is None else refittable})
+    if not decorates:
+        return convert_now(model, example, samples, options)
+    if model is not None:
+        return decorated(model, options, ())
+    calls = list(collect_calls(None, samples))
+    return lambda target: decorated(target, options, calls)

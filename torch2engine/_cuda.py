@@ -9,15 +9,17 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_ulonglong, c_void_p
-from typing import Any
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ulonglong, c_void_p
+from typing import Any, NoReturn
 
 from .errors import EnvironmentProblem
 
 _NON_BLOCKING = 1
 _NO_TIMING = 2
 _RELAXED_CAPTURE = 2
+_POINTER_CONTEXT = 1
 _CAPABILITY = (75, 76)
+_PLAIN_NODES = (0, 2, 5)  # Kernels, memsets and empty nodes.
 
 
 @functools.cache
@@ -31,9 +33,13 @@ def _driver() -> Any:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_driver(), name)(*args):
-        text = c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
-        raise EnvironmentProblem(f"CUDA failed in {name}: {(text.value or b'').decode()} (error {status}).")
+        _fail(name, status)
+
+
+def _fail(name: str, status: int) -> NoReturn:
+    text = c_char_p()
+    _driver().cuGetErrorString(status, byref(text))
+    raise EnvironmentProblem(f"CUDA failed in {name}: {(text.value or b'').decode()} (error {status}).")
 
 
 def _get(name: str, kind: Any, *args: Any) -> int:
@@ -72,12 +78,21 @@ class Device:
 
     def __init__(self, index: int) -> None:
         self._context = c_void_p(_primary_context(index))
+        self._push, self._pop, self._popped = _driver().cuCtxPushCurrent_v2, _driver().cuCtxPopCurrent_v2, c_void_p()
+
+    def owns(self, address: int) -> bool:
+        """Whether this context may use the memory. That from CUDA's own pools belongs to no context."""
+        context = c_void_p()
+        known = _driver().cuPointerGetAttribute(byref(context), _POINTER_CONTEXT, c_ulonglong(address)) == 0
+        return known and context.value in (None, self._context.value)
 
     def __enter__(self) -> None:
-        _call("cuCtxPushCurrent_v2", self._context)
+        if status := self._push(self._context):
+            _fail("cuCtxPushCurrent", status)
 
     def __exit__(self, *_: object) -> None:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        if status := self._pop(byref(self._popped)):
+            _fail("cuCtxPopCurrent", status)
 
 
 class Stream:
@@ -103,7 +118,7 @@ class Stream:
         if not captured:
             return None
         try:
-            return CudaGraph(_get("cuGraphInstantiateWithFlags", c_void_p, graph, c_ulonglong(0))) if enqueued else None
+            return CudaGraph(graph) if enqueued else None
         finally:
             _call("cuGraphDestroy", graph)
 
@@ -113,14 +128,43 @@ class Stream:
 
 
 class CudaGraph:
-    def __init__(self, handle: int) -> None:
-        self._handle = c_void_p(handle)
+    """One that `is_self_contained` has every address in its kernels' arguments, and reads nothing from the host."""
+
+    def __init__(self, captured: c_void_p) -> None:
+        count = c_size_t()
+        _call("cuGraphGetNodes", captured, None, byref(count))
+        nodes = (c_void_p * count.value)()
+        if nodes:
+            _call("cuGraphGetNodes", captured, nodes, byref(count))
+        self.is_self_contained = all(_node_type(node) in _PLAIN_NODES for node in nodes)
+        self._handle = c_void_p(_get("cuGraphInstantiateWithFlags", c_void_p, captured, c_ulonglong(0)))
+        self._launch = _driver().cuGraphLaunch
 
     def launch(self, stream: int) -> None:
-        _call("cuGraphLaunch", self._handle, c_void_p(stream))
+        if status := self._launch(self._handle, c_void_p(stream)):
+            _fail("cuGraphLaunch", status)
 
     def close(self) -> None:
         _call("cuGraphExecDestroy", self._handle)
+
+
+def _node_type(node: int | None) -> int:
+    kind = c_int()
+    _call("cuGraphNodeGetType", c_void_p(node), byref(kind))
+    return kind.value
+
+
+class Kernel:
+    """A function in PTX, which the driver compiles for the current device. Its parameters are 64-bit integers."""
+
+    def __init__(self, source: str, name: str) -> None:
+        module = c_void_p(_get("cuModuleLoadData", c_void_p, source.encode()))
+        self._function = c_void_p(_get("cuModuleGetFunction", c_void_p, module, name.encode()))
+
+    def launch(self, blocks: int, threads: int, stream: int, *arguments: int) -> None:
+        values = (c_ulonglong * len(arguments))(*arguments)
+        pointers = (c_void_p * len(arguments))(*(ctypes.addressof(values) + 8 * n for n in range(len(arguments))))
+        _call("cuLaunchKernel", self._function, blocks, 1, 1, threads, 1, 1, 0, c_void_p(stream), pointers, None)
 
 
 def synchronize(stream: int) -> None:

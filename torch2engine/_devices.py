@@ -28,7 +28,7 @@ def gpu_index(device: Any) -> int | None:
     return index
 
 
-def execution_device(backend: str, device: Any, home: Any = None) -> int | None:
+def execution_device(backend: str, device: Any, home: Any = None, for_torch: bool = True) -> int | None:
     """The GPU that runs the calls, or None for ONNX Runtime. `home` is where the model is."""
     if backend == "onnxruntime":
         if device is not None and str(device) != "cpu":
@@ -40,7 +40,7 @@ def execution_device(backend: str, device: Any, home: Any = None) -> int | None:
     if index is None and backend == "tensorrt":
         raise EnvironmentProblem("backend='tensorrt' needs an NVIDIA GPU, and none was found. Run: torch2engine doctor")
     torch = sys.modules.get("torch")
-    if index is not None and torch and not torch.cuda.is_available():
+    if index is not None and for_torch and torch and not torch.cuda.is_available():
         raise EnvironmentProblem(
             f"This machine has {_cuda.describe(index)}, but torch {torch.__version__} cannot use it. "
             "Install a CUDA build of torch that the driver supports, or pass backend='onnxruntime'."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ._files import PathLike, replacing
 from ._graph.graph import Graph
-from ._spool import Chunk
+from ._spool import Bytes
 from ._tensorrt import Flavour
 
 
@@ -17,9 +17,10 @@ class Engine:
     graph: Graph
     flavour: Flavour
     version: str
-    stored_plan: Chunk
-    kernels: Chunk
+    stored_plan: Bytes
+    kernels: Bytes
     tf32: bool
+    refittable: tuple[str, ...] = ()  # The weights that the plan can take new values for.
 
     @property
     def plan(self) -> bytes:

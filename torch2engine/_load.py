@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.utils import _pytree
 
-from ._archive import load_program
 from ._calls import structure
 from ._calls.signature import Signature
 from ._devices import execution_device
@@ -20,10 +19,11 @@ from ._exporters.borrowing import borrowed, owned_tensors
 from ._fallback.hosting import private_copy
 from ._files import PathLike
 from ._options import Options
-from ._program import Host, Part, Program
+from ._program import Host, Program
+from ._starting import Starter, read_program
 from ._verify.probes import made_up_call
-from .errors import BuildError, ConversionWarning, InputError, LoadError, brief
-from .runtime import EngineModule, Executor, executor_for, on_arrays, torch_device
+from .errors import InputError, LoadError, brief
+from .runtime import Basis, EngineModule, executor_for, on_arrays, torch_device
 
 
 def load(
@@ -33,8 +33,9 @@ def load(
     device: Any = None,
     backend: str = "auto",
     plugins: Sequence[PathLike] = (),
+    cache: bool | PathLike = True,
 ) -> EngineModule:
-    """Opens a file that `EngineModule.save` wrote. A plan is executable code: load only files that you trust.
+    """Opens a .t2e file or a raw plan. A plan is executable code: load only files that you trust.
 
     Args:
         path: The file.
@@ -42,45 +43,26 @@ def load(
         device: The GPU. By default the current one.
         backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
         plugins: Paths of the TensorRT plugin libraries that the engine was built with.
+        cache: Whether, or in which folder, to keep an engine that had to be rebuilt for this machine.
     """
-    options = Options(backend=backend, plugins=plugins)
+    options = Options(backend=backend, plugins=plugins, cache=cache)
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(f"model must be the nn.Module that was converted, not {model!r:.80}.")
     known: dict[str, Any] = {structure.class_name(cls): cls for cls in _pytree.SUPPORTED_NODES if isinstance(cls, type)}
     known.update({repr(dtype): dtype for dtype in TORCH_DTYPES.values()})
-    program = load_program(path, known)
     gpu = execution_device(backend, device)
+    program = read_program(path, known, gpu, options.plugin_paths)
     if program.host is not None and model is None:
         raise LoadError(f"Part of {path} runs in PyTorch, and a file holds no code. Pass load(path, model=the_model).")
-    if model is not None:
+    if model is not None and not program.signature.takes_feeds:
         program = _with_classes(program, model, known)
-    started = [_start(part, gpu, program.cuda_graphs, options) for part in program.parts]
-    if rebuilt := next((reason for _, _, reason in started if reason), None):
-        warnings.warn(f"{rebuilt} It was rebuilt from the graph in {path}; save it to keep that.", ConversionWarning, 2)
-    if gpu is None and backend == "auto":
-        warnings.warn("No GPU was found, so calls run the graph on ONNX Runtime's CPU provider.", ConversionWarning, 2)
+    start = functools.partial(executor_for, gpu=gpu, cuda_graphs=program.cuda_graphs, plugins=options.plugin_paths)
+    starter = Starter(path, gpu, options, start, lambda executor, arrays: on_arrays(executor)(arrays))
+    program, executors = starter.start_all(program)
     host = _restored(model, program.host, torch_device(gpu)) if program.host and model is not None else None
-    parts = [part for part, _, _ in started]
-    return EngineModule(replace(program, parts=parts), [executor for _, executor, _ in started], gpu, host)
-
-
-def _start(part: Part, gpu: int | None, cuda_graphs: bool, options: Options) -> tuple[Part, Executor, str | None]:
-    """The part, what runs it, and why it had to be rebuilt, if it had."""
-    reason = "The file holds no plan for an installed TensorRT."
-    if gpu is None or (part.engine is not None and part.engine.flavour.installed):
-        try:
-            return part, executor_for(part, gpu, cuda_graphs, options.plugin_paths), None
-        except LoadError as error:
-            reason = f"{error}."
-    from ._rebuild import check_reference, rebuild  # Only now is the builder needed.
-
-    try:
-        part = rebuild(part, gpu, options)
-    except BuildError as error:
-        raise LoadError(f"{reason} Rebuilding it failed too: {error.summary}", error.blockers) from error
-    executor = executor_for(part, gpu, cuda_graphs, options.plugin_paths)
-    checked = check_reference(part, on_arrays(executor))
-    return part, executor, reason + ("" if checked else " The new engine could not be checked against stored outputs.")
+    module = EngineModule(program, executors, gpu, host)
+    module._basis = Basis(on_cpu=program.host.on_cpu if program.host else (), plugins=options.plugin_paths)
+    return module
 
 
 def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> Program:

@@ -13,7 +13,25 @@ from ._files import PathLike
 from .errors import InputError
 
 BACKENDS = ("auto", "tensorrt", "onnxruntime")
-_CHOICES = {"exporter": ("auto", "dynamo", "torchscript"), "backend": BACKENDS, "fallback": ("torch", "error")}
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")
+_CHOICES = {
+    "exporter": ("auto", "dynamo", "torchscript"),
+    "backend": BACKENDS,
+    "fallback": ("torch", "error"),
+    "precision": (None, *PRECISIONS),
+}
+# These reach an engine only through its contract, or not at all. Every other option is part of the cache's key.
+_INCIDENTAL = (
+    "dynamic_axes",
+    "profiles",
+    "fallback",
+    "cuda_graphs",
+    "timeout",
+    "device",
+    "progress",
+    "plugins",
+    "cache",
+)
 
 
 @dataclass(frozen=True)
@@ -35,11 +53,15 @@ class Options:
     device: Any = None
     progress: bool | None = None
     plugins: Sequence[PathLike] = ()
+    precision: str | None = None
+    refittable: bool = False
+    tune: bool = False
+    cache: bool | PathLike = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
-        for name in ("simplify", "cuda_graphs"):
+        for name in ("simplify", "cuda_graphs", "refittable", "tune"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name, kind in {"max_items": Integral, "workspace": Integral, "tolerance": Real, "timeout": Real}.items():
             value = getattr(self, name)
@@ -48,11 +70,18 @@ class Options:
         self._require("opset", self.opset is None or (isinstance(self.opset, int) and self.opset >= 9), "9 or more")
         self._require("verify", isinstance(self.verify, bool) or callable(self.verify), "True, False or a function")
         self._require("progress", self.progress in (None, True, False), "True, False or None")
+        self._require(
+            "cache", isinstance(self.cache, (bool, str, os.PathLike)) and self.cache != "", "a folder or a bool"
+        )
         self._require("plugins", isinstance(self.plugins, (list, tuple)), "a list of paths")
 
     def _require(self, name: str, fine: bool, allowed: str) -> None:
         if not fine:
             raise InputError(f"{name}={getattr(self, name)!r} is not allowed. It must be {allowed}.")
+
+    def that_shape_the_engine(self) -> dict[str, Any]:
+        chosen = {name: value for name, value in vars(self).items() if name not in _INCIDENTAL}
+        return {**chosen, "verify": "a function" if callable(self.verify) else self.verify}
 
     @property
     def plugin_paths(self) -> tuple[str, ...]:

@@ -44,10 +44,17 @@ class Host:
 
 @dataclass(frozen=True)
 class Program:
+    """`layout` has the type and shape of each of the model's tensors, where it can be refitted.
+
+    `checksum` identifies the file that the program came from.
+    """
+
     parts: Sequence[Part]
     report: Report
     cuda_graphs: bool = True
     host: Host | None = None
+    layout: Mapping[str, str] | None = None
+    checksum: str = ""
 
     @property
     def signature(self) -> Signature:

@@ -28,8 +28,11 @@ def rebuild(part: Part, gpu: int | None, options: Options) -> Part:
     return replace(part, graph=engine.graph, engine=engine)
 
 
-def check_reference(part: Part, run: Run) -> bool:
-    """Raises if the outputs are not the stored ones. False if there are none that the engine can be tried on."""
+def check_reference(part: Part, run: Run, allowed: float | None) -> bool:
+    """Raises if the outputs are not the stored ones. False if there are none that the engine can be tried on.
+
+    `allowed` is the tolerance of the conversion.
+    """
     if part.reference is None:
         return False
     inputs, expected = ([stored.read() for stored in side] for side in (part.reference.inputs, part.reference.outputs))
@@ -37,7 +40,7 @@ def check_reference(part: Part, run: Run) -> bool:
         actual = run(inputs)
     except BrokenAssumption:
         return False
-    tolerance = default_tolerance(part.graph, tf32=True)
+    tolerance = max(allowed or 0, default_tolerance(part.graph, tf32=True))
     verdicts = compare_outputs(expected, actual, tolerance, True, lambda: graph_ties(part.graph, inputs, tolerance))
     for spec, verdict in zip(part.graph.contract.outputs, verdicts, strict=True):
         if verdict.problem:

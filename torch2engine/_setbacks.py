@@ -23,7 +23,11 @@ class Setback(Exception):
     summary: str
     explain: Callable[[], Error]
     is_rounding: bool = False  # The engine ran, and only it gave other numbers.
-    on_sample: bool = False
+    mismatch: MismatchError | None = None
+
+    @property
+    def on_sample(self) -> bool:
+        return self.mismatch is not None and self.mismatch.trial.is_sample
 
     @classmethod
     def of(cls, error: Error) -> Setback:
@@ -46,7 +50,7 @@ def wrong_result(
     step = blame.guilty_step(mismatch, steps, judge, ran_on_gpu=build is not None)
     explain = functools.partial(blame.explain, mismatch, step, steps, judge, build)
     is_rounding = step == blame.TENSORRT and mismatch.__cause__ is None
-    return Setback(VerificationError, step, mismatch.summary, explain, is_rounding, mismatch.trial.is_sample)
+    return Setback(VerificationError, step, mismatch.summary, explain, is_rounding, mismatch)
 
 
 def final_error(setbacks: Mapping[str, Setback]) -> Error:

@@ -20,6 +20,7 @@ from ._calls.axes import plan_axes
 from ._calls.call import Call, collect_calls
 from ._calls.contract import Contract, corner
 from ._calls.signature import Signature
+from ._calls.stored import StoredCalls
 from ._execution.torch_memory import from_numpy, to_numpy
 from ._exporters import torchscript
 from ._exporters.borrowing import borrowed
@@ -62,13 +63,13 @@ def described(model: Any, example: Any, samples: Iterable[Any] | None, options: 
     model = unwrapped(model)
     with borrowed(model):
         calls = collect_calls(example, samples)
-        if not calls:
-            raise InputError("An example call is needed: convert(model, example), or samples=[...].")
-        yield _describe_module(model, calls, options)
+        if (first := next(calls, None)) is None:
+            raise InputError("An example call is needed: pass one after the model, or samples=[...] that is not empty.")
+        yield _describe_module(TorchOriginal.of(model, first, calls), options)
 
 
-def unwrapped(model: Any) -> nn.Module:
-    """The module inside wrappers that only distribute or compile it."""
+def unwrapped(model: Any, usable: bool = True) -> nn.Module:
+    """The module inside wrappers that only distribute or compile it. One that is `usable` has its weights."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be an nn.Module, an ONNX file's path or an onnx.ModelProto, not {model!r:.80}.")
     while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or "_orig_mod" in model._modules:
@@ -77,29 +78,29 @@ def unwrapped(model: Any) -> nn.Module:
         raise InputError(
             "model is a TorchScript module. Pass the nn.Module that it was made from, or an ONNX file of it."
         )
-    if any(isinstance(value, nn.UninitializedParameter) or value.is_meta for value in model.parameters()):
+    if usable and any(isinstance(value, nn.UninitializedParameter) or value.is_meta for value in model.parameters()):
         raise InputError(
             "The model has lazy or meta parameters without values. Load its weights, or call it once, first."
         )
     return model  # type: ignore[no-any-return]
 
 
-def _judge(original: Original, calls: Sequence[Sequence[Array]], samples: int, options: Options) -> Judge:
-    verify = options.verify
+def judge_for(original: Original, calls: Sequence[Sequence[Array]], samples: int, options: Options) -> Judge:
+    verify, allows_tf32 = options.verify, options.precision != "fp32"
     if not callable(verify):
-        return Judge(original, calls, samples, options.tolerance)
+        return Judge(original, calls, samples, options.tolerance, None, allows_tf32)
 
     def accept(*sides: Sequence[Array]) -> bool:
         return bool(verify(*(structure.assemble(original.signature.result, map(from_numpy, side)) for side in sides)))
 
-    return Judge(original, calls, samples, options.tolerance, accept)
+    return Judge(original, calls, samples, options.tolerance, accept, allows_tf32)
 
 
-def _describe_module(model: nn.Module, calls: Sequence[Call], options: Options) -> Source:
-    original = TorchOriginal(model, calls)
+def _describe_module(original: TorchOriginal, options: Options) -> Source:
+    model = original.model
     axes = plan_axes(original.inputs, original.calls, options.dynamic_axes, options.profiles)
     contract = replace(axes.contract, outputs=original.outputs)
-    judge = _judge(original, original.calls, len(calls), options)
+    judge = judge_for(original, original.calls, len(original.calls), options)
     traced = functools.cache(lambda: _call_to_trace(judge, contract))
     ways = {
         "torchscript": torchscript.export,
@@ -126,27 +127,27 @@ def _dynamo_export(job: ExportJob) -> Graph:
 
 def _call_to_trace(judge: Judge, contract: Contract) -> Sequence[Array]:
     """One with no dynamic size of 0 or 1, which models and exporters treat as special."""
-    calls = [(call, contract.sizes_of(call)) for call in judge.calls]
-    for call, sizes in calls:
-        if min(sizes.values(), default=2) > 1:
+    for call in judge.calls:
+        if min(contract.sizes_of(call).values(), default=2) > 1:
             return call
-    call, sizes = calls[0]
+    call = judge.calls[0]
+    sizes = contract.sizes_of(call)
     trial = judge.probe(contract, [{axis: max(size, 2) for axis, size in sizes.items()}], "")
     return call if isinstance(trial, str) else trial.arrays
 
 
-def _describe_onnx(graph: Graph, calls: Sequence[Call], options: Options) -> Source:
+def _describe_onnx(graph: Graph, calls: Iterable[Call], options: Options) -> Source:
     if options.exporter != "auto":
         raise InputError(f"exporter={options.exporter!r} has no meaning for an ONNX model. Leave it out.")
+    if options.refittable:
+        raise InputError("refittable=True needs an nn.Module, as refit takes one. Leave it out for an ONNX model.")
     declared = graph.contract
     signature = Signature.of_graph([spec.name for spec in declared.inputs], [spec.name for spec in declared.outputs])
-    arrays = []
-    for call in calls:
-        values = signature.flatten(call.args, call.kwargs, lambda value: isinstance(value, (torch.Tensor, np.ndarray)))
-        arrays.append([to_numpy(value) if isinstance(value, torch.Tensor) else value for value in values])
+    flat = (signature.flatten(c.args, c.kwargs, lambda v: isinstance(v, (torch.Tensor, np.ndarray))) for c in calls)
+    arrays = StoredCalls([to_numpy(v) if isinstance(v, torch.Tensor) else v for v in values] for values in flat)
     axes = plan_axes(declared.inputs, arrays, options.dynamic_axes, options.profiles, declared=True)
     contract = replace(axes.contract, outputs=declared.outputs)
     graph = with_inputs(graph, contract)
     seen = arrays or [made_up_call(contract, corner(contract.profiles[0], 1))]
-    judge = _judge(OnnxOriginal(graph, signature), seen, len(arrays), options)
+    judge = judge_for(OnnxOriginal(graph, signature), seen, len(arrays), options)
     return Source(judge, contract, axes.open_minimum, {"onnx": lambda: graph})

@@ -5,9 +5,10 @@ from __future__ import annotations
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO
+from functools import cached_property
+from typing import IO, Protocol
 
 _BLOCK = 16 << 20
 _KEPT_IN_MEMORY = 16 << 20
@@ -16,6 +17,17 @@ _KEPT_IN_MEMORY = 16 << 20
 def blocks(file: IO[bytes]) -> Iterator[bytes]:
     """The rest of a file, a bounded piece at a time."""
     return iter(lambda: file.read(_BLOCK), b"")
+
+
+class Bytes(Protocol):
+    """Bytes that may be kept anywhere. Iterating gives a bounded piece at a time."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self) -> bytes: ...
+
+    def __iter__(self) -> Iterator[bytes]: ...
 
 
 class Spool:
@@ -58,3 +70,43 @@ class Chunk:
 
     def __deepcopy__(self, memo: object) -> Chunk:
         return self
+
+
+class Deferred:
+    """Bytes that are made at their first use."""
+
+    def __init__(self, make: Callable[[], Bytes]) -> None:
+        self._make = make
+
+    @cached_property
+    def _made(self) -> Bytes:
+        return self._make()
+
+    @property
+    def size(self) -> int:
+        return self._made.size
+
+    def read(self) -> bytes:
+        return self._made.read()
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._made)
+
+
+@dataclass(frozen=True)
+class InMemory:
+    view: memoryview
+
+    @property
+    def size(self) -> int:
+        return self.view.nbytes
+
+    def read(self) -> bytes:
+        return self.view.tobytes()
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self.view[start : start + _BLOCK].tobytes() for start in range(0, self.size, _BLOCK))
+
+
+def spooled(data: bytes | memoryview) -> Chunk:
+    return Spool().add([data])

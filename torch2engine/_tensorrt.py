@@ -45,7 +45,11 @@ class Flavour:
 
 STANDARD = Flavour("tensorrt", "TensorRT", "tensorrt", False, frozenset())
 RTX = Flavour(
-    "tensorrt_rtx", "TensorRT-RTX", "rtx", True, frozenset({"NonZero", "NonMaxSuppression", "plugins", "TF32 switch"})
+    "tensorrt_rtx",
+    "TensorRT-RTX",
+    "rtx",
+    True,
+    frozenset({"NonZero", "NonMaxSuppression", "plugins", "TF32 switch", "timed kernels"}),
 )
 FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}
 
@@ -91,9 +95,11 @@ def compile_lock(trt: Any) -> AbstractContextManager[object]:
 
 
 class ContextFactory:
-    """Makes execution contexts that use the caller's scratch memory.
+    """Makes execution contexts that use the caller's scratch memory. It must outlive them.
 
-    RTX compiles kernels for each new context, unless it finds them in the cache that these contexts share.
+    RTX compiles kernels for each new context and shape, unless it finds them in the cache that these contexts share.
+    That cache holds 32 MB of host memory for each kernel that was compiled into it, and next to none for each that it
+    was given.
     """
 
     def __init__(self, trt: Any, engine: Any, kernels: bytes = b"") -> None:
@@ -114,6 +120,7 @@ class ContextFactory:
                         self._cache.reset()
                 if not config.set_runtime_cache(self._cache):
                     raise EnvironmentProblem("TensorRT-RTX refused its own kernel cache. Run: torch2engine doctor")
+        self.known_kernels = self.kernels()
 
     def create(self, one_shape: bool) -> Any:
         """A context, or None on failure. One that serves `one_shape` may compile kernels for just that shape."""
@@ -123,6 +130,15 @@ class ContextFactory:
 
     def kernels(self) -> bytes:
         return b"" if self._cache is None else bytes(self._cache.serialize() or b"")
+
+    def copy(self, kernels: bytes | None = None) -> ContextFactory:
+        """One with a cache of its own, which starts with these kernels, or with those that this one started with."""
+        return ContextFactory(self._trt, self._engine, self.known_kernels if kernels is None else kernels)
+
+
+def keeps_timings(trt: Any) -> bool:
+    """Standard TensorRT times its kernels as it builds, and can reuse the timings. RTX times none."""
+    return not hasattr(trt, "IRuntimeCache")
 
 
 def can_capture(context: Any, stream: int) -> bool:

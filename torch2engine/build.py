@@ -12,6 +12,7 @@ from ._arrays import Calls
 from ._builder.choice import choose_flavour, require_working
 from ._builder.diagnosis import find_blockers
 from ._builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
+from ._cache import Cache
 from ._calls.axes import Profiles, plan_axes
 from ._calls.contract import Contract, corner
 from ._devices import gpu_index
@@ -24,13 +25,14 @@ from ._graph.graph import Graph
 from ._graph.normalize import with_inputs
 from ._graph.onnx_files import read_onnx
 from ._options import Options
+from ._precision.reducer import in_float32
 from ._rewrites.apply import apply_rewrites
-from ._rewrites.catalog import rewrites_for
-from ._rewrites.form import Limits
+from ._rewrites.catalog import WITHOUT_TF32, rewrites_for
+from ._rewrites.form import Limits, Rewrite
 from ._setbacks import Setback
 from ._tensorrt import Flavour
 from ._verify.probes import made_up_call, resized_calls
-from .errors import BuildError, EnvironmentProblem, InputError
+from .errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, InputError
 
 __all__ = ["Engine", "build_engine"]
 
@@ -70,15 +72,16 @@ def build_engine(
         planned = plan_axes(graph.contract.inputs, [], None, profiles, declared=True).contract
         values = {**graph.contract.values, **planned.values}
         graph = with_inputs(
-            graph, replace(graph.contract, inputs=planned.inputs, profiles=planned.profiles, values=values)
+            graph, replace(graph.contract, inputs=planned.inputs, profiles=planned.profiles, values=values, pinned=())
         )
     for profile in graph.contract.profiles:
         for which in range(3):
             graph.contract.check_conditions(corner(profile, which))
     calls = [made_up_call(graph.contract, corner(graph.contract.profiles[0], 1))]
     try:
-        prepared = graph if graph.is_prepared else seal_checks(prepare(graph, flavour, calls, options))
-        return compile_graph(prepared, settings_for(flavour, index, options), calls)
+        if not graph.is_prepared:
+            graph = finished(rewritten(graph, flavour, calls, options), flavour, calls, options, tf32=True)
+        return compile_graph(graph, settings_for(flavour, index, options), calls)
     except Setback as setback:
         raise setback.explain() from None
 
@@ -86,32 +89,53 @@ def build_engine(
 def settings_for(flavour: Flavour, device: int | None, options: Options) -> Settings:
     if options.plugins and "plugins" in flavour.lacks:
         raise EnvironmentProblem(f'{flavour.title} takes no plugins. Run: pip install "torch2engine[tensorrt]"')
-    workspace = None if options.workspace is None else int(options.workspace)
+    cache = Cache.of(options.cache)
     return Settings(
-        flavour, device, workspace, options.plugin_paths, options.timeout or BUILD_TIME_LIMIT, options.progress
+        flavour,
+        device,
+        None if options.workspace is None else int(options.workspace),
+        options.plugin_paths,
+        options.timeout or BUILD_TIME_LIMIT,
+        options.progress,
+        refittable=options.refittable,
+        timings=cache.timings(flavour, device) if cache else None,
     )
 
 
-def prepare(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options, tf32: bool = True) -> Graph:
-    """The graph as TensorRT takes it, but for the sealing of its checks. With no flavour, it suits them all."""
+def _applied(graph: Graph, phases: Sequence[Sequence[Rewrite]], calls: Calls, options: Options) -> Graph:
     limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
-    if mentions(graph, "float64"):  # TensorRT has no float64.
-        graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
     contract = graph.contract
 
     def largest() -> Calls:
         return [next(resized_calls(contract, calls, corner(profile, 2))) for profile in contract.profiles]
 
     try:
-        surveyed = calls[:_CALLS_SURVEYED]
-        for rewrites in rewrites_for(flavour, tf32):
-            graph = apply_rewrites(graph, rewrites, surveyed, largest, limits, options.opset is not None)
+        for rewrites in filter(None, phases):
+            graph = apply_rewrites(graph, rewrites, calls[:_CALLS_SURVEYED], largest, limits, options.opset is not None)
     except BuildError as error:
         raise Setback.of(error) from None
+    return graph
+
+
+def rewritten(
+    graph: Graph, flavour: Flavour | None, calls: Calls, options: Options, speedups: Sequence[Rewrite] = ()
+) -> Graph:
+    """The graph in operators and types that TensorRT takes. With no flavour, it suits them all."""
+    if mentions(graph, "float64"):  # TensorRT has no float64.
+        graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
+    tidying, needed = rewrites_for(flavour, options.refittable)
+    graph = _applied(in_float32(graph, options.precision), [tidying, speedups, needed], calls, options)
     for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.
         if mentions(graph, dtype) and "DequantizeLinear" not in graph.operators:
             graph = retyped(graph, dtype, "int32")
-    return fold_weights(settle_checks(graph))
+    return settle_checks(graph)
+
+
+def finished(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options, tf32: bool) -> Graph:
+    """A rewritten graph as TensorRT gets it: with its weights folded and its checks sealed."""
+    if not tf32 and flavour is not None and "TF32 switch" in flavour.lacks:
+        graph = _applied(graph, [WITHOUT_TF32], calls, options)
+    return seal_checks(fold_weights(graph))
 
 
 def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:
@@ -119,8 +143,14 @@ def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:
     outcome = run_builder(graph, settings)
     if not isinstance(outcome, Refusal):
         built = graph.with_contract(shape_inputs=outcome.shape_inputs)
-        return Engine(built, settings.flavour, outcome.version, outcome.plan, outcome.kernels, settings.tf32)
+        return Engine(
+            built, settings.flavour, outcome.version, outcome.plan, outcome.kernels, settings.tf32, outcome.refittable
+        )
     refusal = outcome
+    if settings.device is not None and OUT_OF_MEMORY.search(refusal.reason):
+        raise EnvironmentProblem(
+            f"The GPU ran out of memory during the build ({refusal.reason}). Free some, or narrow the profile."
+        )
     if refusal.stage in ("start", "load"):
         require_working(settings.device)
     if refusal.stage == "start":

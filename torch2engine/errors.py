@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+OUT_OF_MEMORY = re.compile(r"out.?of.?memory|cudaErrorMemoryAllocation|cudaError 2\b|CUDA error 2\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class EnvironmentProblem(Error):
 
 
 class ConversionWarning(UserWarning):
-    """The result is right, but does not run wholly in the TensorRT engine that was asked for."""
+    """The result is right, but does not run as asked: not wholly in an engine, or slower than the original."""
 
 
 def brief(error: BaseException | str, limit: int = 400) -> str:

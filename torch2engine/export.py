@@ -92,13 +92,26 @@ class Candidate:
         return list(self.steps.values())[-1]
 
 
-def first_that_works(source: Source, options: Options, clock: Clock, finish: Callable[[Candidate], _Result]) -> _Result:
-    """Hands `finish` each exporter's graph, simplified and then not, until it raises no `Setback`."""
+def first_that_works(
+    source: Source,
+    options: Options,
+    clock: Clock,
+    finish: Callable[[Candidate], _Result],
+    recall: Callable[[str, Graph], _Result | None] = lambda exporter, raw: None,
+) -> _Result:
+    """Hands `finish` each exporter's graph, simplified and then not, until it raises no `Setback`.
+
+    `recall` sees each graph first, as exported, and may know the result already.
+    """
     setbacks: dict[str, Setback] = {}
     for exporter in source.exporters:
         notes = tuple(f"The {name} exporter's graph was not used: {setback}" for name, setback in setbacks.items())
         try:
-            for candidate in _candidates(source, exporter, options, clock):
+            with clock("export"):
+                raw = exported(source, exporter, options)
+            if (known := recall(exporter, raw)) is not None:
+                return known
+            for candidate in _candidates(raw, source, exporter, options, clock):
                 try:
                     return finish(replace(candidate, notes=notes + candidate.notes))
                 except Setback as setback:
@@ -116,11 +129,14 @@ def first_that_works(source: Source, options: Options, clock: Clock, finish: Cal
     raise final_error(setbacks)
 
 
-def _candidates(source: Source, exporter: str, options: Options, clock: Clock) -> Iterator[Candidate]:
-    with clock("export"):
-        raw = source.exporters[exporter]()
-        raw = raw if options.opset is None else at_opset(raw, options.opset)
-        _refuse_frozen_values(raw)
+def exported(source: Source, exporter: str, options: Options) -> Graph:
+    raw = source.exporters[exporter]()
+    raw = raw if options.opset is None else at_opset(raw, options.opset)
+    _refuse_frozen_values(raw)
+    return raw
+
+
+def _candidates(raw: Graph, source: Source, exporter: str, options: Options, clock: Clock) -> Iterator[Candidate]:
     notes: tuple[str, ...] = ()
     if options.simplify:
         try:

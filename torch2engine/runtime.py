@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,22 +12,39 @@ import torch
 from torch import nn
 
 from ._archive import save_program
-from ._arrays import Array
+from ._arrays import Array, Calls
 from ._calls import structure
-from ._calls.contract import BrokenAssumption
+from ._calls.contract import BrokenAssumption, TensorSpec
 from ._engine import Engine
-from ._execution.on_onnxruntime import OnnxRuntimeExecutor
-from ._execution.on_tensorrt import TensorRTExecutor
+from ._execution.executor import Executor, start_executor
 from ._execution.torch_memory import TorchMemory, from_numpy, is_tensor, to_numpy
-from ._fallback.hosting import HostedModel
+from ._fallback.hosting import ENGINE_CALLS, HostedModel
 from ._files import PathLike
+from ._profile import LayerTime, attributed, table
 from ._program import Part, Program
 from ._report import Report
-from .errors import InputError
+from .errors import EnvironmentProblem, InputError, brief
 
 __all__ = ["EngineModule"]
 
-Executor = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+
+class OutOfMemory(EnvironmentProblem, torch.OutOfMemoryError):
+    """Code that catches torch's own error catches this too."""
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a refit needs of the conversion: some of its samples, and how it was verified.
+
+    `exported` is a digest of the graph, where the whole model is one.
+    """
+
+    samples: Calls = ()
+    verify: bool | Callable[[Any, Any], bool] = True
+    tolerance: float | None = None
+    on_cpu: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    exported: str = ""
 
 
 def torch_device(gpu: int | None) -> torch.device:
@@ -34,12 +52,9 @@ def torch_device(gpu: int | None) -> torch.device:
 
 
 def executor_for(part: Part, gpu: int | None, cuda_graphs: bool, plugins: tuple[str, ...]) -> Executor:
-    memory = TorchMemory(torch_device(gpu))
-    if gpu is None:
-        return OnnxRuntimeExecutor(part.graph, memory)
-    assert part.engine is not None
-    torch.cuda.init()
-    return TensorRTExecutor(part.engine, memory, gpu, cuda_graphs, plugins)
+    if gpu is not None:
+        torch.cuda.init()
+    return start_executor(part, TorchMemory(torch_device(gpu)), gpu, cuda_graphs, plugins)
 
 
 def on_arrays(executor: Executor) -> Callable[[Sequence[Array]], list[Array]]:
@@ -59,10 +74,15 @@ class EngineModule(nn.Module):
         super().__init__()
         self.training = False
         self.device = torch_device(gpu)
+        self._basis = Basis()
+        self._adopt(program, executors, model)
+
+    def _adopt(self, program: Program, executors: Sequence[Executor], model: nn.Module | None) -> None:
+        self._hosted = None if model is None else HostedModel(model, program, executors, self.device)
         self._program = program
         self._signature = program.signature
-        self._execute = executors[0]
-        self._hosted = None if model is None else HostedModel(model, program, executors, self.device)
+        self._executors = executors
+        self._is_shared = False
 
     @property
     def backend(self) -> str:
@@ -77,31 +97,79 @@ class EngineModule(nn.Module):
     def report(self) -> Report:
         return self._program.report
 
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each has a `name`, a `dtype`, and a `shape` with names for its dynamic axes."""
+        return self._program.contract.inputs
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._tensors(args, kwargs))
+
+    def _tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[torch.Tensor]:
         signature = self._signature
         if signature.takes_feeds:
             feeds = signature.flatten(args, kwargs, lambda value: isinstance(value, (torch.Tensor, np.ndarray)))
             tensors: Sequence[torch.Tensor] = [feed if is_tensor(feed) else from_numpy(feed) for feed in feeds]
         else:
             tensors = signature.flatten(args, kwargs, is_tensor)
-        if torch.is_grad_enabled():
-            for name, tensor in zip(signature.tensor_names, tensors, strict=True):
-                if tensor.requires_grad:
-                    raise InputError(
-                        f"{name!r} requires gradients, but an engine gives none. Use torch.no_grad(), or .detach()."
-                    )
-        if self._program.host is None:
-            try:
-                return structure.assemble(signature.result, iter(self._execute(tensors)))
-            except BrokenAssumption as broken:
-                if self._hosted is None or broken.check is None or broken.check.kind == "bound":
-                    raise
-        assert self._hosted is not None
-        return self._hosted(tensors)
+        for tensor in tensors:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                name = next(n for n, each in zip(signature.tensor_names, tensors, strict=True) if each is tensor)
+                raise InputError(
+                    f"{name!r} requires gradients, but an engine gives none. Use torch.no_grad(), or .detach()."
+                )
+        return tensors
 
-    def save(self, path: PathLike) -> None:
-        """Writes one file, for `torch2engine.load`. An earlier file there stays whole until the new one is."""
-        save_program(self._program, path)
+    def _run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        try:
+            if self._program.host is None:
+                try:
+                    return structure.assemble(self._signature.result, iter(self._executors[0](tensors)))
+                except BrokenAssumption as broken:
+                    if self._hosted is None or broken.check is None or broken.check.kind == "bound":
+                        raise
+            assert self._hosted is not None
+            return self._hosted(tensors)
+        except torch.OutOfMemoryError as error:
+            call = self._program.contract.show_call([tensor.shape for tensor in tensors])
+            raise OutOfMemory(
+                f"{call}, and the GPU ran out of memory for it. Free some, or convert with a smaller profile. "
+                f"The module still works. {brief(str(error), 160)}"
+            ) from error
+
+    def save(self, path: PathLike, *, graph: bool = True) -> None:
+        """Writes one file, for `torch2engine.load`. An earlier file there stays whole until the new one is.
+
+        With `graph=False` it is about half the size, but loads only where its plan does.
+        """
+        save_program(self._program, path, graph)
+
+    def refit(self, model: nn.Module, *, samples: Iterable[Any] | None = None) -> None:
+        """Takes the model's present weights, with no export or build, and verifies the result.
+
+        `samples` are the calls to verify on, by default the first of the conversion's. After an error, the module
+        has its old weights.
+        """
+        from ._refitting.refit import refit  # Running an engine needs none of that.
+
+        refit(self, model, samples)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> list[LayerTime]:
+        """Prints the time that each layer takes on this call, with the submodules that it comes from."""
+        layers = self._layer_times(self._tensors(args, kwargs))
+        print(table(layers, f"{self.backend} ({self.device})"))
+        return layers
+
+    def _layer_times(self, tensors: Sequence[torch.Tensor]) -> list[LayerTime]:
+        calls = [(self._program.parts[0], self._executors[0], list(tensors))]
+        if self._program.host is not None:
+            calls = []
+            token = ENGINE_CALLS.set(calls)
+            try:
+                self._run(tensors)
+            finally:
+                ENGINE_CALLS.reset(token)
+        return [layer for part, executor, call in calls for layer in attributed(executor.time_layers(call), part)]
 
     def train(self, mode: bool = True) -> EngineModule:
         return self
@@ -125,9 +193,11 @@ class EngineModule(nn.Module):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> EngineModule:
-        """Engines never change and are safe to share, so only the module's own state is copied."""
+        """The two share their engines until one of them is refitted."""
+        self._is_shared = True
         memo[id(self)] = twin = type(self).__new__(type(self))
-        memo.update({id(shared): shared for shared in (self._program, self._signature, self._execute, self._hosted)})
+        shared = (self._program, self._signature, self._executors, self._hosted, self._basis)
+        memo.update({id(each): each for each in shared})
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._arrays import FLOATS
 from .._calls.contract import SEED, SEED_SHAPE, corner
 from .._child import ChildDiedError, Message, run_in_child
 from .._clock import log
@@ -33,6 +34,8 @@ class Settings:
     timeout: float = BUILD_TIME_LIMIT
     progress: bool | None = False
     tf32: bool = True
+    refittable: bool = False
+    timings: Path | None = None  # The file in which TensorRT keeps its timings from build to build.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Built:
     plan: Chunk
     kernels: Chunk
     shape_inputs: tuple[str, ...]
+    refittable: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,11 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             "workspace": settings.workspace,
             "large": graph.weight_bytes > 1 << 30,
             "tf32": settings.tf32,
+            # Other weights may decide shapes, and must be constants. TensorRT-RTX needs a GPU for a refittable plan.
+            "refittable": [name for name, weight in graph.weights.items() if weight.dtype in FLOATS]
+            if settings.refittable and settings.device is not None
+            else [],
+            "timings": settings.timings and str(settings.timings),
             "plugins": settings.plugins,
             "verbose": log.isEnabledFor(logging.DEBUG),
             "graph": str(folder / "graph.onnx"),
@@ -79,7 +88,7 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             "profiles": [
                 {spec.name: [spec.sized(corner(profile, which)) for which in range(3)] for spec in contract.inputs}
                 | {SEED: [SEED_SHAPE] * 3}
-                for profile in contract.profiles
+                for profile in contract.plan_profiles
             ],
         }
         try:
@@ -94,4 +103,4 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         (folder / "kernels").touch()
         with (folder / "plan").open("rb") as plan, (folder / "kernels").open("rb") as kernels:
             stored = spool.add(blocks(plan)), spool.add(blocks(kernels))
-        return Built(result["version"], *stored, tuple(result["shape_inputs"]))
+        return Built(result["version"], *stored, tuple(result["shape_inputs"]), tuple(result["refittable"]))

@@ -9,7 +9,8 @@ from typing import Any
 
 from .. import _cuda, _tensorrt
 from .._child import Message, Send
-from ..errors import EnvironmentProblem
+from .._files import replacing
+from ..errors import EnvironmentProblem, InputError
 
 # With no GPU, TensorRT-RTX reports this at every turn and then goes on to build.
 _IRRELEVANT = re.compile(r"cudaError 35|CUDA driver version is insufficient|no CUDA-capable device", re.IGNORECASE)
@@ -27,7 +28,7 @@ def work(job: Message, send: Send) -> Message:
     try:
         trt = _tensorrt.FLAVOURS[job["flavour"]].load()
         with contextlib.nullcontext() if job["device"] is None else _cuda.Device(job["device"]):
-            return {"version": trt.__version__, "shape_inputs": _Build(trt, job, send).run()}
+            return {"version": trt.__version__, **_Build(trt, job, send).run()}
     except _RefusedError as refusal:
         return {"version": trt.__version__, "stage": refusal.stage, "problems": refusal.problems}
     except EnvironmentProblem as problem:
@@ -45,7 +46,7 @@ class _Build:
         if not fine or self.errors:
             raise _RefusedError(stage, [{"text": text} for text in self.errors or [what]])
 
-    def run(self) -> list[str]:
+    def run(self) -> Message:
         trt, job = self.trt, self.job
         try:
             builder = trt.Builder(self.logger)
@@ -74,15 +75,37 @@ class _Build:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
         if not job["tf32"]:
             config.clear_flag(trt.BuilderFlag.TF32)
+        refittable = [name for name in job["refittable"] if network.mark_weights_refittable(name)]
+        self.errors.clear()  # The parser has merged the others into new weights, and TensorRT says so.
+        if refittable:
+            config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Layers remember the nodes that they came from.
+        timings = self.load_timings(config) if job["timings"] and _tensorrt.keeps_timings(trt) else None
         monitor = _monitor(trt, self.send)
         config.progress_monitor = monitor
         with open(job["plan"], "wb") as file:
             built = _tensorrt.build_into(trt, builder, network, config, file, job["large"])
         self.require(built, "build", "the builder gave no reason")
+        if timings is not None:
+            with contextlib.suppress(InputError), replacing(job["timings"]) as kept:
+                kept.write(timings.serialize())
         del parser, network, inputs
         if job["device"] is not None:
             self.try_loading(Path(job["plan"]).read_bytes())
-        return shape_inputs
+        return {"shape_inputs": shape_inputs, "refittable": refittable}
+
+    def load_timings(self, config: Any) -> Any:
+        """Timings that are missing, damaged or from another GPU give way to empty ones."""
+        stored = b""
+        with contextlib.suppress(OSError):
+            stored = Path(self.job["timings"]).read_bytes()
+        for data in (stored, b""):
+            timings = config.create_timing_cache(data)
+            accepted = timings is not None and config.set_timing_cache(timings, False)
+            self.errors.clear()
+            if accepted:
+                return timings
+        return None
 
     def profile(self, builder: Any, inputs: list[Any], shapes: Message) -> Any:
         profile = builder.create_optimization_profile()

@@ -42,8 +42,9 @@ def plan_axes(
     requests = _as_list(profiles)
     by_name = {spec.name: spec for spec in inputs}
     values = _seen_values(inputs, calls)
+    shapes = [[array.shape for array in call] for call in calls]
     seen = {
-        (spec.name, axis): tuple(call[index].shape[axis] for call in calls)
+        (spec.name, axis): tuple(call[index][axis] for call in shapes)
         for index, spec in enumerate(inputs)
         for axis in range(len(spec.shape))
     }
@@ -133,9 +134,10 @@ def _axis_ranges(spec: TensorSpec, triple: ValueRange) -> dict[Position, Range]:
 def _seen_values(inputs: Sequence[TensorSpec], calls: Sequence[Sequence[Array]]) -> dict[str, ValueRange]:
     values = {}
     for index, spec in enumerate(inputs):
-        arrays = [call[index] for call in calls]
-        fixed = len({array.shape for array in arrays}) == 1 and arrays[0].size <= _LONGEST_SHAPE_INPUT
-        if fixed and spec.dtype in ("int32", "int64"):
+        if spec.dtype not in ("int32", "int64"):
+            continue
+        arrays = [array for call in calls if (array := call[index]).size <= _LONGEST_SHAPE_INPUT]
+        if len(arrays) == len(calls) and len({array.shape for array in arrays}) == 1:
             table = np.stack([array.reshape(-1) for array in arrays])
             values[spec.name] = (tuple(table.min(0).tolist()), tuple(table[0].tolist()), tuple(table.max(0).tolist()))
     return values

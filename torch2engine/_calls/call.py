@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import InputError
@@ -32,15 +33,15 @@ def as_call(value: Any) -> Call:
     return Call(value)
 
 
-def collect_calls(example: Any, samples: Iterable[Any] | None) -> list[Call]:
-    """The example, then the samples."""
+def collect_calls(example: Any, samples: Iterable[Any] | None) -> Iterator[Call]:
+    """The example, then the samples, one at a time."""
     single = isinstance(samples, (Mapping, Call, str)) or hasattr(samples, "shape")
     if single or not (samples is None or isinstance(samples, Iterable)):
         raise InputError(
             f"samples must be an iterable of calls, but is one {type(samples).__name__}. Write samples=[that]."
         )
     given = [] if example is None else [example]
-    return [as_call(value) for value in (*given, *(() if samples is None else samples))]
+    return map(as_call, itertools.chain(given, () if samples is None else samples))
 
 
 def list_hint(call: Call) -> str:

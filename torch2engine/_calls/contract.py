@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._arrays import DTYPES, Array, Shape
+from .._arrays import DTYPES, Array, Shape, is_shape
 from ..errors import InputError
 from .conditions import Condition
 
@@ -67,7 +67,10 @@ class BrokenAssumption(InputError):
 
 @dataclass(frozen=True)
 class Contract:
-    """`values` holds the range of each small integer input; it binds those in `shape_inputs`."""
+    """`values` holds the range of each small integer input; it binds those in `shape_inputs`.
+
+    Each of `pinned` is one point of the profiles. The plan has a further profile for it, compiled as if static.
+    """
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -76,6 +79,11 @@ class Contract:
     conditions: tuple[Condition, ...] = ()
     checks: tuple[Check, ...] = ()
     shape_inputs: tuple[str, ...] = ()
+    pinned: tuple[Mapping[str, int], ...] = ()
+
+    @property
+    def plan_profiles(self) -> list[Profile]:
+        return [*self.profiles, *({axis: (size,) * 3 for axis, size in sizes.items()} for sizes in self.pinned)]
 
     def sizes(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> dict[str, int]:
         """The size of each dynamic axis in a call."""
@@ -125,11 +133,11 @@ class Contract:
         return min(fitting, key=distance)
 
     def admit(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> int:
-        """Checks a call's shapes and types, and gives the profile to run it on."""
+        """Checks a call's shapes and types, and gives the plan's profile to run it on."""
         sizes = self.sizes(shapes, dtypes)
         profile = self.choose_profile(sizes)
         self.check_conditions(sizes)
-        return profile
+        return len(self.profiles) + self.pinned.index(sizes) if sizes in self.pinned else profile
 
     def check_conditions(self, sizes: Mapping[str, int]) -> None:
         for condition in self.conditions:
@@ -147,6 +155,8 @@ class Contract:
 
     def raise_if_failed(self, number: int, shapes: Sequence[Shape]) -> None:
         """Takes what one of the two check outputs reports."""
+        if number > len(self.checks):  # A raw plan has its checks, but not their descriptions.
+            raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks assumption {number} of the graph.")
         if number:
             check = self.checks[number - 1]
             raise BrokenAssumption(
@@ -167,7 +177,7 @@ class Contract:
                 raise ValueError(f"unknown element type {unknown[0]!r}")
             return tuple(TensorSpec(item["name"], item["dtype"], tuple(item["shape"])) for item in items)
 
-        return cls(
+        contract = cls(
             specs(data["inputs"]),
             specs(data["outputs"]),
             tuple({axis: (a, b, c) for axis, (a, b, c) in profile.items()} for profile in data["profiles"]),
@@ -175,7 +185,16 @@ class Contract:
             tuple(Condition(**item) for item in data["conditions"]),
             tuple(Check(**item) for item in data["checks"]),
             tuple(data["shape_inputs"]),
+            tuple(map(dict, data.get("pinned", ()))),
         )
+        if not contract.profiles or not set(contract.shape_inputs) <= set(contract.values):
+            raise ValueError("a profile is missing")
+        for sizes in (corner(profile, which) for profile in contract.plan_profiles for which in range(3)):
+            if not is_shape(list(sizes.values())) or not all(is_shape(spec.sized(sizes)) for spec in contract.inputs):
+                raise ValueError("a shape is malformed")
+            for condition in contract.conditions:
+                condition.holds(sizes)  # Raises if it is malformed.
+        return contract
 
 
 def _outside(profile: Profile, sizes: Mapping[str, int]) -> list[str]:

@@ -5,9 +5,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+import numpy as np
+
+from .._arrays import Array
 from .._builder.choice import choose_flavour, require_working
 from .._devices import gpu_index
-from ..errors import InputError
+from .._files import opened
+from .._graph.onnx_files import read_onnx
+from ..errors import InputError, LoadError, brief
 from .main import Result
 from .shapes import build_options
 
@@ -24,11 +29,15 @@ def run(arguments: argparse.Namespace) -> Result:
         if not path.resolve().parent.is_dir() or path.is_dir():
             raise InputError(f"Cannot write {path}: it is a folder, or its folder does not exist.")
     options = build_options(arguments)
+    if arguments.precision in ("int8", "fp8") and not arguments.samples and not _is_quantized(source):
+        raise InputError(f"{arguments.precision} is calibrated on real inputs. Pass some with --samples FILE.npz.")
     if arguments.saveEngine and choose_flavour(gpu_index(None)) is None:
         require_working(None)
     from .._convert import convert  # It brings in torch, which the checks above need not wait for.
 
-    module = convert(source, verify=not arguments.no_verify, tolerance=arguments.tolerance, **options)
+    options.update(precision=arguments.precision, tune=arguments.tune, cache=not arguments.no_cache)
+    samples = arguments.samples and map(_sample, arguments.samples)
+    module = convert(source, samples=samples, verify=not arguments.no_verify, tolerance=arguments.tolerance, **options)
     if output:
         module.save(output)
     if arguments.saveEngine:
@@ -37,3 +46,17 @@ def run(arguments: argparse.Namespace) -> Result:
     return Result(
         {"written": written, "report": module.report.to_dict()}, f"{module.report}\nWrote {' and '.join(written)}"
     )
+
+
+def _is_quantized(path: Path) -> bool:
+    return "DequantizeLinear" in read_onnx(path).operators
+
+
+def _sample(path: str) -> dict[str, Array]:
+    with opened(path) as file:
+        try:
+            return dict(np.load(file, allow_pickle=False).items())
+        except Exception as error:
+            raise LoadError(
+                f"{path} is not an .npz file ({brief(error, 120)}). Write it with numpy.savez(path, name=array)."
+            ) from error

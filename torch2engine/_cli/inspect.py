@@ -7,14 +7,12 @@ import zipfile
 from collections import Counter
 from typing import Any
 
-from .. import _cuda
 from .._archive import load_program
-from .._execution.loaded import deserialize, last_error
+from .._devices import gpu_index
 from .._files import is_plan, opened
 from .._graph.graph import all_nodes
 from .._graph.onnx_files import read_onnx
-from .._tensorrt import FLAVOURS
-from ..errors import EnvironmentProblem, LoadError
+from .._plans import opened_plan
 from .main import Result
 
 
@@ -64,21 +62,8 @@ def _show(value: Any) -> str:
 
 
 def _plan(path: str, plan: bytes) -> dict[str, Any]:
-    """Only TensorRT can read a plan, and only on a GPU."""
-    if not _cuda.device_count():
-        raise EnvironmentProblem(
-            f"{path} is a raw TensorRT plan of {len(plan):,} bytes. Reading one takes a GPU, and none was found. "
-            "A .t2e file can be inspected anywhere."
-        )
-    reasons = []
-    for flavour in (flavour for flavour in FLAVOURS.values() if flavour.installed):
-        trt = flavour.load()
-        with _cuda.Device(0):
-            _runtime, engine = deserialize(trt, plan)
-            if engine is not None:
-                return _bindings(trt, engine)
-        reasons.append(f"{flavour.title} {trt.__version__}: {last_error()}")
-    raise LoadError(f"No installed TensorRT loads the plan {path}. {' '.join(reasons)} Use the version that built it.")
+    with opened_plan(path, plan, gpu_index(None)) as (flavour, engine):
+        return _bindings(flavour.load(), engine)
 
 
 def _bindings(trt: Any, engine: Any) -> dict[str, Any]:

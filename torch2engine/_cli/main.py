@@ -31,7 +31,7 @@ _COMMANDS = {
         "build and verify an engine from an ONNX file",
         "build model.onnx -o model.t2e",
         "build model.onnx -o model.t2e --minShapes=x:1x3x64x64 --optShapes=x:8x3x64x64 --maxShapes=x:32x3x64x64",
-        "--onnx=m.onnx --workspace=2048 --saveEngine=m.engine --shapes=input:1x3x650x417 --verbose --explicitBatch",
+        "--onnx=m.onnx --workspace=2048 --saveEngine=m.engine --shapes=input:1x3x650x417 --fp16 --explicitBatch",
     ),
     "check": ("list what stops an ONNX file from converting; needs no GPU", "check model.onnx"),
     "inspect": (
@@ -39,6 +39,8 @@ _COMMANDS = {
         "inspect model.t2e --json",
     ),
     "bench": ("measure latency and throughput", "bench model.t2e --shapes=x:8x3x64x64 --calls 1000"),
+    "triton": ("write a model repository for Triton Inference Server", "triton model.t2e models --name resnet"),
+    "cache": ("list or clear the cached engines", "cache", "cache clear"),
     "doctor": ("check the driver, the GPU and the libraries", "doctor"),
 }
 
@@ -73,12 +75,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (summary, *examples) in _COMMANDS.items():
-        add = commands.add_parser(
-            name, help=summary, description=summary, epilog=epilog(examples), **style
-        ).add_argument
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog(examples), **style)
+        add = command.add_argument
         add("--json", action="store_true", help="print one JSON object")
         add("--verbose", action="store_true", help="log each stage, and TensorRT's messages")
-        if name != "doctor":
+        if name not in ("doctor", "cache"):
             add("file", nargs="?" if name == "build" else None)
         if name in ("build", "check", "bench"):
             add("--shapes", help="as for trtexec: name:1x3x224x224,other:1x8")
@@ -97,6 +98,23 @@ def _parser() -> argparse.ArgumentParser:
             add("--explicitBatch", action="store_true", help="accepted for trtexec's sake; every network is")
             add("--no-verify", action="store_true", help="do not compare the engine with ONNX Runtime")
             add("--tolerance", type=_positive, help="the relative L2 error allowed for each output")
+            choose = command.add_mutually_exclusive_group().add_argument
+            choose(
+                "--precision", choices=["fp32", "fp16", "bf16", "int8", "fp8"], help="default: the graph's own types"
+            )
+            for short in ("fp16", "bf16", "int8", "fp8"):
+                choose(f"--{short}", dest="precision", action="store_const", const=short, help=f"--precision={short}")
+            add("--samples", action="append", metavar="NPZ", help="one call's inputs by name; may be repeated")
+            add("--tune", action="store_true", help="time each rewrite for speed, and keep the best choice")
+            add("--no-cache", action="store_true", help="neither use nor fill the cache")
+        if name == "triton":
+            add("repository", help="the folder that the server is started on")
+            add("--name", help="the model's name; default: the file's")
+            add("--overwrite", action="store_true", help="replace a model of that name")
+        if name == "cache":
+            add("action", nargs="?", choices=["list", "clear"], default="list")
+            add("--clear", action="store_true", help="the same as clear")
+            add("--folder", help="a folder that was given as cache=")
         if name == "bench":
             add("--calls", type=int, default=200, help="how many calls to time")
     return parser

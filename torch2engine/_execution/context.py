@@ -43,8 +43,11 @@ def _allocator_class(trt: Any) -> Any:
 class Context:
     """Not thread-safe. `output_shapes` has None for each output whose size depends on the data."""
 
-    def __init__(self, loaded: LoadedEngine, memory: Memory, scratch: Tensor, native: Any) -> None:
-        self._native = native
+    def __init__(
+        self, loaded: LoadedEngine, memory: Memory, scratch: Tensor, factory: _tensorrt.ContextFactory, native: Any
+    ) -> None:
+        self.native = native
+        self.factory = factory  # Set second, so that it is freed second.
         self._loaded = loaded
         self._memory = memory
         self._scratch = scratch
@@ -62,10 +65,10 @@ class Context:
 
     def set_shapes(self, key: object, shapes: Sequence[Shape], values: Sequence[Sequence[int]]) -> None:
         """`values` has the contents of the inputs that are shapes, and `key` stands for both."""
-        if key == self._key:
+        if key is self._key:
             return
         self._key, self._shapes = None, shapes
-        native, contract = self._native, self._loaded.contract
+        native, contract = self.native, self._loaded.contract
         supply = iter(values)
         self._host_inputs = []
         for binding in self._loaded.inputs:
@@ -98,7 +101,7 @@ class Context:
         spare = pointer(self._scratch)  # Empty tensors have no address, but TensorRT insists on one.
         for binding, tensor in zip(loaded.inputs, inputs, strict=True):
             if not binding.on_host:
-                self._require(self._native.set_tensor_address(binding.name, pointer(tensor) or spare), "bind an input")
+                self._require(self.native.set_tensor_address(binding.name, pointer(tensor) or spare), "bind an input")
         outputs = []
         for binding, shape in zip(loaded.outputs, self.output_shapes, strict=True):
             if shape is None:
@@ -109,12 +112,12 @@ class Context:
             else:
                 tensor = allocate(shape, binding.dtype)
                 address = pointer(tensor) or spare
-            self._require(self._native.set_tensor_address(binding.name, address), "bind an output")
+            self._require(self.native.set_tensor_address(binding.name, address), "bind an output")
             outputs.append(tensor)
         return outputs
 
     def try_enqueue(self, stream: int) -> bool:
-        return bool(self._native.execute_async_v3(stream))
+        return bool(self.native.execute_async_v3(stream))
 
     def enqueue(self, stream: int) -> None:
         done = self.try_enqueue(stream)
@@ -140,4 +143,4 @@ class Context:
 
     def can_capture(self, stream: int) -> bool:
         on_device = not any(binding.on_host for binding in self._loaded.outputs)
-        return on_device and None not in self.output_shapes and _tensorrt.can_capture(self._native, stream)
+        return on_device and None not in self.output_shapes and _tensorrt.can_capture(self.native, stream)

@@ -4,60 +4,51 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import _cuda
 from .._arrays import Shape, numpy_dtype
+from .._tensorrt import ContextFactory
 from ..errors import InputError
 from .context import Context
-from .loaded import LoadedEngine
+from .loaded import LoadedEngine, release_host_memory
 from .memory import Memory, Tensor
+from .replay import Replay
 
 MAX_GRAPHS = 8
 MAX_GRAPH_BYTES = 512 << 20
 _CALLS_BEFORE_CAPTURE = 2
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
+_QUICKEST_COMPILATION = 0.05  # Seconds. A run that took less has compiled no kernel.
 
 
 @dataclass(frozen=True, eq=False)
 class Route:
     """One combination of input shapes, and of values for inputs that are shapes, that has passed the checks."""
 
-    key: object
     profile: int
     shapes: Sequence[Shape]
     values: Sequence[Sequence[int]]
 
 
-@dataclass(frozen=True)
-class _Replay:
-    """A captured graph is valid only while its context and buffers stay as they were, so it owns them."""
-
-    graph: _cuda.CudaGraph
-    context: Context
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    size: int
-
-
 class Lane:
-    """Callers hold `lock`, and have the device current."""
+    """Callers hold `lock`, and have the device current. Outputs have the engine's types."""
 
-    def __init__(self, loaded: LoadedEngine, memory: Memory, dtypes: Sequence[str], cuda_graphs: bool) -> None:
+    def __init__(self, loaded: LoadedEngine, memory: Memory, cuda_graphs: bool) -> None:
         self.lock = threading.Lock()
         self._loaded = loaded
         self._memory = memory
-        self._dtypes = dtypes
         self._cuda_graphs = cuda_graphs
         self._scratch = memory.buffer((max(loaded.scratch_bytes, 256),), "uint8")
         self._stream = memory.stream()
         self._side = _cuda.Stream()
         self._contexts: dict[int, Context] = {}
-        self._replays: dict[object, _Replay] = {}
-        self._uses: Counter[object] = Counter()
+        self._replays: dict[Route, Replay] = {}
+        self._uses: Counter[Route] = Counter()
         self._calls = 0
 
     def run(self, route: Route, tensors: Sequence[Tensor], stream: int) -> list[Tensor]:
@@ -66,38 +57,56 @@ class Lane:
             self._stream = stream
         if stream and _cuda.is_capturing(stream):
             raise InputError("An EngineModule keeps its own CUDA graphs, and cannot be called while one is captured.")
-        self._count(route.key)
-        replay = self._replays.get(route.key)
+        self._uses[route] += 1
+        self._calls += 1
+        if self._calls % _WINDOW == 0:  # Counts fade, so that they tell recent use and their number stays bounded.
+            self._uses = Counter({key: count // 2 for key, count in self._uses.items() if count > 1})
+        replay = self._replays.get(route)
+        if replay is None and self._cuda_graphs and self._uses[route] >= _CALLS_BEFORE_CAPTURE:
+            with self._loaded.compile_lock:
+                replay = self._new_replay(route, tensors)
         if replay is not None:
-            return self._replay(replay, tensors)
+            outputs, launched = replay.run_in_place(tensors, stream)
+            if launched:
+                return outputs
+            if replay.prepare():
+                replay.run_by_copying(tensors, outputs, stream, self._loaded.has_one_caller())
+                return outputs
+            self._give_up_graphs()
         with self._loaded.compile_lock:
             return self._run_directly(route, tensors)
 
     def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if route.profile not in self._contexts:
-            self._contexts[route.profile] = self._new_context(route.profile, one_shape=False)
-        context = self._contexts[route.profile]
-        context.set_shapes(route.key, route.shapes, route.values)
-        if self._cuda_graphs and self._uses[route.key] >= _CALLS_BEFORE_CAPTURE:
-            replay = self._capture(route, tensors, context)
-            if replay is not None:
-                return self._replay(replay, tensors)
-        memory = self._memory
+        memory, start = self._memory, time.perf_counter()
+        context = self._general_context(route)
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in self._loaded.inputs]
         outputs = context.bind(inputs, memory.empty)
         self._enqueue(context)
-        return [memory.prepare(*pair) for pair in zip(context.collect(outputs), self._dtypes, strict=True)]
+        outputs = context.collect(outputs)
+        if time.perf_counter() - start > _QUICKEST_COMPILATION and self._loaded.adopt_kernels(context.factory):
+            del context
+            self._drop_contexts()
+        return outputs
 
-    def _count(self, key: object) -> None:
-        """Counts fade, so that they tell recent use and their number stays bounded."""
-        self._uses[key] += 1
-        self._calls += 1
-        if self._calls % _WINDOW == 0:
-            self._uses = Counter({key: count // 2 for key, count in self._uses.items() if count > 1})
+    def _general_context(self, route: Route) -> Context:
+        if any(context.factory is not self._loaded.factory for context in self._contexts.values()):
+            self._drop_contexts()
+        if route.profile not in self._contexts:
+            self._contexts[route.profile] = self.new_context(route, self._loaded.factory, one_shape=False)
+        context = self._contexts[route.profile]
+        context.set_shapes(route, route.shapes, route.values)
+        return context
 
-    def _new_context(self, profile: int, one_shape: bool) -> Context:
-        native = self._loaded.create_context(profile, self._stream, one_shape)
-        return Context(self._loaded, self._memory, self._scratch, native)
+    def _drop_contexts(self) -> None:
+        _cuda.synchronize(self._stream)
+        self._contexts.clear()
+        release_host_memory()
+
+    def new_context(self, route: Route, factory: ContextFactory, one_shape: bool) -> Context:
+        native = self._loaded.create_context(factory, route.profile, self._stream, one_shape)
+        context = Context(self._loaded, self._memory, self._scratch, factory, native)
+        context.set_shapes(route, route.shapes, route.values)
+        return context
 
     def _enqueue(self, context: Context) -> None:
         if self._stream:
@@ -110,56 +119,57 @@ class Lane:
         finally:
             self._side.order(self._side.handle, 0)
 
-    def _fill(self, buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-        for binding, buffer in zip(self._loaded.inputs, buffers, strict=True):
-            if buffer is not None:
-                self._memory.copy_into(buffer, tensors[binding.index])
-
-    def _replay(self, replay: _Replay, tensors: Sequence[Tensor]) -> list[Tensor]:
-        self._fill(replay.inputs, tensors)
-        replay.graph.launch(self._stream)
-        return list(map(self._memory.copy_of, replay.outputs, self._dtypes))
-
-    def _make_room(self, key: object, size: int) -> bool:
+    def _make_room(self, route: Route, size: int) -> bool:
         """A shape takes another's place only when it is used far more, so that mixed traffic does not thrash."""
         if size > MAX_GRAPH_BYTES:
             return False
         while len(self._replays) >= MAX_GRAPHS or size + sum(r.size for r in self._replays.values()) > MAX_GRAPH_BYTES:
             coldest = min(self._replays, key=self._uses.__getitem__)
-            if self._uses[key] < _CALLS_BEFORE_REPLACING + 2 * self._uses[coldest]:
+            if self._uses[route] < _CALLS_BEFORE_REPLACING + 2 * self._uses[coldest]:
                 return False
             _cuda.synchronize(self._stream)
-            self._replays.pop(coldest).graph.close()
+            self._replays.pop(coldest).close()
         return True
 
-    def _capture(self, route: Route, tensors: Sequence[Tensor], general: Context) -> _Replay | None:
-        loaded, memory = self._loaded, self._memory
+    def _new_replay(self, route: Route, tensors: Sequence[Tensor]) -> Replay | None:
+        loaded, memory, general = self._loaded, self._memory, self._general_context(route)
         sized = [(route.shapes[b.index], b.dtype) for b in loaded.inputs]
         sized += [(shape or (), b.dtype) for shape, b in zip(general.output_shapes, loaded.outputs, strict=True)]
         size = sum(math.prod(shape) * numpy_dtype(dtype).itemsize for shape, dtype in sized)
-        if any(0 in shape for shape in route.shapes) or not self._make_room(route.key, size):
+        if any(0 in shape for shape in route.shapes) or not self._make_room(route, size):
             return None
-        graph = None
-        if general.can_capture(self._side.handle):
-            context = self._new_context(route.profile, one_shape=True)
-            context.set_shapes(route.key, route.shapes, route.values)
-            inputs = [None if b.on_host else memory.buffer(route.shapes[b.index], b.dtype) for b in loaded.inputs]
+        if not general.can_capture(self._side.handle):
+            self._give_up_graphs()
+            return None
+        inputs = [None if b.on_host else memory.buffer(route.shapes[b.index], b.dtype) for b in loaded.inputs]
+        for binding, buffer in zip(loaded.inputs, inputs, strict=True):
+            if buffer is not None:
+                memory.copy_into(buffer, tensors[binding.index])
+        for _ in range(2):  # If the first context compiled kernels, a second gets them without the compiler's memory.
+            context = self.new_context(route, loaded.factory.copy(), one_shape=True)
             outputs = context.bind(inputs, memory.buffer)
-            self._fill(inputs, tensors)
             self._enqueue(context)  # The first run at a shape does set-up work that must not be captured.
-            graph = self._side.capture(context.try_enqueue)
-        if graph is None:
+            if not loaded.adopt_kernels(context.factory):
+                break
             _cuda.synchronize(self._stream)
-            self._cuda_graphs = False
-            return None
-        self._replays[route.key] = _Replay(graph, context, inputs, outputs, size)
-        return self._replays[route.key]
+        release_host_memory()
+        self._replays[route] = Replay(loaded, memory, context, (inputs, outputs), self._side, size)
+        return self._replays[route]
 
-    def close(self) -> None:
-        _cuda.synchronize(self._stream)
-        for replay in self._replays.values():
-            replay.graph.close()
+    def _give_up_graphs(self) -> None:
+        self.forget_graphs()
+        self._cuda_graphs = False
         with self._loaded.compile_lock:
             self._replays.clear()
+
+    def forget_graphs(self) -> None:
+        """Waits for the lane's work. Each shape is captured anew at its next call."""
+        _cuda.synchronize(self._stream)
+        for replay in self._replays.values():
+            replay.close()
+
+    def close(self) -> None:
+        self._give_up_graphs()
+        with self._loaded.compile_lock:
             self._contexts.clear()
         self._side.close()

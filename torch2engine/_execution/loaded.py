@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
+import sys
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _cuda, _tensorrt
 from .._calls.contract import DATA_CHECK, SEED, SHAPE_CHECK
 from .._engine import Engine
-from ..errors import EnvironmentProblem, LoadError, brief
+from ..errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, LoadError, brief
+from .memory import Memory, Tensor
 
-_DTYPES = {
+MAX_KERNEL_BYTES = 32 << 20
+DTYPE_NAMES = {
     "FLOAT": "float32",
     "HALF": "float16",
     "BF16": "bfloat16",
@@ -74,6 +80,11 @@ class Binding:
     on_host: bool
 
 
+def release_host_memory() -> None:
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)  # glibc would keep what TensorRT's compiler has freed.
+
+
 class LoadedEngine:
     def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
         self.trt = trt = engine.flavour.load()
@@ -83,18 +94,22 @@ class LoadedEngine:
             runtime, native = deserialize(trt, engine.plan, plugins)
             factory = None if native is None else _tensorrt.ContextFactory(trt, native, engine.kernels.read())
         if factory is None:
+            reason = last_error()
+            if OUT_OF_MEMORY.search(reason):
+                raise EnvironmentProblem(f"The GPU has too little free memory to load the engine: {reason}")
             raise LoadError(
                 f"The plan built with {engine.built_with} does not load with version {trt.__version__} "
-                f"on {_cuda.describe(device)}: {last_error()}"
+                f"on {_cuda.describe(device)}: {reason}"
             )
-        self._factory = factory
-        self._owners = (runtime, native)
+        self.factory, self.native, self._runtime = factory, native, runtime
+        self._refitter: Any = None
+        self._callers: set[int] = set()
         self._lock = threading.Lock()
         self.scratch_bytes: int = native.device_memory_size_v2
 
         def bind(name: str, index: int) -> Binding:
             on_host = native.get_tensor_location(name) == trt.TensorLocation.HOST
-            return Binding(name, index, _DTYPES[native.get_tensor_dtype(name).name], on_host)
+            return Binding(name, index, DTYPE_NAMES[native.get_tensor_dtype(name).name], on_host)
 
         # The engine's order is its own, and it may have dropped inputs that the graph does not use.
         present = {native.get_tensor_name(index) for index in range(native.num_io_tensors)}
@@ -108,11 +123,58 @@ class LoadedEngine:
         self.inputs = [bind(name, index) for index, name in enumerate(inputs) if name in present]
         self.outputs = [bind(name, index) for index, name in enumerate(outputs)]
 
-    def create_context(self, profile: int, stream: int, one_shape: bool) -> Any:
+    def create_context(self, factory: _tensorrt.ContextFactory, profile: int, stream: int, one_shape: bool) -> Any:
         with self._lock:
-            context = self._factory.create(one_shape)
+            context = factory.create(one_shape)
         if context is None or (profile and not context.set_optimization_profile_async(profile, stream)):
             raise EnvironmentProblem(
                 f"TensorRT could not set up the engine: {last_error()}. If memory ran out, free some."
             )
+        context.nvtx_verbosity = self.trt.ProfilingVerbosity.NONE  # Details would cost host time at each enqueue.
         return context
+
+    def adopt_kernels(self, used: _tensorrt.ContextFactory) -> bool:
+        """If kernels were compiled into `used`, a new factory gets them. Dropping its contexts then frees memory."""
+        kernels = used.kernels()
+        if len(kernels) == len(used.known_kernels):
+            return False
+        if len(kernels) > MAX_KERNEL_BYTES:  # Those still needed will be compiled again.
+            kernels = kernels if len(used.known_kernels) < MAX_KERNEL_BYTES // 2 else b""
+        self.factory = used.copy(kernels)
+        return True
+
+    def has_one_caller(self) -> bool:
+        """Whether no other thread has asked. One that synchronises the GPU during a capture gets an error."""
+        if len(self._callers) < 2:
+            self._callers.add(threading.get_ident())
+        return len(self._callers) == 1
+
+    def refit(self, weights: Mapping[str, Tensor], memory: Memory) -> None:
+        trt, stream = self.trt, memory.stream()
+        kinds = {dtype: getattr(trt.DataType, name) for name, dtype in DTYPE_NAMES.items()}
+        with self.compile_lock:
+            # Kept, as RTX compiles kernels for a refitter's first use.
+            refitter = self._refitter = self._refitter or trt.Refitter(self.native, _reporters(trt)[0])
+            for name in refitter.get_all_weights():
+                tensor = weights[name]
+                held = trt.Weights(kinds[memory.dtype_name(tensor)], memory.pointer(tensor), math.prod(tensor.shape))
+                if not refitter.set_named_weights(name, held, trt.TensorLocation.DEVICE):
+                    raise BuildError(f"TensorRT refuses the new value of {name!r}: {last_error()}")
+            done = refitter.refit_cuda_engine_async(stream)
+            _cuda.synchronize(stream)
+        if not done:
+            raise BuildError(f"TensorRT could not refit the engine: {last_error()}")
+
+    def serialized(self) -> bytes:
+        with self.compile_lock:
+            settings = self.native.create_serialization_config()
+            fine = settings.set_flag(self.trt.SerializationFlag.INCLUDE_REFIT)
+            plan = self.native.serialize_with_config(settings)
+        if plan is None or not fine:
+            raise BuildError(f"TensorRT could not serialize the refitted engine: {last_error()}")
+        return bytes(plan)
+
+    def close(self) -> None:
+        """No context may be left."""
+        with self.compile_lock:
+            del self._refitter, self.factory, self.native, self._runtime

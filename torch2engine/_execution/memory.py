@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .._arrays import Array, Shape
 
 Tensor = Any
+ALIGNMENT = 256
 
 
 class Memory(Protocol):
@@ -19,6 +21,8 @@ class Memory(Protocol):
 
     def empty(self, shape: Shape, dtype: str) -> Tensor: ...
 
+    def empty_like(self, buffer: Tensor) -> Tensor: ...
+
     def buffer(self, shape: Shape, dtype: str) -> Tensor:
         """Like `empty`, for a tensor that is kept across calls."""
 
@@ -26,12 +30,16 @@ class Memory(Protocol):
 
     def pointer(self, tensor: Tensor) -> int: ...
 
+    def addresses(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[int, ...]:
+        """Equal for two calls of the same shapes only if they read and write the same bytes in the same way."""
+
+    def is_usable(self, tensor: Tensor, dtype: str) -> bool:
+        """Whether the tensor is on this device, of this type, dense, and aligned as TensorRT needs."""
+
     def prepare(self, tensor: Tensor, dtype: str) -> Tensor:
-        """The tensor, or a copy: on this device, of this type, dense and aligned as TensorRT needs."""
+        """The tensor if it is usable, or else a copy that is."""
 
     def copy_into(self, target: Tensor, source: Tensor) -> None: ...
-
-    def copy_of(self, tensor: Tensor, dtype: str) -> Tensor: ...
 
     def view(self, raw: Tensor, shape: Shape, dtype: str) -> Tensor:
         """The first bytes of a uint8 tensor, as a tensor of this shape and type."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +17,11 @@ import onnxruntime
 
 from .._arrays import Array, numpy_dtype
 from .._calls.contract import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE, SHAPE_CHECK, Contract
-from .._graph.element_types import mentions, retyped
+from .._graph.element_types import mentions, reduced_type, retyped
 from .._graph.graph import Graph
+from .._graph.rounding import with_roundings
 from ..errors import EnvironmentProblem, InputError, brief
+from .layer_times import RUNS, Timing
 from .memory import Memory, Tensor
 
 _FATAL_ONLY = 4
@@ -27,8 +31,12 @@ _RENAMED = {"float": "float32", "double": "float64"}
 class CpuSession:
     """A graph on ONNX Runtime, with no checks. Types that it has no kernels for are computed in float32."""
 
-    def __init__(self, graph: Graph) -> None:
-        if mentions(graph, "bfloat16"):
+    def __init__(self, graph: Graph, trace: Path | None = None) -> None:
+        """`trace` is a folder for ONNX Runtime's record of each node's time."""
+        self._trace = trace
+        if (reduced := reduced_type(graph)) in ("float16", "bfloat16"):
+            graph = with_roundings(graph, reduced)
+        elif mentions(graph, "bfloat16"):
             graph = retyped(graph, "bfloat16", "float32")
         try:
             self._session = self._open(graph)
@@ -46,6 +54,10 @@ class CpuSession:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.enable_cpu_mem_arena = False
+        # In the graph's own order. The default one can keep every value alive until the end.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        if self._trace:
+            options.enable_profiling, options.profile_file_prefix = True, str(self._trace / "trace")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Its optimizer merges equal random draws, and is one more thing that can be wrong in a reference.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -74,6 +86,16 @@ class CpuSession:
                 f"The call has {shapes}, which the model's layers cannot take: {brief(str(error))}"
             ) from error
 
+    def node_times(self) -> list[Timing]:
+        """Of the runs so far, on average. It ends the trace."""
+        events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        runs = sum(event["name"] == "model_run" for event in events)
+        totals: Counter[str] = Counter()
+        for event in events:
+            if event["name"].endswith("_kernel_time"):
+                totals[event["name"].removesuffix("_kernel_time")] += event["dur"]
+        return [Timing(node, [node], microseconds / 1000 / runs) for node, microseconds in totals.items()]
+
 
 class OnnxRuntimeExecutor:
     """Applies the same checks as an engine does."""
@@ -96,6 +118,15 @@ class OnnxRuntimeExecutor:
             if spec.name in contract.shape_inputs:
                 contract.admit_values(spec.name, array.reshape(-1).tolist())
         return [memory.from_host(array) for array in self._compute(arrays, contract)]
+
+    def time_layers(self, tensors: Sequence[Tensor]) -> list[Timing]:
+        self(tensors)  # A call that is refused is refused here too.
+        assert self._memory is not None
+        with tempfile.TemporaryDirectory(prefix="torch2engine-") as folder:
+            session = CpuSession(self._graph, Path(folder))
+            for _ in range(RUNS):
+                session.run([self._memory.to_host(tensor) for tensor in tensors])
+            return session.node_times()
 
     def run_arrays(self, arrays: Sequence[Array], contract: Contract | None = None) -> list[Array]:
         """Runs at any sizes that the conditions allow, inside the profiles or not."""

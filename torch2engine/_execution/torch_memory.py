@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from .._arrays import DTYPES, Array, Shape, numpy_dtype
 from ..errors import InputError
+from .memory import ALIGNMENT
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
-_ALIGNMENT = 256
 
 
 def is_tensor(value: object) -> bool:
@@ -41,6 +42,7 @@ def from_numpy(array: Array) -> torch.Tensor:
 class TorchMemory:
     dtype_name = staticmethod(dtype_name)
     to_host = staticmethod(to_numpy)
+    empty_like = staticmethod(torch.empty_like)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -61,17 +63,19 @@ class TorchMemory:
     def pointer(self, tensor: torch.Tensor) -> int:
         return tensor.data_ptr()
 
+    def addresses(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        found = [tensor.data_ptr() if tensor.is_contiguous() and not tensor.is_neg() else -1 for tensor in inputs]
+        return (*found, *map(torch.Tensor.data_ptr, outputs))
+
+    def is_usable(self, tensor: torch.Tensor, dtype: str) -> bool:
+        alike = tensor.device == self.device and tensor.dtype == TORCH_DTYPES[dtype] and not tensor.is_neg()
+        return alike and tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+
     def prepare(self, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-        in_place = tensor.device == self.device and tensor.dtype == TORCH_DTYPES[dtype] and not tensor.is_neg()
-        if in_place and tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
-            return tensor
-        return self.empty(tensor.shape, dtype).copy_(tensor)
+        return tensor if self.is_usable(tensor, dtype) else self.empty(tensor.shape, dtype).copy_(tensor)
 
     def copy_into(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
-
-    def copy_of(self, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
-        return tensor.to(TORCH_DTYPES[dtype], copy=True)
 
     def view(self, raw: torch.Tensor, shape: Shape, dtype: str) -> torch.Tensor:
         kind = TORCH_DTYPES[dtype]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import ExportError
+
+IS_UNDECORATED = ContextVar("IS_UNDECORATED", default=False)
 
 
 class ModelChangesStateError(ExportError):
@@ -47,6 +50,20 @@ def owned_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**plain, **dict(model.named_buffers()), **dict(model.named_parameters())}
 
 
+def model_state(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Every tensor that an exporter may make a weight of, under each of its names."""
+    named = {
+        **dict(model.named_buffers(remove_duplicate=False)),
+        **dict(model.named_parameters(remove_duplicate=False)),
+    }
+    saved = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
+    return {**named, **saved}
+
+
+def layout_of(model: nn.Module) -> dict[str, str]:
+    return {name: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for name, t in model_state(model).items()}
+
+
 def _storage(tensor: Any) -> int:
     plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
     return tensor.untyped_storage().data_ptr() if plain else 0
@@ -75,6 +92,16 @@ class WriteGuard(TorchDispatchMode):
 
 
 @contextmanager
+def undecorated() -> Iterator[None]:
+    """Decorated modules run their own code meanwhile, in this thread."""
+    token = IS_UNDECORATED.set(True)
+    try:
+        yield
+    finally:
+        IS_UNDECORATED.reset(token)
+
+
+@contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Eval mode with no gradients and no autocast. Attributes, flags and random states come back afterwards."""
     snapshot = Snapshot(model)
@@ -83,6 +110,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     used = {tensor.device.index for tensor in tensors.values() if tensor.is_cuda}
     try:
         with (
+            undecorated(),
             torch.random.fork_rng([index for index in gpus if index in used or index == torch.cuda.current_device()]),
             torch.inference_mode(False),
             torch.no_grad(),

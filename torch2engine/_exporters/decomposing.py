@@ -84,9 +84,8 @@ def decomposing(model: nn.Module) -> Iterator[None]:
     """
     mode = _Decomposing()
     own = [inspect.unwrap(type(m).forward) for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-    spaces = {
-        function.__globals__["__name__"]: function.__globals__ for function in own if inspect.isfunction(function)
-    }
+    scopes = [function.__globals__ for function in own if inspect.isfunction(function)]
+    spaces = {scope.get("__name__", f"generated{id(scope)}"): scope for scope in scopes}
     changes = [
         (space, "len", _length)
         for name, space in spaces.items()

@@ -7,18 +7,23 @@ import functools
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._arrays import StoredArray
 from .._calls import structure
 from .._calls.contract import BrokenAssumption
-from .._execution.torch_memory import dtype_name, is_tensor
-from .._exporters.borrowing import owned_tensors
+from .._execution.torch_memory import dtype_name, is_tensor, to_numpy
+from .._exporters.borrowing import owned_tensors, undecorated
 from .._program import Part, Program
+from .._spool import Spool
 from ..errors import ExportError, InputError, LoadError, brief
 
+# While this holds a list, each call of an engine is added to it.
+ENGINE_CALLS: ContextVar[list[tuple[Part, Any, list[torch.Tensor]]] | None] = ContextVar("ENGINE_CALLS", default=None)
 _RUN = re.compile(r"(.*)\[(\d+):(\d+)\]")
 
 
@@ -34,6 +39,11 @@ def private_copy(model: nn.Module, device: torch.device) -> nn.Module:
             f"Part of the model must run in PyTorch, but it cannot be copied ({brief(error)}). "
             "Remove what copy.deepcopy refuses, or pass fallback='error'."
         ) from error
+
+
+def stored_state(model: nn.Module) -> dict[str, StoredArray]:
+    spool, state = Spool(), {**dict(model.named_buffers()), **dict(model.named_parameters())}
+    return {name: StoredArray.of(to_numpy(tensor), spool) for name, tensor in state.items()}
 
 
 def run_path(path: str, start: int, stop: int) -> str:
@@ -71,11 +81,14 @@ def _shortcut(
 ) -> Any:
     """The engine, or PyTorch for a call that the engine does not cover."""
     try:
-        outputs = execute(part.signature.flatten(args, kwargs, is_tensor))
+        tensors = part.signature.flatten(args, kwargs, is_tensor)
+        outputs = execute(tensors)
     except InputError as error:
         if isinstance(error, BrokenAssumption) and error.check is not None and error.check.kind == "bound":
             raise
         return own_call(*args, **kwargs)
+    if (log := ENGINE_CALLS.get()) is not None:
+        log.append((part, execute, [tensor.clone() for tensor in tensors]))
     return structure.assemble(part.signature.result, iter(outputs))
 
 
@@ -99,5 +112,5 @@ class HostedModel:
         call = program.signature.call(
             [tensor.to(device) for tensor, device in zip(tensors, self._devices, strict=True)]
         )
-        with torch.no_grad(), torch.autocast(self._devices[0].type, enabled=False):
+        with undecorated(), torch.no_grad(), torch.autocast(self._devices[0].type, enabled=False):
             return self._model(*call.args, **call.kwargs)

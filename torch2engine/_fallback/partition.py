@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from .._arrays import Array, StoredArray
+from .._arrays import Array
+from .._attempt import Converted, Target, with_findings
 from .._calls import structure
 from .._calls.contract import Contract, corner
 from .._clock import Clock
@@ -18,14 +19,13 @@ from .._options import Options
 from .._program import Host, Program
 from .._report import Report
 from .._source import Source, described
-from .._spool import Spool
 from .._verify.judge import Findings, MismatchError
 from .._verify.original import OriginalFailedError
 from .._verify.torch_original import TorchOriginal
-from .._whole import Converted, Target, convert_whole, with_findings
+from .._whole import convert_whole
 from ..errors import BuildError, Error, ExportError, InputError, VerificationError, brief
 from ..runtime import EngineModule, torch_device
-from .hosting import private_copy, run_path, submodule
+from .hosting import private_copy, run_path, stored_state, submodule
 from .inner_axes import inner_axes
 from .recording import Recording, Work, record
 
@@ -40,18 +40,15 @@ def convert_in_parts(source: Source, target: Target, options: Options, failure: 
     contract = _down_to_one(source)
     search = _Search(original, _calls(source, contract), target, options)
     search.descend("", original.model, failure)
-    if search.share < _WORTH_IT and (one_path := _one_path(source, target, options, search.clock)):
-        search.parts, search.share = [one_path], 1.0
+    if sum(search.shares) < _WORTH_IT and (one_path := _one_path(source, target, options, search.clock)):
+        search.parts, search.shares = [one_path], [1.0]
         search.left = [{"submodule": "", "reason": f"Calls that leave the example's path. {_reason(failure)}"}]
     if not search.parts:
         failure.args = (f"{failure}\nNo submodule converts by itself either, so nothing would run in an engine.",)
         raise failure
 
     twin = private_copy(original.model, torch_device(target.gpu))
-    spool = Spool()
-    state = {**dict(twin.named_buffers()), **dict(twin.named_parameters())}
-    stored = {name: StoredArray.of(to_numpy(tensor), spool) for name, tensor in state.items()}
-    host = Host(source.signature, contract, original.inputs_on_cpu, stored)
+    host = Host(source.signature, contract, original.inputs_on_cpu, stored_state(twin))
     program = Program([each.part for each in search.parts], _merged(search, contract), options.cuda_graphs, host)
     executors = [each.executor for each in search.parts]
     findings = None
@@ -92,7 +89,7 @@ class _Search:
     clock: Clock = field(default_factory=Clock)
     parts: list[Converted] = field(default_factory=list)
     left: list[dict[str, str]] = field(default_factory=list)
-    share: float = 0.0
+    shares: list[float] = field(default_factory=list)
     seen: set[int] = field(default_factory=set)
 
     def descend(self, path: str, module: nn.Module, failure: Error | None, prefix: str | None = None) -> None:
@@ -137,7 +134,7 @@ class _Search:
                 failure = error
             else:
                 self.parts.append(replace(converted, part=replace(converted.part, path=path)))
-                self.share += recording.work.share_of(total)
+                self.shares.append(recording.work.share_of(total))
                 return None
         return failure
 
@@ -182,6 +179,7 @@ def _one_path(source: Source, target: Target, options: Options, clock: Clock) ->
 def _merged(search: _Search, contract: Contract) -> Report:
     reports = [each.report for each in search.parts]
     names = ", ".join(each.part.path or "the example's path" for each in search.parts)
+    reduced = [(report.reduced_share, share) for report, share in zip(reports, search.shares, strict=True)]
     return Report(
         exporter=" and ".join(dict.fromkeys(report.exporter for report in reports)),
         opset=max(report.opset for report in reports),
@@ -192,7 +190,16 @@ def _merged(search: _Search, contract: Contract) -> Report:
         built_with=reports[0].built_with,
         rewrites=dict(sum((Counter(report.rewrites) for report in reports), Counter[str]())),
         notes=[f"In engines: {names}. A call that one of them does not cover runs that part in PyTorch."],
-        engine_share=min(search.share, 1.0),
+        engine_share=min(sum(search.shares), 1.0),
+        reduced_share=sum((own or 0) * share for own, share in reduced)
+        if any(own is not None for own, _ in reduced)
+        else None,
+        kept_in_float32=[
+            {**layer, "submodule": _joined(each.part.path.partition("[")[0], layer["submodule"])}
+            for each in search.parts
+            for layer in each.report.kept_in_float32
+        ],
+        from_cache=all(report.from_cache for report in reports),
         left_in_torch=search.left,
     )
 

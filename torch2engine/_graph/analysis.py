@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from .._arrays import Array
+from .._arrays import Array, Shape
 from .graph import RANDOM_OPERATORS, Graph, bodies, operands
 
 # The operands whose values, and not only shapes, decide the shape of an operator's result.
@@ -86,4 +86,19 @@ def ancestors(values: list[ir.Value]) -> set[ir.Node]:
         if node is not None and node not in found:
             found.add(node)
             pending += operands(node)
+    return found
+
+
+def static_shape(value: ir.Value) -> Shape | None:
+    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
+
+
+def static_values(model: ir.Model, weights: Container[str | None]) -> set[ir.Value]:
+    """The values that depend on weights and constants alone, those in subgraphs included."""
+    found = {value for value in model.graph.inputs if value.name in weights}
+    found |= {value for graph in model.graphs() for value in graph.initializers.values()}
+    for node in model.graph.all_nodes():
+        plain = not bodies(node) and node.op_type not in RANDOM_OPERATORS
+        if plain and all(value in found for value in node.inputs if value is not None):
+            found.update(node.outputs)
     return found

@@ -13,6 +13,7 @@ from .._arrays import Array, StoredArray, numpy_dtype
 from .._spool import Spool
 from .graph import Graph, all_graphs, all_nodes
 
+REDUCED_TO = "reduced_to_"  # With a type's name, the entry in a graph's rewrites for what `precision=` changed.
 _COARSEST_FIRST = ("bfloat16", "float16", "float32", "float64")
 _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type", "output_datatype")
 
@@ -50,8 +51,14 @@ def mentions(graph: Graph, dtype: str) -> bool:
     )
 
 
+def reduced_type(graph: Graph) -> str | None:
+    return next((name.removeprefix(REDUCED_TO) for name in graph.rewrites if name.startswith(REDUCED_TO)), None)
+
+
 def precision_of(graph: Graph) -> str:
-    """The coarsest float type that the graph computes in. Split products only pass through bfloat16."""
+    """The coarsest type that the graph computes products in. Split products only pass through bfloat16."""
+    if reduced := reduced_type(graph):
+        return reduced
     candidates = [dtype for dtype in _COARSEST_FIRST if dtype != "bfloat16" or "split_products" not in graph.rewrites]
     return next((dtype for dtype in candidates if mentions(graph, dtype)), "integer")
 

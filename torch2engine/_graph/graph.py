@@ -13,6 +13,7 @@ import onnx_ir as ir
 from .._arrays import StoredArray, numpy_dtype
 from .._calls.contract import Contract
 from .._files import PathLike, replacing
+from ..errors import InputError
 
 RANDOM_OPERATORS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
@@ -44,6 +45,15 @@ class Graph:
             if tensor.name in self.weights:
                 tensor.raw_data = self.weights[tensor.name].data.read()
         return model
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether only the contract is known, as of a raw plan."""
+        return not self.skeleton.graph.output
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.operators & RANDOM_OPERATORS)
 
     @property
     def opset(self) -> int:
@@ -86,6 +96,8 @@ class Graph:
         return model
 
     def _without_weight_inputs(self) -> onnx.ModelProto:
+        if self.is_hollow:
+            raise InputError("There is no graph: this engine is a raw plan, or was saved with graph=False.")
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
         del model.graph.input[:]
@@ -115,6 +127,8 @@ class Graph:
 
     def __repr__(self) -> str:
         inputs = "; ".join(map(str, self.contract.inputs))
+        if self.is_hollow:
+            return f"Graph({inputs}; not stored)"
         return f"Graph({inputs}; opset {self.opset}, {len(self.skeleton.graph.node)} nodes)"
 
     def __deepcopy__(self, memo: object) -> Graph:

@@ -100,6 +100,8 @@ class Ops:
 
     def vector(self, *parts: ir.Value | int) -> ir.Value:
         """Numbers and int64 vectors, joined."""
+        if all(isinstance(part, int) for part in parts):  # A constant lets ONNX infer the shapes that follow.
+            return self.constant(parts, INT64)
         return self.Concat(*([part] if isinstance(part, int) else part for part in parts), axis=0)
 
     def reshape(self, value: ir.Value, *sizes: ir.Value | int) -> ir.Value:

@@ -28,3 +28,16 @@ def batch_norm_into_conv(node: ir.Node, site: Site) -> Replacement:
     result: ir.Value = site.Conv(source, *merged, **conv.attributes)
     site.nodes[-1].doc_string = conv.doc_string
     return result
+
+
+@rewrite("BatchNormalization")
+def batch_norm_as_scale(node: ir.Node, site: Site) -> Replacement:
+    """TensorRT's parser would merge the four weights into two of its own, which a refit could not name."""
+    data = site.operand(0)
+    if site.attribute("training_mode"):
+        return None
+    gain, shift, mean, variance = (site.cast(site.operand(index), FLOAT) for index in range(1, 5))
+    scale = site.Div(gain, site.Sqrt(site.Add(variance, site.attribute("epsilon", 1e-5))))
+    shape = [-1] + [1] * (site.rank(data) - 2)
+    scaled = site.Mul(site.cast(data, FLOAT), site.Reshape(scale, shape))
+    return site.cast(site.Add(scaled, site.Reshape(site.Sub(shift, site.Mul(mean, scale)), shape)), data.dtype)

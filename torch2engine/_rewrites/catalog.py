@@ -68,6 +68,9 @@ REWRITES: list[Rewrite] = [
     top_k.large_top_k,
 ]
 
+FOR_REFITTING: list[Rewrite] = [batch_norm.batch_norm_as_scale]
+WITHOUT_TF32: list[Rewrite] = [full_precision.unfused_residual, full_precision.split_products]
+
 _registered: list[Rewrite] = []
 
 
@@ -86,10 +89,11 @@ def register_rewrite(*operators: str) -> Callable[[Apply], Apply]:
     return register
 
 
-def rewrites_for(flavour: Flavour | None, tf32: bool) -> list[list[Rewrite]]:
-    """The rewrites of each phase."""
-    needed = (each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks)
-    phases = [[*_registered, *TIDYING], [*_registered, *needed]]
-    if not tf32 and flavour is not None and "TF32 switch" in flavour.lacks:
-        phases.append([full_precision.unfused_residual, full_precision.split_products])
-    return phases
+def has_registered_rewrites() -> bool:
+    return bool(_registered)
+
+
+def rewrites_for(flavour: Flavour | None, refittable: bool) -> tuple[list[Rewrite], list[Rewrite]]:
+    """Those that tidy, and those that this TensorRT needs."""
+    needed = [each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks]
+    return [*_registered, *TIDYING], [*_registered, *needed, *(FOR_REFITTING if refittable else ())]

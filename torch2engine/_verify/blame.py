@@ -18,11 +18,12 @@ from ..errors import Blocker, EnvironmentProblem, Error, VerificationError
 from .compare import compare_arrays
 from .judge import Judge, MismatchError, Run
 
-EXPORT, ONNXSIM, REWRITE, TENSORRT = "export", "onnxsim", "a rewrite", "TensorRT"
+EXPORT, ONNXSIM, REWRITE, PRECISION, TENSORRT = "export", "onnxsim", "a rewrite", "precision", "TensorRT"
 _REMEDIES = {
     EXPORT: "Rewrite this step with tensor operators that do not depend on Python values, or narrow the profile.",
     ONNXSIM: "Pass simplify=False.",
     REWRITE: "If the rewrite is your own, correct it. Otherwise write this step with other operators.",
+    PRECISION: "Leave precision out, or pass a larger tolerance.",
     TENSORRT: "If rounding explains it, use float32 there or a larger tolerance; else try another TensorRT.",
 }
 

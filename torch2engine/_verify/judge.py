@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +59,8 @@ class MismatchError(VerificationError):
 def default_tolerance(graph: Graph, tf32: bool) -> float:
     if graph.operators & {"QuantizeLinear", "DequantizeLinear"}:
         return 1.5e-1
-    return {"bfloat16": 5e-2, "float16": 1e-2}.get(precision_of(graph), 5e-3 if tf32 else 1e-3)
+    types = {precision_of(graph), *(spec.dtype for spec in graph.contract.outputs)}
+    return max({"bfloat16": 5e-2, "float16": 1e-2}.get(dtype, 5e-3 if tf32 else 1e-3) for dtype in types)
 
 
 @dataclass(frozen=True)
@@ -70,16 +72,27 @@ class Judge:
     samples: int
     tolerance: float | None = None
     accept: Accept | None = None
+    allows_tf32: bool = True
 
     def tolerance_for(self, graph: Graph, on_gpu: bool) -> float:
-        return default_tolerance(graph, on_gpu or self.original.on_gpu) if self.tolerance is None else self.tolerance
+        return self.tolerance or default_tolerance(graph, self.allows_tf32 and (on_gpu or self.original.on_gpu))
 
     def verify(self, run: Run, graph: Graph, on_gpu: bool) -> Findings:
-        contract = graph.contract
         findings = Findings(self.tolerance_for(graph, on_gpu))
-        for trial in self._trials(contract, findings.unchecked):
+        trials = itertools.chain(self._sample_trials(graph.contract), self._probes(graph.contract, findings.unchecked))
+        return self._try_all(run, graph.contract, trials, findings, _GPU_RUNS if on_gpu else 1)
+
+    def recheck(self, run: Run, graph: Graph, on_gpu: bool, tolerance: float | None = None) -> Findings:
+        """Each sample once, for an engine that has been verified before."""
+        findings = Findings(tolerance or self.tolerance_for(graph, on_gpu))
+        return self._try_all(run, graph.contract, self._sample_trials(graph.contract), findings, 1)
+
+    def _try_all(
+        self, run: Run, contract: Contract, trials: Iterator[Trial], findings: Findings, runs: int
+    ) -> Findings:
+        for trial in trials:
             try:
-                verdicts = self.judge(run, trial, contract, findings.tolerance, _GPU_RUNS if on_gpu else 1)
+                verdicts = self.judge(run, trial, contract, findings.tolerance, runs)
             except MismatchError as mismatch:
                 check = mismatch.__cause__.check if isinstance(mismatch.__cause__, BrokenAssumption) else None
                 # Made-up data may take another branch or pass a bound. The check has then done its job.
@@ -163,24 +176,36 @@ class Judge:
                     reason = reason or f"{label}: the original does not take the made-up input ({error})."
         return reason
 
-    def _trials(self, contract: Contract, unchecked: list[str]) -> Iterator[Trial]:
-        seen = [contract.sizes_of(call) for call in self.calls]
-        for number, (call, sizes) in enumerate(zip(self.calls[: self.samples], seen, strict=False), 1):
+    def _sample_trials(self, contract: Contract) -> Iterator[Trial]:
+        for number, call in enumerate(self.calls[: self.samples], 1):
+            sizes = contract.sizes_of(call)
             label = ("the example" if number == 1 else f"call {number}") + (f" ({show_sizes(sizes)})" if sizes else "")
             try:
                 expected = self.original.run(call)
             except OriginalFailedError as error:
                 raise InputError(f"The original model cannot be run on {label}: {error}") from error
             yield Trial(label, call, expected, is_sample=True)
+
+    def _probes(self, contract: Contract, unchecked: list[str]) -> Iterator[Trial]:
+        seen = [contract.sizes_of(call) for call in self.calls]
         done = seen[: self.samples]
         for profile in contract.profiles:
             points: dict[str, list[Sizes]]
             points = {"the smallest shapes": [corner(profile, 0)], "the largest shapes": [corner(profile, 2)]}
             points = {what: options for what, options in points.items() if profile and options[0] not in done}
-            points["a size in between" if profile else "other values"] = sizes_between(profile, seen)
+            points["a size in between" if profile else "other values"] = sizes_between(
+                profile, [*seen, *contract.pinned]
+            )
             for what, options in points.items():
                 trial = self.probe(contract, options, what)
                 if isinstance(trial, str):
                     unchecked.append(trial)
                 else:
+                    done.append(contract.sizes_of(trial.arrays))
                     yield trial
+        for sizes in (sizes for sizes in contract.pinned if sizes not in done):  # Each has kernels of its own.
+            trial = self.probe(contract, [sizes], "a shape with static speed")
+            if isinstance(trial, str):
+                unchecked.append(trial)
+            else:
+                yield trial

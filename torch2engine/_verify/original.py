@@ -13,7 +13,7 @@ from .._calls.signature import Signature
 from .._execution.observation import observe_values
 from .._execution.on_onnxruntime import CpuSession
 from .._graph.analysis import constant
-from .._graph.graph import RANDOM_OPERATORS, Graph
+from .._graph.graph import Graph
 from ..errors import Error
 from .ties import Ties
 
@@ -48,7 +48,7 @@ class OnnxOriginal:
 
     @property
     def is_random(self) -> bool:
-        return bool(self._graph.operators & RANDOM_OPERATORS)
+        return self._graph.is_random
 
     @cached_property
     def _session(self) -> CpuSession:

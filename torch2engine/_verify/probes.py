@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -35,11 +36,11 @@ def resized_calls(contract: Contract, calls: Sequence[Sequence[Array]], sizes: S
     """
     random = np.random.default_rng(0)
     shapes = [spec.sized(sizes) for spec in contract.inputs]
-    usable = [call for call in calls if all(array.size for array in call)] or [made_up_call(contract, sizes)]
-    nearest = sorted(
-        usable, key=lambda call: sum(abs(a.size - math.prod(s)) for a, s in zip(call, shapes, strict=True))
+    usable = (call for call in calls if all(array.size for array in call))
+    nearest = heapq.nsmallest(
+        2, usable, key=lambda call: sum(abs(a.size - math.prod(s)) for a, s in zip(call, shapes, strict=True))
     )
-    for call in nearest[:2]:
+    for call in nearest or [made_up_call(contract, sizes)]:
         arrays = [_shaken(_tiled(array, shape), random) for array, shape in zip(call, shapes, strict=True)]
         yield arrays
     if sizes and any(array.dtype.kind == "i" for array in arrays):

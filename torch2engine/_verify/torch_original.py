@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +15,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .._arrays import DTYPES, Array
+from .._arrays import DTYPES, Array, Calls
 from .._calls import structure
 from .._calls.call import Call, list_hint
-from .._calls.contract import TensorSpec
+from .._calls.contract import Contract, TensorSpec
 from .._calls.signature import Signature
+from .._calls.stored import StoredCalls
 from .._execution.torch_memory import dtype_name, from_numpy, is_tensor, to_numpy
 from .._exporters.borrowing import ModelChangesStateError, Snapshot, WriteGuard, owned_tensors
 from ..errors import ExportError, InputError, brief
@@ -29,41 +31,63 @@ from .watching import IndexGuard, TieWatch
 
 
 class TorchOriginal:
-    """Runs the example to learn the result's structure. `calls` has the tensors of each call, on the host."""
+    """`calls` has the tensors of each call, on the host."""
 
     name = "PyTorch"
 
-    def __init__(self, model: nn.Module, calls: Sequence[Call]) -> None:
-        self.model = model
-        self.signature = Signature.of(model.forward, calls[0], is_tensor)
+    def __init__(
+        self, model: nn.Module, signature: Signature, inputs: Sequence[TensorSpec], devices: Sequence[torch.device]
+    ) -> None:
+        self.model, self.signature, self.inputs = model, signature, inputs
+        self.calls: Calls = ()
+        self.is_random = False
         self._state = {f"its tensor {name!r}": tensor for name, tensor in owned_tensors(model).items()}
         self._snapshot = Snapshot(model)
-        flat = [self._flatten(call, number) for number, call in enumerate(calls, 1)]
-        if not flat[0]:
-            raise InputError("The example holds no torch tensor. Pass the model's inputs as tensors.")
-        self.inputs = _specs(self.signature.tensor_names, flat[0], InputError)
-        self.calls = [[to_numpy(tensor) for tensor in tensors] for tensors in flat]
-        self._devices = [tensor.device for tensor in flat[0]]
-        home = next((tensor.device for tensor in self._state.values() if tensor.is_cuda), None)
-        if home is not None and not any(tensor.is_cuda for tensor in flat[0]):
-            self._devices = [home] * len(flat[0])
-        self.device = home or next((device for device in self._devices if device.type == "cuda"), torch.device("cpu"))
+        home = _home(model)
+        moved = home is not None and not any(device.type == "cuda" for device in devices)
+        self._devices = [home] * len(devices) if moved else devices
+        self.device = home or next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
         self.on_gpu = self.device.type == "cuda"
-        apart = zip(self.inputs, self._devices, strict=True)
-        self.inputs_on_cpu = tuple(spec.name for spec, device in apart if self.on_gpu and device.type == "cpu")
+        apart = zip(inputs, devices, strict=True)
+        self.inputs_on_cpu = tuple(s.name for s, device in apart if self.on_gpu and not moved and device.type == "cpu")
+
+    @classmethod
+    def of(cls, model: nn.Module, example: Call, samples: Iterable[Call]) -> TorchOriginal:
+        """Runs the example to learn the result's structure."""
+        signature = Signature.of(model.forward, example, is_tensor)
+        tensors = signature.flatten(example.args, example.kwargs, is_tensor)
+        if not tensors:
+            raise InputError("The example holds no torch tensor. Pass the model's inputs as tensors.")
+        self = cls(model, signature, _specs(signature.tensor_names, tensors, InputError), [t.device for t in tensors])
+        numbered = enumerate(itertools.chain([example], samples), 1)
+        self.calls = StoredCalls(list(map(to_numpy, self._flatten(call, number))) for number, call in numbered)
         try:
             self._learn_result()
             self._learn_whether_order_matters()
         except OriginalFailedError as error:
-            raise InputError(f"The model itself fails on the example: {error}.{list_hint(calls[0])}") from error
+            raise InputError(f"The model itself fails on the example: {error}.{list_hint(example)}") from error
+        return self
+
+    @classmethod
+    def like(
+        cls, model: nn.Module, signature: Signature, contract: Contract, on_cpu: Container[str], is_random: bool
+    ) -> TorchOriginal:
+        """For a model whose calls and results are known from its conversion."""
+        cpu = torch.device("cpu")
+        devices = [cpu if spec.name in on_cpu else _home(model) or cpu for spec in contract.inputs]
+        self = cls(model, signature, contract.inputs, devices)
+        self.is_random = is_random
+        return self
 
     def _flatten(self, call: Call, number: int) -> Sequence[torch.Tensor]:
         try:
-            return self.signature.flatten(call.args, call.kwargs, is_tensor)
+            tensors = self.signature.flatten(call.args, call.kwargs, is_tensor)
         except InputError as error:
             raise InputError(
                 f"Call {number} differs from the example: {error} Only tensors may vary between calls.{list_hint(call)}"
             ) from None
+        _specs(self.signature.tensor_names, tensors, InputError)
+        return tensors
 
     def _learn_result(self) -> None:
         buffers = {name: value for name, value in self.model.state_dict(keep_vars=True).items() if is_tensor(value)}
@@ -120,9 +144,9 @@ class TorchOriginal:
     def _call(self, arrays: Sequence[Array], watch: Any = None, rearrange: Any = lambda value: value) -> Any:
         tensors = self.tensors(arrays)
         inputs = {f"its input {spec.name!r}": tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
-        call = self.signature.call(tensors)
+        call, exact = self.signature.call(tensors), _without_tf32() if self.on_gpu else contextlib.nullcontext()
         try:
-            with WriteGuard({**self._state, **inputs}), IndexGuard(), watch or contextlib.nullcontext():
+            with exact, WriteGuard({**self._state, **inputs}), IndexGuard(), watch or contextlib.nullcontext():
                 result = self.model(
                     *map(rearrange, call.args), **{name: rearrange(v) for name, v in call.kwargs.items()}
                 )
@@ -181,6 +205,31 @@ class TorchOriginal:
             module.register_forward_hook(record)  # `run` takes the hooks off again.
         self.run(arrays)
         return found
+
+
+def _home(model: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in owned_tensors(model).values() if tensor.is_cuda), None)
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """A reference must be more exact than what is measured against it."""
+    backends: Any = torch.backends
+    switches = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+    before = [switch.fp32_precision for switch in switches]
+    try:  # torch has two sets of switches, and refuses to read the older where they disagree.
+        older = backends.cudnn.allow_tf32
+    except RuntimeError:
+        older = True
+    backends.cudnn.allow_tf32 = False
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        backends.cudnn.allow_tf32 = older
+        for switch, setting in zip(switches, before, strict=True):
+            switch.fp32_precision = setting
 
 
 def _reversed_mappings(value: Any) -> Any:

@@ -1,0 +1,153 @@
+"""Times what has no peer: dynamic engines, a call's cost to the host, refits, the decorator, the cache and loading.
+
+    python -m benchmarks.features [NAME ...] [--json FILE]
+
+As in benchmarks.speed, all are prepared at once, and then timed one at a time.
+"""
+
+import argparse
+import copy
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import torch2engine as t2e
+from benchmarks import models
+from benchmarks.processes import in_turn
+from benchmarks.speed import error_of, milliseconds, setting
+
+BATCHES = (1, 8, 32)
+REST = {"resnet50": (), "bert": (128,)}
+SECOND_LOAD = """
+import sys, time, torch, torch2engine as t2e
+from torch2engine._builder.choice import choose_flavour
+load, _ = t2e.load, choose_flavour(0).load()
+x = torch.ones(1, 3, 224, 224)
+start = time.perf_counter()
+torch.zeros(1, device="cuda")
+cuda = time.perf_counter()
+load(sys.argv[1])(x).cpu()
+print(cuda - start, time.perf_counter() - cuda)
+"""
+
+
+def batches(name, sizes, asked):
+    """An engine for the batch `sizes`, the first being the example's, timed at those that are `asked`."""
+    model, draw = models.make(name, torch.float32)
+    fast = t2e.convert(model, samples=[draw(size, *REST[name]) for size in sizes], precision="fp16", cache=False)
+    inputs = {size: [draw(size, *REST[name]) for _ in range(4)] for size in asked}
+    results = {size: [error_of(model(*call), fast(*call)) for call in calls][-1] for size, calls in inputs.items()}
+    return lambda: {size: {"ms": milliseconds(fast, inputs[size]), **results[size]} for size in asked}
+
+
+def host_cost():
+    x = torch.randn(8, 64, device="cuda")
+    fast = t2e.convert(torch.nn.Linear(64, 64).cuda(), x, cache=False)
+
+    def microseconds(call):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(200):
+            call(x)
+        return (time.perf_counter() - start) * 1e6 / 200
+
+    def measure():
+        rounds = [(microseconds(fast), microseconds(torch.relu)) for _ in range(31)]
+        return dict(zip(("engine_us", "relu_us"), map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+    return measure
+
+
+def refit(batch):
+    model, draw = models.make("resnet50", torch.float32)
+    (x,) = draw(batch)
+    fast = t2e.convert(model, x, precision="fp16", refittable=True, cache=False)
+
+    def measure():
+        times = []
+        for _ in range(5):
+            for weight in model.parameters():
+                weight.mul_(1 + 0.02 * torch.randn_like(weight))
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            fast.refit(model)
+            times.append(time.perf_counter() - start)
+        return {"first_s": times[0], "median_s": statistics.median(times), **error_of(model(x), fast(x))}
+
+    return measure
+
+
+def decorated():
+    torch.set_grad_enabled(False)
+    model, draw = models.make("resnet50", torch.float32)
+    inputs, twin = [draw(32) for _ in range(4)], t2e.convert(copy.deepcopy(model), precision="fp16", cache=False)
+    result = [error_of(model(*call), twin(*call)) for call in inputs][-1]
+    fast = t2e.engine_of(twin)
+    return lambda: {"decorated_ms": milliseconds(twin, inputs), "module_ms": milliseconds(fast, inputs), **result}
+
+
+def cached():
+    model, draw = models.make("resnet50", torch.float32)
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder:
+            reports = [t2e.convert(model, x, precision="fp16", cache=folder).report for x in [draw(1)] * 2]
+        cold, warm = (sum(report.seconds.values()) - report.seconds["export"] for report in reports)
+        return {"cold_s": cold, "cached_s": warm, "from_cache": reports[1].from_cache}
+
+    return measure
+
+
+def second_load():
+    """The file has no plan, so that its first load must rebuild it."""
+    folder = tempfile.TemporaryDirectory()
+    path, os.environ["TORCH2ENGINE_CACHE"] = Path(folder.name, "resnet50.t2e"), folder.name
+    model, draw = models.make("resnet50", torch.float32, "cpu")
+    t2e.convert(model, draw(1), precision="fp16", backend="onnxruntime", cache=False).save(path)
+    t2e.load(path)
+
+    def measure():
+        with folder:
+            done = subprocess.run([sys.executable, "-c", SECOND_LOAD, path], capture_output=True, check=True)
+        return dict(zip(("cuda_start_s", "first_result_s"), map(float, done.stdout.split()), strict=True))
+
+    return measure
+
+
+JOBS = {
+    **{f"{name}-dynamic": (batches, name, (8, 1, 32), (*BATCHES, 12)) for name in REST},
+    **{f"{name}-static-{size}": (batches, name, (size,), (size,)) for name in REST for size in (*BATCHES, 12)},
+    "host-cost": (host_cost,),
+    "refit-1": (refit, 1),
+    "refit-32": (refit, 32),
+    "decorated": (decorated,),
+    "cached": (cached,),
+    "second-load": (second_load,),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(JOBS)}")
+    parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing")
+    parser.add_argument("--json", default="features.json")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(JOBS):
+        parser.error(f"unknown names: {' '.join(unknown)}")
+    facts, results = setting(), {}
+    for name, result in in_turn({name: JOBS[name] for name in arguments.names or JOBS}, arguments.limit):
+        results[name] = result
+        print(f"{name:20}{result}", flush=True)
+    Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
+    return int(any("failed" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

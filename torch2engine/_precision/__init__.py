@@ -1,0 +1,1 @@
+"""Writing reduced precision into a float32 graph. Needs no GPU, and imports no torch."""

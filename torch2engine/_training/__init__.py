@@ -1,0 +1,1 @@
+"""Models that train in PyTorch and evaluate on an engine."""
