@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import io
-from contextlib import redirect_stdout
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 
 import onnx
 import onnx_ir as ir
@@ -13,6 +16,22 @@ from .graph import RANDOM_OPERATORS, Graph, all_nodes
 from .normalize import forget_shapes
 
 _FAULTY_PASSES = ["eliminate_if_with_const_cond"]  # It loses the constants inside the branch.
+
+
+_one_at_a_time = threading.Lock()
+
+
+@contextmanager
+def _native_messages_dropped() -> Iterator[None]:
+    """onnxsim's C++ writes a warning for each node behind a constant that is too large to fold."""
+    with _one_at_a_time, open(os.devnull, "wb") as sink:
+        kept = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
 
 
 def simplified(graph: Graph) -> Graph:
@@ -29,7 +48,7 @@ def simplified(graph: Graph) -> Graph:
     try:
         import onnxsim  # It takes a second to import.
 
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()), _native_messages_dropped():
             # Folding a large Expand or Tile would only trade a cheap layer for a large constant.
             result, _ = onnxsim.simplify(proto, tensor_size_threshold="1MB", skipped_optimizers=_FAULTY_PASSES)
     except Exception as error:

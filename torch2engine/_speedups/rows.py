@@ -70,12 +70,19 @@ def transpose_after_product(node: ir.Node, site: Site) -> Replacement:
     return None
 
 
+def _before_idle_reshape(site: Site, value: ir.Value | None) -> ir.Value | None:
+    """With dynamic sizes, onnxsim cannot tell that a Reshape changes nothing."""
+    reshape = private_producer(value, "Reshape")
+    source = reshape.inputs[0] if reshape else None
+    return source if source and value and site.seen_shapes(source) == site.seen_shapes(value) != [] else value
+
+
 @rewrite("MatMul")
 def row_factor_after_product(node: ir.Node, site: Site) -> Replacement:
     """Masked attention scales whole rows of its result. Behind the output projection, that needs no kernel."""
     reshape = private_producer(site.operand(0), "Reshape")
     transpose = reshape and private_producer(reshape.inputs[0], "Transpose")
-    scaling = transpose and private_producer(transpose.inputs[0], "Mul")
+    scaling = transpose and private_producer(_before_idle_reshape(site, transpose.inputs[0]), "Mul")
     if not (reshape and transpose and scaling) or list(transpose.attributes.get_ints("perm", [])) != [0, 2, 1, 3]:
         return None
     heads, factor = scaling.inputs
