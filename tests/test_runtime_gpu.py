@@ -149,7 +149,8 @@ def test_memory_is_flat_over_10000_calls_and_returns():
     del model, fast
     deleted = used()
     print(f"GPU and host MiB: before {before}, warm {warm}, after 10,000 calls {after}, deleted {deleted}")
-    assert after[0] == warm[0] > before[0] >= deleted[0]
+    assert warm[0] > before[0] >= deleted[0]
+    assert after[0] - warm[0] < MAX_GRAPHS * 2 * (8 * 8 * 64 * 4) / 2**20  # Other shapes may hold the graphs by now.
     assert after[1] - warm[1] < 8
     assert deleted[1] - before[1] < max(64, 0.1 * (warm[1] - before[1]))
 

@@ -66,9 +66,18 @@ def test_wide_dilation(lengths):
     assert_exact("dilation_as_rows", layer, *(torch.randn(2, 64, length) for length in lengths))
 
 
-@pytest.mark.parametrize("side", [7, 9, 11])
-def test_paired_samples(side):
-    assert_exact("paired_samples", nn.Conv1d(32, 32, side, padding=side // 2), torch.randn(2, 32, 20))
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("split_depth", [(1, 20)]),
+        ("gelu_apart", [(8, 256)]),
+        ("split_depth", [(2, 20), (9, 230), (1, 3)]),
+        ("gelu_apart", [(2, 20), (9, 230)]),
+    ],
+)
+def test_feed_forward_layers(name, sizes):
+    model = nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 8))
+    assert_used(name, model, *(torch.randn(*size, 8) for size in sizes))
 
 
 @pytest.mark.parametrize(("stride", "padding"), [(1, 1), (2, 1), (1, 0)])
@@ -88,6 +97,7 @@ def test_a_vision_transformer(batches):
     model = randomize(torchvision.models.VisionTransformer(16, 4, 2, 2, 32, 64, num_classes=5))
     calls = [torch.randn(batch, 3, 16, 16) for batch in batches]
     assert_exact("transpose_after_product", model, *calls)
+    assert_exact("needless_transposes", model, *calls)
     assert_used("only_used_rows", model, *calls)
 
 
@@ -101,6 +111,7 @@ def test_masked_attention(sizes):
     config = transformers.BertConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
     calls = [(torch.randint(50, size), torch.ones(size, dtype=torch.long).tril(-1)) for size in sizes]
     model = module(lambda self, ids, mask: self.bert(ids, mask)[0], bert=transformers.BertModel(config))
+    assert_exact("fused_projections", randomize(model), *calls)
     assert_used("row_factor_after_product", model, *calls)
 
 

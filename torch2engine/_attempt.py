@@ -138,8 +138,8 @@ class Attempt:
         self._start(self._finished(Reduced(reducer.graph), contract), tf32=True)  # Raises if the type is not at fault.
         if not reducer.quantizes:
             try:
-                attempt = self.noting(f"Only products are in reduced precision, as the build failed. {refusal}")
-                return attempt._build_and_verify(reducer.products_only(), reducer.graph, contract)
+                attempt = self.noting(f"Only plain products are in reduced precision, as the build failed. {refusal}")
+                return attempt._build_and_verify(reducer.plainest(), reducer.graph, contract)
             except Setback as setback:
                 if setback.step != "build":
                     raise

@@ -30,6 +30,7 @@ from ._rewrites.apply import apply_rewrites
 from ._rewrites.catalog import WITHOUT_TF32, rewrites_for
 from ._rewrites.form import Limits, Rewrite
 from ._setbacks import Setback
+from ._speedups.catalog import in_phases
 from ._tensorrt import Flavour
 from ._verify.probes import made_up_call, resized_calls
 from .errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, InputError
@@ -124,7 +125,7 @@ def rewritten(
     if mentions(graph, "float64"):  # TensorRT has no float64.
         graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
     tidying, needed = rewrites_for(flavour, options.refittable)
-    graph = _applied(in_float32(graph, options.precision), [tidying, speedups, needed], calls, options)
+    graph = _applied(in_float32(graph, options.precision), [tidying, *in_phases(speedups), needed], calls, options)
     for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.
         if mentions(graph, dtype) and "DequantizeLinear" not in graph.operators:
             graph = retyped(graph, dtype, "int32")

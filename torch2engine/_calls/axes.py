@@ -53,7 +53,7 @@ def plan_axes(
         for key, entry in request.items():
             if key in by_name and not _is_range(entry):
                 triple = _three_shapes(key, entry)
-                if key in values and len(triple[0]) == len(values[key][0]) and _means_values(by_name[key], triple):
+                if _means_values(by_name[key], triple, values.get(key)):
                     values[key] = triple
                 else:
                     ranges.update(_axis_ranges(by_name[key], triple))
@@ -120,9 +120,11 @@ def _three_shapes(name: str, entry: Any) -> ValueRange:
     return tuple(r[0] for r in checked), tuple(r[1] for r in checked), tuple(r[2] for r in checked)
 
 
-def _means_values(spec: TensorSpec, triple: ValueRange) -> bool:
+def _means_values(spec: TensorSpec, triple: ValueRange, seen: ValueRange | None) -> bool:
     """For a small integer input, three lists that cannot be its shapes are its values."""
-    return len(triple[0]) != len(spec.shape)
+    count = len(triple[0])
+    fits = len(seen[0]) == count if seen else spec.dtype in ("int32", "int64") and spec.shape == (count,)
+    return fits and count != len(spec.shape)
 
 
 def _axis_ranges(spec: TensorSpec, triple: ValueRange) -> dict[Position, Range]:

@@ -27,6 +27,7 @@ from .operators import (
 )
 from .work import product_name
 
+_NO_FORM = "no narrow form"
 MARGIN = 4  # Values may grow this many times beyond the samples' before they overflow.
 _HEADROOM_BELOW = 8  # A value's peak must be this far above the smallest normal number.
 
@@ -100,7 +101,8 @@ class Chooser:
             reason = (is_product and kept.get(product_name(node))) or self._objection(node)
             follows = any(value is not None and value.producer() in choice.narrow for value in node.inputs)
             if reason:
-                choice.reasons.update({node: reason} if is_product or follows or node.op_type in NORMS else {})
+                notable = is_product or node.op_type in NORMS or (follows and reason != _NO_FORM)
+                choice.reasons.update({node: reason} if notable else {})
             elif is_product or (follows and node in self._before_a_product and not products_only):
                 choice.narrow.add(node)
             self._spread(node)
@@ -139,7 +141,7 @@ class Chooser:
         if self._is_steep(node) or (kind not in PRODUCTS and self._steep.intersection(node.inputs)):
             return "a power or a quotient"
         if node.domain or kind not in PRODUCTS | FOLLOWERS or not self._is_allowed(node):
-            return "no narrow form"
+            return _NO_FORM
         if any(producer(value, "DequantizeLinear") for value in node.inputs):
             return "quantized"
         if self._masks.intersection(node.inputs):

@@ -9,10 +9,10 @@ MOVES = frozenset(
         *("Slice", "Gather", "GatherElements", "GatherND", "Pad", "Where", "DepthToSpace", "SpaceToDepth", "MaxPool"),
     }
 )
-# These take the type of what comes in.
+# These take the type of what comes in. Not Erf and Gelu, which TensorRT computes in float32 anyway.
 FOLLOWERS = MOVES | {
     *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Min", "Max", "Clip", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu"),
-    *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf", "Gelu", "Softmax", "AveragePool", "Resize"),
+    *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softmax", "AveragePool", "Resize"),
 }
 NORMS = frozenset(
     {f"{kind}Normalization" for kind in ("Layer", "Instance", "Group", "RMS", "Lp", "Batch", "MeanVariance")} | {"LRN"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -34,7 +34,7 @@ _OWN_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _LEAST_OPSETS = {"fp16": 11, "bf16": 22, "int8": 13, "fp8": 19}  # Convolutions take bfloat16 from 22 on.
 _CHEAP = 0.1  # Products before a rounding stay in float32 from the start if they are at most this share of the work.
 _GROUPS = 12
-_WIDENED = "verification failed without it"
+_PLAIN = {"Conv", "Gemm", "MatMul"}
 
 
 @dataclass(frozen=True)
@@ -102,30 +102,35 @@ class Reducer:
         """A graph that comes quantized, or in the 16-bit type itself, passes through."""
         if "DequantizeLinear" in self.graph.operators if self.quantizes else self._is_narrow:
             return Reduced(self.graph)
-        return self._form(())
+        return self._form({})
 
-    def products_only(self) -> Reduced:
-        return self._form((), products_only=True)
+    def plainest(self) -> Reduced:
+        """Only convolutions and matrix products, which every TensorRT takes in 16 bits."""
+        nodes = [node for node in typed(self.graph).graph.all_nodes() if node.op_type in PRODUCTS - _PLAIN]
+        return self._form(dict.fromkeys(map(product_name, nodes), "TensorRT refused it"), products_only=True)
 
     def wider(self, error_of: Callable[[Graph], float]) -> Iterator[Reduced]:
         """Products go back to float32 in groups: first those that alone cause the most error for their work."""
         if not self.quantizes:
-            yield self.products_only()
+            yield self._form({}, products_only=True)
         names, total = list(self.work), max(sum(self.work.values()), 1)
         groups = [group.tolist() for group in np.array_split(names, max(1, min(len(names), _GROUPS)))]
 
         def harm(group: list[str]) -> float:
-            error = error_of(self._form([name for name in names if name not in group], products_only=True).graph)
+            error = error_of(self._widening(name for name in names if name not in group).graph)
             return error * error / max(sum(self.work[name] for name in group) / total, 0.01)
 
         groups.sort(key=harm, reverse=True)
         for count in (count for count in (1, 2, 3, 4, 6, 8, 10) if count < len(groups)):
-            yield self._form([name for group in groups[:count] for name in group], products_only=True)
-        yield self._form(names, products_only=True)
+            yield self._widening(name for group in groups[:count] for name in group)
+        yield self._widening(names)
 
-    def _form(self, widened: Sequence[str], products_only: bool = False) -> Reduced:
+    def _widening(self, names: Iterable[str]) -> Reduced:
+        return self._form(dict.fromkeys(names, "verification failed without it"), products_only=True)
+
+    def _form(self, widened: Mapping[str, str], products_only: bool = False) -> Reduced:
         graph, model = self.graph, typed(self.graph)
-        kept = {**dict.fromkeys(widened, _WIDENED), **self._before_roundings}
+        kept = {**widened, **self._before_roundings}
         products = [node for node in model.graph.all_nodes() if node.op_type in PRODUCTS and len(node.inputs) > 1]
         work = {node: self.work[product_name(node)] for node in products}
         if self.quantizes:

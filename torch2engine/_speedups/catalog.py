@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from .._rewrites.form import Rewrite
 from .._tensorrt import Flavour
-from . import convolutions, rows
+from . import convolutions, rows, transformers
 
-# These save work, or suit any kernel library.
+# These pay in float32 too.
 ANY_TYPE: list[Rewrite] = [
+    convolutions.folded_stem,
     convolutions.patch_product,
     convolutions.pooled_product,
+    rows.needless_transposes,
     rows.only_used_rows,
     rows.row_factor_after_product,
     rows.transpose_after_product,
@@ -17,10 +21,11 @@ ANY_TYPE: list[Rewrite] = [
 # These steer around TensorRT-RTX's choice of 16-bit kernels.
 HALF_TYPES: list[Rewrite] = [
     convolutions.dilation_as_rows,
-    convolutions.folded_stem,
-    convolutions.paired_samples,
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,
+    transformers.fused_projections,
+    transformers.gelu_apart,
+    transformers.split_depth,
 ]
 SPEEDUPS = [*ANY_TYPE, *HALF_TYPES]
 
@@ -30,3 +35,8 @@ def speedups_for(flavour: Flavour | None, precision: str) -> list[Rewrite]:
     if flavour is None or "timed kernels" not in flavour.lacks or precision in ("int8", "fp8"):
         return []
     return SPEEDUPS if precision in ("fp16", "bf16", "float16", "bfloat16") else ANY_TYPE
+
+
+def in_phases(chosen: Sequence[Rewrite]) -> list[list[Rewrite]]:
+    """Those for any type come first, as the others would hide the patterns that they look for."""
+    return [[each for each in phase if each in chosen] for phase in (ANY_TYPE, HALF_TYPES)]

@@ -175,30 +175,3 @@ def dilation_as_rows(node: ir.Node, site: Site) -> Replacement:
     result = site.Conv(table, site.Unsqueeze(conv.weight, axes=[3]), *conv.bias, pads=pads)
     result = site.reshape(result, batch, conv.shape[0], rows * step if isinstance(rows, int) else site.Mul(rows, step))
     return result if padded is conv.data else site.cut(result, 2, 0, size)
-
-
-@rewrite("Conv")
-def paired_samples(node: ir.Node, site: Site) -> Replacement:
-    """A 1-D convolution of 32 channels gets a slow kernel. Pairs of samples make 64."""
-    conv = _Conv.at(site)
-    size = site.static_size(conv.data, -1)
-    if conv.strides != (1,) or conv.is_dilated or conv.shape[:2] != (32, 32) or size is None or size % 2:
-        return None
-    (side,), (before, after) = conv.window, conv.pads
-    if before + after != side - 1 or side < 7:
-        return None
-    front = before % 2
-    taps = (side + front + 2) // 2
-    shifted = [site.Pad(conv.weight, [0, 0, front + p, 0, 0, 2 * taps - side - front - p]) for p in (0, 1)]
-    weight = site.Transpose(site.Reshape(site.Concat(*shifted, axis=0), [64, 32, taps, 2]), perm=[0, 3, 1, 2])
-    batch, pad = length(site, conv.data, 0), (before + 1) // 2
-    pairs = site.Transpose(site.reshape(conv.data, batch, 32, size // 2, 2), perm=[0, 3, 1, 2])
-    result = site.Conv(
-        site.reshape(pairs, batch, 64, size // 2),
-        site.Reshape(weight, [64, 64, taps]),
-        *(site.Tile(bias, [2]) for bias in conv.bias),
-        pads=[pad, taps - 1 - pad],
-    )
-    return site.reshape(
-        site.Transpose(site.reshape(result, batch, 2, 32, size // 2), perm=[0, 2, 3, 1]), batch, 32, size
-    )

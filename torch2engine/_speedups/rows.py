@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from .._graph.analysis import Source, constant, producer, static_shape
 from .._rewrites.form import NotHereError, Replacement, Site, rewrite
-from .matching import private_producer, usual_shape, weight_shape
+from .matching import length, private_producer, usual_shape, weight_shape
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Relu", "Gelu", "Erf", "Tanh", "Sigmoid")
 
@@ -68,6 +68,23 @@ def transpose_after_product(node: ir.Node, site: Site) -> Replacement:
                 raise NotHereError
             return site.Transpose(site.Add(site.MatMul(transpose.inputs[0], matmul.inputs[1]), bias), perm=order)
     return None
+
+
+@rewrite("Transpose")
+def needless_transposes(node: ir.Node, site: Site) -> Replacement:
+    """Channels that are moved to the front, only to be moved back once the pixels are in one row, can stay."""
+    reshape = private_producer(site.operand(0), "Reshape")
+    first = reshape and private_producer(reshape.inputs[0], "Transpose")
+    if first is None or list(site.attribute("perm", ())) != [0, 2, 1] or first.inputs[0] is None:
+        return None
+    if list(first.attributes.get_ints("perm", [])) != [0, 3, 1, 2]:
+        return None
+    batch, height, width, channels = usual_shape(site, first.inputs[0])
+    if usual_shape(site, site.operand(0)) != (batch, channels, height * width):
+        return None
+    sizes = [length(site, first.inputs[0], axis) for axis in range(4)]
+    pixels = height * width if static_shape(first.inputs[0]) else site.Mul(*map(site.vector, sizes[1:3]))
+    return site.reshape(first.inputs[0], sizes[0], pixels, sizes[3])
 
 
 def _before_idle_reshape(site: Site, value: ir.Value | None) -> ir.Value | None:
