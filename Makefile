@@ -29,4 +29,5 @@ sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep --jobs 2 --json sweep.json
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.speed --json speed.json
+	$(BIN)/python -m benchmarks.speed tuned held-out end-to-end --json speed.json
+	$(BIN)/python -m benchmarks.features --json features.json

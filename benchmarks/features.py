@@ -1,4 +1,4 @@
-"""Times what has no peer: dynamic engines, a call's cost to the host, refits, the decorator, the cache and loading.
+"""Times what has no peer: dynamic engines, quantization, the host's cost, refits, the decorator and caches.
 
     python -m benchmarks.features [NAME ...] [--json FILE]
 
@@ -45,6 +45,13 @@ def batches(name, sizes, asked):
     inputs = {size: [draw(size, *REST[name]) for _ in range(4)] for size in asked}
     results = {size: [error_of(model(*call), fast(*call)) for call in calls][-1] for size, calls in inputs.items()}
     return lambda: {size: {"ms": milliseconds(fast, inputs[size]), **results[size]} for size in asked}
+
+
+def products(precision):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(2))).cuda()
+    inputs = [(torch.randn(2048, 4096, device="cuda"),) for _ in range(4)]
+    fast = t2e.convert(layers, inputs[0], precision=precision, cache=False)
+    return lambda: {"ms": milliseconds(fast, inputs), "share": fast.report.reduced_share}
 
 
 def host_cost():
@@ -124,6 +131,7 @@ def second_load():
 JOBS = {
     **{f"{name}-dynamic": (batches, name, (8, 1, 32), (*BATCHES, 12)) for name in REST},
     **{f"{name}-static-{size}": (batches, name, (size,), (size,)) for name in REST for size in (*BATCHES, 12)},
+    **{f"products-{precision}": (products, precision) for precision in ("fp16", "int8", "fp8")},
     "host-cost": (host_cost,),
     "refit-1": (refit, 1),
     "refit-32": (refit, 32),

@@ -21,7 +21,10 @@ CALIBRATION = [
     "translate English to German: Nobody had watered the tomatoes since the neighbours went away in July.",
     "summarize: Prices rose by 3.4% in May, less than forecast, and the central bank left its rate unchanged.",
 ]
-HELD_OUT = ["Why is the sky red at dusk?", "translate English to French: She repaired the old radio with parts from a toy."]
+HELD_OUT = [
+    "Why is the sky red at dusk?",
+    "translate English to French: She repaired the old radio with parts from a toy.",
+]
 PHOTOS = ("chelsea", "coffee", "astronaut", "rocket")
 
 

@@ -153,7 +153,12 @@ def compete(case, contender):
     call = CONTENDERS[contender](model, inputs[0])
     for args in inputs * 2:
         call(*args)
-    result = error_of(model(*inputs[0]), call(*inputs[0]))
+    if name == "faster_rcnn":  # Its yardstick is how far PyTorch's own float16 strays from float32.
+        torch.backends.cudnn.allow_tf32 = False
+        model = models.make(name, torch.float32)[0]
+        result = error_of(model([inputs[0][0][0].float()]), call(*inputs[0]))
+    else:
+        result = error_of(model(*inputs[0]), call(*inputs[0]))
     if contender == "torch2engine":
         result.update(fp16_share=call.report.reduced_share, rewrites=call.report.rewrites, notes=call.report.notes)
     return lambda: {"ms": milliseconds(call, inputs), **result}

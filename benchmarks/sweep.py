@@ -118,7 +118,7 @@ def declared_axes(model, samples):
 
 def judge(model, samples, expected, may_refuse_second, /, **options):
     try:
-        fast = t2e.convert(model, samples[0], **options)
+        fast = t2e.convert(model, samples[0], cache=False, **options)
     except t2e.Error as error:
         return {"outcome": "refused", "detail": f"{type(error).__name__}: {error}"}
     report = fast.report

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from piper.phonemize_espeak import EspeakPhonemizer
 from piper_in_pytorch import load_vits
 
 import torch2engine as t2e
@@ -27,6 +26,8 @@ FRAMES_PER_ID = 8  # Speech takes about two.
 
 def phoneme_ids(text, config):
     """For each sentence: a start mark, the phonemes with a blank after each, and an end mark."""
+    from piper.phonemize_espeak import EspeakPhonemizer  # --tiny runs without it.
+
     table = config["phoneme_id_map"]
     sentences = EspeakPhonemizer().phonemize(config["espeak"]["voice"], text)
     marked = (["^", *(phoneme for phoneme in sentence if phoneme in table)] for sentence in sentences if sentence)
@@ -44,8 +45,19 @@ def piper(path, example, options):
     return fast, lambda ids: fast(feeds(ids, noise=1))
 
 
+def tiny_vits():
+    sizes = {"hidden_size": 16, "ffn_dim": 32, "flow_size": 16, "upsample_initial_channel": 32}
+    layers = ("num_hidden_layers", "prior_encoder_num_flows", "prior_encoder_num_wavenet_layers")
+    upsampling = {"upsample_rates": [8], "upsample_kernel_sizes": [16], "resblock_kernel_sizes": [3]}
+    torch.manual_seed(0)
+    config = transformers.VitsConfig(
+        vocab_size=256, duration_predictor_num_flows=2, **sizes, **dict.fromkeys(layers, 1), **upsampling
+    )
+    return transformers.VitsModel(config).eval()
+
+
 def vits(path, example, options):
-    model = load_vits(path)
+    model = tiny_vits() if path is None else load_vits(path)
     model.noise_scale = model.noise_scale_duration = 0.0
     fast = t2e.convert(model, torch.tensor([example]), dynamic_axes={"input_ids": {1: "phonemes"}}, **options)
     return fast, lambda ids: fast(torch.tensor([ids])).waveform
@@ -64,9 +76,15 @@ def main():
     parser.add_argument("--model", choices=["piper", "vits"], default="piper")
     parser.add_argument("--longest", type=int, default=600, help="the most phoneme ids in a sentence")
     parser.add_argument("--transcribe", action="store_true", help="print what Whisper hears")
+    parser.add_argument("--tiny", action="store_true", help="a small VITS with random weights; downloads nothing")
     arguments = parser.parse_args()
-    config = json.loads(Path(hf_hub_download(VOICE[0], VOICE[1] + ".json")).read_text(encoding="utf-8"))
-    sentences = phoneme_ids(arguments.text, config)
+    if arguments.tiny:
+        convert, path, rate = vits, None, 16000
+        sentences = [list(part.ljust(SHORTEST).encode()) for part in arguments.text.split(".") if part.strip()]
+    else:
+        config = json.loads(Path(hf_hub_download(VOICE[0], VOICE[1] + ".json")).read_text(encoding="utf-8"))
+        convert, path = {"piper": piper, "vits": vits}[arguments.model], hf_hub_download(*VOICE)
+        sentences, rate = phoneme_ids(arguments.text, config), config["audio"]["sample_rate"]
     if not sentences:
         parser.error("the text has nothing to speak")
     if (needed := max(map(len, sentences))) > arguments.longest:
@@ -77,12 +95,9 @@ def main():
         "max_items": FRAMES_PER_ID * arguments.longest,
         "fallback": "error",
     }
-    fast, speak = {"piper": piper, "vits": vits}[arguments.model](hf_hub_download(*VOICE), sentences[0], options)
+    fast, speak = convert(path, sentences[0], options)
     print(fast.report)
-    audio, rate = (
-        np.concatenate([speak(ids).cpu().numpy().ravel() for ids in sentences]),
-        config["audio"]["sample_rate"],
-    )
+    audio = np.concatenate([speak(ids).cpu().numpy().ravel() for ids in sentences])
     with wave.open(arguments.output, "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
         file.writeframes((audio.clip(-1, 1) * 32767).astype("<i2").tobytes())

@@ -142,7 +142,7 @@ def with_manifest(path, change):
 
 
 def test_a_format_2_file_opens_and_refits():
-    """It holds a refittable Linear(4, 3) with weights arange(12).view(3, 4) / 10 - 0.5, no bias, and a batch of 1 to 8."""
+    """It holds a refittable Linear(4, 3) in fp16, with weights arange(12).view(3, 4) / 10 - 0.5 and no bias."""
     model, x = nn.Linear(4, 3, bias=False), torch.randn(3, 4)
     loaded = t2e.load(FORMAT_2)
     assert_same(x @ (torch.arange(12.0).view(3, 4) / 10 - 0.5).T, loaded(x), 1e-2)

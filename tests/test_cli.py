@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -47,6 +48,17 @@ def test_build_inspect_and_bench(run):
     status, data = run("bench m.t2e --shapes=in/a:0:5x3 --calls 5")
     assert (status, data["shapes"], list(data["latency_ms"])) == (0, {"in/a:0": [5, 3]}, ["p50", "p90", "p99"])
     assert run("bench m.t2e --shapes=in/a:0:9x3")[0] == 2
+
+
+def test_precision_flags_and_samples(run, tmp_path):
+    t2e.export_onnx(nn.Linear(8, 8), torch.randn(2, 8)).save("m.onnx")
+    assert run("--onnx=m.onnx --saveEngine=m.engine --fp16")[1]["report"]["precision"] == "float16"
+    status, data = run("build m.onnx --int8")
+    assert (status, "--samples" in data["message"]) == (2, True)
+    np.savez("one.npz", input=np.ones((2, 8), "f"))
+    assert run("build m.onnx --precision=int8 --samples one.npz")[1]["report"]["precision"] == "int8"
+    status, data = run("build m.onnx --int8 --samples m.onnx")
+    assert (status, "not an .npz file" in data["message"]) == (3, True)
 
 
 def test_check(run):

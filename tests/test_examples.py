@@ -32,7 +32,7 @@ def test_tacotron():
     assert [(ours == theirs, float(error) < 5e-3) for ours, theirs, error in results] == [(True, True)] * 2
 
 
-@pytest.mark.parametrize("model", ["detr", pytest.param("fasterrcnn-mobilenet", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", ["detr", "fasterrcnn-mobilenet"])
 def test_detection(tmp_path, model):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (83, 130, 3), np.uint8)).save(tmp_path / "in.png")
     options = ["--model", model, "--tiny", "--sides", 64, 160, "--threshold", 0]
@@ -40,6 +40,13 @@ def test_detection(tmp_path, model):
     found, matched, wanted = map(int, re.search(r"(\d+) boxes; (\d+) of PyTorch's (\d+)", output).groups())
     assert found == matched == wanted > 0
     assert Image.open(tmp_path / "out.png").size == (130, 83)
+
+
+def test_speech_at_a_small_size(tmp_path):
+    output = run("tts.py", "One sentence. And a second.", tmp_path / "out.wav", "--tiny", "--longest", 16)
+    assert float(re.search(r"output.waveform: (\S+)", output)[1]) < 5e-3
+    with wave.open(str(tmp_path / "out.wav")) as file:
+        assert file.getnframes() >= 25 * 8
 
 
 @pytest.mark.slow

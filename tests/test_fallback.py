@@ -87,3 +87,17 @@ def test_python_loops_and_branches_give_the_right_answer(name):
     assert fast.engines
     for sample in (*samples, (samples[1][0][:1],)):
         assert_same(model(*sample), fast(*sample))
+
+
+def test_no_proposals_is_another_branch_even_where_it_stops_the_engine():
+    def forward(self, x):
+        kept = self.head(x[x[:, 0] > 0])
+        return kept.reshape(kept.shape[0], -1, 2).sum(1) if kept.shape[0] > 0 else kept[:, :2]
+
+    model, x = module(forward, head=nn.Linear(4, 4)), torch.rand(5, 4) + 1
+    fast = t2e.convert(model, x)
+    assert fast.report.engine_share == 1
+    for call in (-x, x, -x):
+        assert_same(model(call), fast(call))
+    with pytest.raises(t2e.InputError, match="fixed at 5"):
+        fast(x[:2])

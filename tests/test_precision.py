@@ -111,7 +111,8 @@ def test_overflow_shows_without_a_gpu():
 def test_subgraphs_are_reduced_too():
     model = graph("""
         g (float[2,8] x, bool flag) => (float[2,8] y, float[3,2,8] all) <int64 three = {3}, bool yes = {1}> {
-            z, all = Loop(three, yes, x) <body = b (int64 i, bool c, float[2,8] h) => (bool d, float[2,8] n, float[2,8] s) {
+            z, all = Loop(three, yes, x) <body = b (int64 i, bool c, float[2,8] h)
+                                             => (bool d, float[2,8] n, float[2,8] s) {
                 d = Identity(c)  p = MatMul(h, w)  n = Tanh(p)  s = Identity(n)
             }>
             y = If(flag) <then_branch = t () => (float[2,8] a) { a = MatMul(z, w) },

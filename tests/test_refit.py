@@ -94,7 +94,7 @@ def test_parts_that_stayed_in_pytorch_are_refitted_too():
         fast = t2e.convert(model, x, refittable=True, exporter="torchscript")
     fast.refit(randomize(model))
     assert_same(model(x), fast(x))
-    assert [layer.submodules for layer in fast.profile(x) if layer.submodules][0] == ("layer",)
+    assert {name for layer in fast.profile(x) for name in layer.submodules} == {"layer"}
 
 
 def test_a_module_must_be_converted_for_it():

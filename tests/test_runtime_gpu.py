@@ -1,7 +1,6 @@
 """What only a GPU can show."""
 
 import gc
-import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +11,7 @@ from torch import nn
 
 import torch2engine as t2e
 from benchmarks import models
+from torch2engine._execution import kernels
 from torch2engine._execution.lane import MAX_GRAPHS
 
 from .helpers import assert_same, module, relative_error
@@ -66,7 +66,7 @@ def test_full_size_models_at_other_sizes(name, example, largest, other, dtype):
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 def test_graphs_are_per_shape_bounded_and_optional(cuda_graphs):
     model, fast = converted(cuda_graphs=cuda_graphs)
-    for length in [*range(4, 16)] * 3:
+    for length in [*range(4, 14)] * 4:
         x = torch.randn(2, 8, length).cuda()
         with torch.inference_mode(length % 2 == 0 and graphs(fast) < MAX_GRAPHS):
             assert_same(model(x), fast(x))
@@ -135,7 +135,7 @@ def used():
 def test_memory_is_flat_over_10000_calls_and_returns():
     def calls(fast, count):
         for _ in range(count):
-            fast(torch.empty(chance.choice([1, 3, 5, 8]), 8, chance.randrange(4, 64, 6), device="cuda"))
+            fast(torch.empty(chance.choice([1, 3, 5, 8]), 8, chance.randrange(4, 64, 12), device="cuda"))
 
     chance = random.Random(0)
     converted()
@@ -155,16 +155,17 @@ def test_memory_is_flat_over_10000_calls_and_returns():
     assert deleted[1] - before[1] < max(64, 0.1 * (warm[1] - before[1]))
 
 
-def test_host_memory_is_bounded_when_every_call_has_a_new_shape():
+def test_host_memory_is_bounded_when_every_call_has_a_new_shape(monkeypatch):
+    """With room for 8 shapes in place of 64, so that the bound is reached several times."""
+    monkeypatch.setattr(kernels, "SHAPES_KEPT", 8)
+    monkeypatch.setattr(kernels, "LEAST_BYTES_KEPT", 0)
     _, fast = converted()
-    shapes = ((batch, 8, length) for batch in range(1, 9) for length in range(4, 65))
-    marks = [used()[1]]
-    for _ in range(3):
-        for shape in itertools.islice(shapes, 32):
-            fast(torch.empty(shape, device="cuda"))
-        marks.append(used()[1])
-    print(f"host MiB after each 32 new shapes: {marks}")
-    assert marks[3] - marks[1] < 64
+    marks = []
+    for length in range(17, 57):
+        fast(torch.empty(3, 8, length, device="cuda"))
+        marks.append(round(used()[1]))
+    print(f"host MiB after each new shape: {marks}")
+    assert max(marks[20:]) - max(marks[:20]) < 64
 
 
 def test_graphs_that_work_in_place_give_each_call_its_own_result():

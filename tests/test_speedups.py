@@ -85,6 +85,20 @@ def test_unrolled_window(stride, padding):
     assert_exact("unrolled_window", nn.Conv2d(512, 8, 3, stride, padding), torch.randn(1, 512, 7, 6))
 
 
+@pytest.mark.parametrize(("shape", "count", "largest"), [((1, 40_800), 1000, True), ((2, 36_000), 300, False)])
+def test_top_k_of_long_rows(shape, count, largest):
+    model = module(lambda self, x: x.topk(count, largest=largest))
+    x = torch.randperm(shape[0] * shape[1]).view(shape).float()
+    assert_exact("top_k_in_parts", model, x)
+    assert_same(model(x), t2e.convert(model, x)(x))
+
+
+def test_convolutions_whose_length_the_data_decides():
+    layers = [nn.Conv1d(4, 16, 5, padding=6, dilation=3), nn.ConvTranspose1d(16, 16, 4, 2, 1), nn.Conv1d(16, 4, 1)]
+    model = module(lambda self, x: self.body(x[:, :, x[0, 0] > -0.5]), body=nn.Sequential(*layers))
+    assert_used("product_behind_data", model, torch.randn(1, 4, 30))
+
+
 def test_a_convolutional_network():
     stem, excite = nn.Conv2d(3, 16, 7, 2, 3), torchvision.ops.SqueezeExcitation(16, 8)
     model = nn.Sequential(stem, nn.BatchNorm2d(16), excite, nn.Conv2d(16, 16, 1))

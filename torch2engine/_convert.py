@@ -91,7 +91,7 @@ def convert(  # type: ignore[misc]
     given = locals()
     is_graph = isinstance(model, (str, os.PathLike, onnx.ModelProto))
     decorates = example is None and (model is None or (samples is None and not is_graph))
-    chosen = {name: given[name] for name in Options.__dataclass_fields__}
+    chosen = {name: given[name] for name in Options.names()}
     options = Options(**{**chosen, "refittable": decorates if refittable is None else refittable})
     if not decorates:
         return convert_now(model, example, samples, options)

@@ -57,6 +57,7 @@ class Options:
     refittable: bool = False
     tune: bool = False
     cache: bool | PathLike = False
+    _tries_size_one: bool = False  # Not the user's: the profiles were guessed, and their minimums may be lowered.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -78,6 +79,10 @@ class Options:
     def _require(self, name: str, fine: bool, allowed: str) -> None:
         if not fine:
             raise InputError(f"{name}={getattr(self, name)!r} is not allowed. It must be {allowed}.")
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [name for name in cls.__dataclass_fields__ if not name.startswith("_")]
 
     def that_shape_the_engine(self) -> dict[str, Any]:
         chosen = {name: value for name, value in vars(self).items() if name not in _INCIDENTAL}

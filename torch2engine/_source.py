@@ -116,7 +116,8 @@ def _describe_module(original: TorchOriginal, options: Options) -> Source:
         return run_exporter(name, ways[name], job, limit)
 
     exporters = {name: functools.partial(export, name) for name in names}
-    return Source(judge, contract, axes.open_minimum, exporters, model, original.device)
+    open_minimum = tuple(contract.profiles[0]) if options._tries_size_one else axes.open_minimum
+    return Source(judge, contract, open_minimum, exporters, model, original.device)
 
 
 def _dynamo_export(job: ExportJob) -> Graph:

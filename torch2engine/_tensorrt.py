@@ -98,8 +98,6 @@ class ContextFactory:
     """Makes execution contexts that use the caller's scratch memory. It must outlive them.
 
     RTX compiles kernels for each new context and shape, unless it finds them in the cache that these contexts share.
-    That cache holds 32 MB of host memory for each kernel that was compiled into it, and next to none for each that it
-    was given.
     """
 
     def __init__(self, trt: Any, engine: Any, kernels: bytes = b"") -> None:
@@ -120,7 +118,6 @@ class ContextFactory:
                         self._cache.reset()
                 if not config.set_runtime_cache(self._cache):
                     raise EnvironmentProblem("TensorRT-RTX refused its own kernel cache. Run: torch2engine doctor")
-        self.known_kernels = self.kernels()
 
     def create(self, one_shape: bool) -> Any:
         """A context, or None on failure. One that serves `one_shape` may compile kernels for just that shape."""
@@ -128,12 +125,11 @@ class ContextFactory:
             return self._engine.create_execution_context(self._configs[one_shape])
         return self._engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
 
-    def kernels(self) -> bytes:
+    def serialized(self) -> bytes:
         return b"" if self._cache is None else bytes(self._cache.serialize() or b"")
 
-    def copy(self, kernels: bytes | None = None) -> ContextFactory:
-        """One with a cache of its own, which starts with these kernels, or with those that this one started with."""
-        return ContextFactory(self._trt, self._engine, self.known_kernels if kernels is None else kernels)
+    def with_kernels(self, kernels: bytes) -> ContextFactory:
+        return ContextFactory(self._trt, self._engine, kernels)
 
 
 def keeps_timings(trt: Any) -> bool:

@@ -23,7 +23,7 @@ from ._files import PathLike
 from ._profile import LayerTime, attributed, table
 from ._program import Part, Program
 from ._report import Report
-from .errors import EnvironmentProblem, InputError, brief
+from .errors import BuildError, EnvironmentProblem, InputError, brief
 
 __all__ = ["EngineModule"]
 
@@ -127,6 +127,9 @@ class EngineModule(nn.Module):
                     return structure.assemble(self._signature.result, iter(self._executors[0](tensors)))
                 except BrokenAssumption as broken:
                     if self._hosted is None or broken.check is None or broken.check.kind == "bound":
+                        raise
+                except (BuildError, InputError):  # Data that takes another branch can stop the run before its check.
+                    if self._hosted is None:
                         raise
             assert self._hosted is not None
             return self._hosted(tensors)

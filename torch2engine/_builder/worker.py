@@ -129,7 +129,7 @@ class _Build:
         self.require(engine is not None, "load", "the engine does not load on this GPU")
         factory = _tensorrt.ContextFactory(self.trt, engine)
         self.require(factory.create(one_shape=False) is not None, "load", "the engine's kernels do not compile")
-        Path(self.job["kernels"]).write_bytes(factory.kernels())
+        Path(self.job["kernels"]).write_bytes(factory.serialized())
 
 
 def _logger(trt: Any, errors: list[str], send: Send | None) -> Any:

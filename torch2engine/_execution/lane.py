@@ -6,15 +6,16 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .. import _cuda
 from .._arrays import Shape, numpy_dtype
-from .._tensorrt import ContextFactory
-from ..errors import InputError
+from ..errors import BuildError, InputError
 from .context import Context
-from .loaded import LoadedEngine, release_host_memory
+from .kernels import returning_memory
+from .loaded import LoadedEngine
 from .memory import Memory, Tensor
 from .replay import Replay
 
@@ -23,7 +24,6 @@ MAX_GRAPH_BYTES = 512 << 20
 _CALLS_BEFORE_CAPTURE = 2
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
-_QUICKEST_COMPILATION = 0.05  # Seconds. A run that took less has compiled no kernel.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +46,7 @@ class Lane:
         self._scratch = memory.buffer((max(loaded.scratch_bytes, 256),), "uint8")
         self._stream = memory.stream()
         self._side = _cuda.Stream()
+        self._factory = loaded.kernels.factory
         self._contexts: dict[int, Context] = {}
         self._replays: dict[Route, Replay] = {}
         self._uses: Counter[Route] = Counter()
@@ -61,10 +62,11 @@ class Lane:
         self._calls += 1
         if self._calls % _WINDOW == 0:  # Counts fade, so that they tell recent use and their number stays bounded.
             self._uses = Counter({key: count // 2 for key, count in self._uses.items() if count > 1})
+        if self._factory is not self._loaded.kernels.factory:
+            self._start_afresh()
         replay = self._replays.get(route)
         if replay is None and self._cuda_graphs and self._uses[route] >= _CALLS_BEFORE_CAPTURE:
-            with self._loaded.compile_lock:
-                replay = self._new_replay(route, tensors)
+            replay = self._new_replay(route, tensors)
         if replay is not None:
             outputs, launched = replay.run_in_place(tensors, stream)
             if launched:
@@ -72,39 +74,53 @@ class Lane:
             if replay.prepare():
                 replay.run_by_copying(tensors, outputs, stream, self._loaded.has_one_caller())
                 return outputs
-            self._give_up_graphs()
-        with self._loaded.compile_lock:
+            del replay
+            self._cuda_graphs = False
+            self._start_afresh()
+        with self._compiling():
             return self._run_directly(route, tensors)
 
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Around all work with a context, any of which may compile kernels."""
+        with self._loaded.compile_lock:
+            if self._factory is not self._loaded.kernels.factory:
+                self._start_afresh()
+            start = time.perf_counter()
+            yield
+            if self._loaded.kernels.after_run(time.perf_counter() - start):
+                self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Drops all contexts and graphs, and with them the kernel cache that they came from."""
+        self.forget_graphs()
+        with self._loaded.compile_lock, returning_memory():
+            self._replays.clear()
+            self._contexts.clear()
+            self._factory = self._loaded.kernels.factory
+
     def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
-        memory, start = self._memory, time.perf_counter()
-        context = self._general_context(route)
+        memory, context = self._memory, self._general_context(route)
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in self._loaded.inputs]
         outputs = context.bind(inputs, memory.empty)
-        self._enqueue(context)
-        outputs = context.collect(outputs)
-        if time.perf_counter() - start > _QUICKEST_COMPILATION and self._loaded.adopt_kernels(context.factory):
-            del context
-            self._drop_contexts()
-        return outputs
+        try:
+            self._enqueue(context)
+        except BuildError:  # A run that stopped halfway leaves its context in an unknown state.
+            _cuda.synchronize(self._stream)
+            del self._contexts[route.profile]
+            raise
+        return context.collect(outputs)
 
     def _general_context(self, route: Route) -> Context:
-        if any(context.factory is not self._loaded.factory for context in self._contexts.values()):
-            self._drop_contexts()
         if route.profile not in self._contexts:
-            self._contexts[route.profile] = self.new_context(route, self._loaded.factory, one_shape=False)
+            self._contexts[route.profile] = self.new_context(route, one_shape=False)
         context = self._contexts[route.profile]
         context.set_shapes(route, route.shapes, route.values)
         return context
 
-    def _drop_contexts(self) -> None:
-        _cuda.synchronize(self._stream)
-        self._contexts.clear()
-        release_host_memory()
-
-    def new_context(self, route: Route, factory: ContextFactory, one_shape: bool) -> Context:
-        native = self._loaded.create_context(factory, route.profile, self._stream, one_shape)
-        context = Context(self._loaded, self._memory, self._scratch, factory, native)
+    def new_context(self, route: Route, one_shape: bool) -> Context:
+        native = self._loaded.create_context(self._factory, route.profile, self._stream, one_shape)
+        context = Context(self._loaded, self._memory, self._scratch, self._factory, native)
         context.set_shapes(route, route.shapes, route.values)
         return context
 
@@ -128,39 +144,38 @@ class Lane:
             if self._uses[route] < _CALLS_BEFORE_REPLACING + 2 * self._uses[coldest]:
                 return False
             _cuda.synchronize(self._stream)
-            self._replays.pop(coldest).close()
+            with self._loaded.compile_lock:
+                self._replays.pop(coldest).close()
         return True
 
     def _new_replay(self, route: Route, tensors: Sequence[Tensor]) -> Replay | None:
+        if any(0 in shape for shape in route.shapes) or not self._make_room(route, 0):
+            return None
+        for _ in range(2):  # If the first try compiles kernels, its replay goes with the cache that they went into.
+            with self._compiling():
+                if not self._add_replay(route, tensors):
+                    return None
+            if route in self._replays:
+                break
+        return self._replays.get(route)
+
+    def _add_replay(self, route: Route, tensors: Sequence[Tensor]) -> bool:
         loaded, memory, general = self._loaded, self._memory, self._general_context(route)
         sized = [(route.shapes[b.index], b.dtype) for b in loaded.inputs]
         sized += [(shape or (), b.dtype) for shape, b in zip(general.output_shapes, loaded.outputs, strict=True)]
         size = sum(math.prod(shape) * numpy_dtype(dtype).itemsize for shape, dtype in sized)
-        if any(0 in shape for shape in route.shapes) or not self._make_room(route, size):
-            return None
-        if not general.can_capture(self._side.handle):
-            self._give_up_graphs()
-            return None
+        self._cuda_graphs = general.can_capture(self._side.handle)
+        if not (self._cuda_graphs and self._make_room(route, size)):
+            return False
         inputs = [None if b.on_host else memory.buffer(route.shapes[b.index], b.dtype) for b in loaded.inputs]
         for binding, buffer in zip(loaded.inputs, inputs, strict=True):
             if buffer is not None:
                 memory.copy_into(buffer, tensors[binding.index])
-        for _ in range(2):  # If the first context compiled kernels, a second gets them without the compiler's memory.
-            context = self.new_context(route, loaded.factory.copy(), one_shape=True)
-            outputs = context.bind(inputs, memory.buffer)
-            self._enqueue(context)  # The first run at a shape does set-up work that must not be captured.
-            if not loaded.adopt_kernels(context.factory):
-                break
-            _cuda.synchronize(self._stream)
-        release_host_memory()
+        context = self.new_context(route, one_shape=True)
+        outputs = context.bind(inputs, memory.buffer)
+        self._enqueue(context)  # The first run at a shape does set-up work that must not be captured.
         self._replays[route] = Replay(loaded, memory, context, (inputs, outputs), self._side, size)
-        return self._replays[route]
-
-    def _give_up_graphs(self) -> None:
-        self.forget_graphs()
-        self._cuda_graphs = False
-        with self._loaded.compile_lock:
-            self._replays.clear()
+        return True
 
     def forget_graphs(self) -> None:
         """Waits for the lane's work. Each shape is captured anew at its next call."""
@@ -169,7 +184,6 @@ class Lane:
             replay.close()
 
     def close(self) -> None:
-        self._give_up_graphs()
-        with self._loaded.compile_lock:
-            self._contexts.clear()
+        self._start_afresh()
+        del self._factory
         self._side.close()

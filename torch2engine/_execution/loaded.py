@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,9 +13,9 @@ from .. import _cuda, _tensorrt
 from .._calls.contract import DATA_CHECK, SEED, SHAPE_CHECK
 from .._engine import Engine
 from ..errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, LoadError, brief
+from .kernels import Kernels
 from .memory import Memory, Tensor
 
-MAX_KERNEL_BYTES = 32 << 20
 DTYPE_NAMES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -80,11 +78,6 @@ class Binding:
     on_host: bool
 
 
-def release_host_memory() -> None:
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)  # glibc would keep what TensorRT's compiler has freed.
-
-
 class LoadedEngine:
     def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
         self.trt = trt = engine.flavour.load()
@@ -101,7 +94,7 @@ class LoadedEngine:
                 f"The plan built with {engine.built_with} does not load with version {trt.__version__} "
                 f"on {_cuda.describe(device)}: {reason}"
             )
-        self.factory, self.native, self._runtime = factory, native, runtime
+        self.kernels, self.native, self._runtime = Kernels(factory), native, runtime
         self._refitter: Any = None
         self._callers: set[int] = set()
         self._lock = threading.Lock()
@@ -132,16 +125,6 @@ class LoadedEngine:
             )
         context.nvtx_verbosity = self.trt.ProfilingVerbosity.NONE  # Details would cost host time at each enqueue.
         return context
-
-    def adopt_kernels(self, used: _tensorrt.ContextFactory) -> bool:
-        """If kernels were compiled into `used`, a new factory gets them. Dropping its contexts then frees memory."""
-        kernels = used.kernels()
-        if len(kernels) == len(used.known_kernels):
-            return False
-        if len(kernels) > MAX_KERNEL_BYTES:  # Those still needed will be compiled again.
-            kernels = kernels if len(used.known_kernels) < MAX_KERNEL_BYTES // 2 else b""
-        self.factory = used.copy(kernels)
-        return True
 
     def has_one_caller(self) -> bool:
         """Whether no other thread has asked. One that synchronises the GPU during a capture gets an error."""
@@ -177,4 +160,4 @@ class LoadedEngine:
     def close(self) -> None:
         """No context may be left."""
         with self.compile_lock:
-            del self._refitter, self.factory, self.native, self._runtime
+            del self._refitter, self.kernels, self.native, self._runtime

@@ -13,9 +13,10 @@ from .._calls.contract import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE
 from .._engine import Engine
 from .._graph.graph import Graph
 from ..errors import EnvironmentProblem
+from .kernels import returning_memory
 from .lane import Lane, Route
 from .layer_times import Timing, time_layers
-from .loaded import LoadedEngine, release_host_memory
+from .loaded import LoadedEngine
 from .memory import Memory, Tensor
 
 MAX_LANES = 8
@@ -95,7 +96,7 @@ class TensorRTExecutor:
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in loaded.inputs]
         lane = self._lane_of[memory.stream()]
         with self._device, lane.lock, loaded.compile_lock:
-            context = lane.new_context(route, loaded.factory.copy(), one_shape=True)
+            context = lane.new_context(route, one_shape=True)
             outputs = context.bind(inputs, memory.empty)
             lane.forget_graphs()
             timings = time_layers(loaded, context)
@@ -121,7 +122,8 @@ class TensorRTExecutor:
     @property
     def kernels(self) -> bytes:
         """What TensorRT has compiled for this engine so far."""
-        return self._loaded.factory.known_kernels
+        with self._device, self._loaded.compile_lock:
+            return self._loaded.kernels.factory.serialized()
 
     def reset(self) -> None:
         """Frees all contexts and CUDA graphs. No call may be under way."""
@@ -137,5 +139,5 @@ def _close(lanes: list[Lane], loaded: LoadedEngine, device: _cuda.Device, owner:
         with contextlib.suppress(EnvironmentProblem), device:
             while lanes:
                 lanes.pop().close()
-            loaded.close()
-        release_host_memory()
+            with returning_memory():
+                loaded.close()

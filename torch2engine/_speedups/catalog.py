@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from .._rewrites.form import Rewrite
 from .._tensorrt import Flavour
-from . import convolutions, rows, transformers
+from . import convolutions, ranking, rows, transformers
 
 # These pay in float32 too.
 ANY_TYPE: list[Rewrite] = [
     convolutions.folded_stem,
     convolutions.patch_product,
     convolutions.pooled_product,
+    ranking.top_k_in_parts,
     rows.needless_transposes,
     rows.only_used_rows,
     rows.row_factor_after_product,
@@ -20,6 +21,7 @@ ANY_TYPE: list[Rewrite] = [
 ]
 # These steer around TensorRT-RTX's choice of 16-bit kernels.
 HALF_TYPES: list[Rewrite] = [
+    convolutions.product_behind_data,
     convolutions.dilation_as_rows,
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,

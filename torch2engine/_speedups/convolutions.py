@@ -175,3 +175,18 @@ def dilation_as_rows(node: ir.Node, site: Site) -> Replacement:
     result = site.Conv(table, site.Unsqueeze(conv.weight, axes=[3]), *conv.bias, pads=pads)
     result = site.reshape(result, batch, conv.shape[0], rows * step if isinstance(rows, int) else site.Mul(rows, step))
     return result if padded is conv.data else site.cut(result, 2, 0, size)
+
+
+@rewrite("Conv")
+def product_behind_data(node: ir.Node, site: Site) -> Replacement:
+    """Where data decides a 1-D convolution's length, TensorRT plans it anew at every call, and compiles it anew."""
+    conv = _Conv.at(site)
+    if conv.strides != (1,) or not site.is_sized_by_data(conv.data):
+        return None
+    (filters, channels, side), (step,) = conv.shape, conv.dilations
+    rows = site.Transpose(conv.data, perm=[0, 2, 1])
+    padded = site.Pad(rows, [0, conv.pads[0], 0, 0, conv.pads[1], 0]) if any(conv.pads) else rows
+    taps = [site.cut(padded, 1, tap * step, (tap + 1 - side) * step or END) for tap in range(side)]
+    weight = site.Reshape(site.Transpose(conv.weight, perm=[2, 1, 0]), [side * channels, filters])
+    result = site.MatMul(site.Concat(*taps, axis=2) if side > 1 else padded, weight)
+    return site.Transpose(site.Add(result, *conv.bias) if conv.bias else result, perm=[0, 2, 1])

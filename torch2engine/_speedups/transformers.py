@@ -86,7 +86,9 @@ def _parts(site: Site, value: ir.Value, width: int, where: range) -> ir.Value | 
     if (shape := static_shape(value)) is not None:
         return _PARTS if math.prod(shape[:-1]) in where else 1
     rows = site.Div(site.Reshape(site.Size(value), [1]), width)
-    inside = site.Mul(*(site.Min(site.Max(gap, 0), 1) for gap in (site.Sub(rows, where.start - 1), site.Sub(where.stop, rows))))
+    inside = site.Mul(
+        *(site.Min(site.Max(gap, 0), 1) for gap in (site.Sub(rows, where.start - 1), site.Sub(where.stop, rows)))
+    )
     parts: ir.Value = site.Add(site.Mul(inside, _PARTS - 1), 1)
     return parts
 

@@ -23,7 +23,7 @@ def backend(
     graph: fx.GraphModule, example: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """`options` are those of `convert`, but for samples and shapes, which torch.compile decides."""
-    known = [name for name in Options.__dataclass_fields__ if name not in _FROM_DYNAMO]
+    known = [name for name in Options.names() if name not in _FROM_DYNAMO]
     if odd := [name for name in options or {} if name not in known] + ["mode"] * (mode not in (None, "default")):
         raise InputError(f"The torch2engine backend does not take {odd[0]!r}. Its options are {known}.")
     defaults: dict[str, Any] = {"fallback": "torch", "refittable": True, "cache": True}

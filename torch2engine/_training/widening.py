@@ -38,10 +38,11 @@ def with_room(model: nn.Module, calls: Sequence[Call], options: Options, earlier
             before = _range_in(earlier, contract, axis)
             if axis in varying and (before is None or high > before[2]):
                 high = _furthest(high, growth * high, lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
-            low = _furthest(low, 1, lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
-            profile[axis] = (low, opt, max(high, before[2] if before else 0))
+            # The conversion goes on down to 1 where that works. Here, a size that TensorRT refuses would be final.
+            low = _furthest(low, -(-low // _GROWTH_OF_ONE_AXIS), lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
+            profile[axis] = (min(low, before[0]), opt, max(high, before[2])) if before else (low, opt, high)
     axes = {s.name: {a: name for a, name in enumerate(s.shape) if isinstance(name, str)} for s in contract.inputs}
-    return replace(options, dynamic_axes=axes, profiles=profile)
+    return replace(options, dynamic_axes=axes, profiles=profile, _tries_size_one=True)
 
 
 def _with_batch(contract: Contract) -> Contract:

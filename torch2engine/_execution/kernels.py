@@ -1,0 +1,67 @@
+"""Keeping the host memory of an engine's compiled kernels small and bounded.
+
+On some GPUs TensorRT-RTX compiles kernels for each new shape, and its cache keeps 32 MB of the compiler's for each.
+A cache that is read back from the first one's bytes takes about 1 MB for each, so it replaces the first.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._tensorrt import ContextFactory
+
+SHAPES_KEPT = 64
+LEAST_BYTES_KEPT = 16 << 20
+_QUICKEST_COMPILATION = 0.05  # Seconds. A run that took less has compiled nothing.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+class Kernels:
+    """Callers hold the compile lock. A context from any but the present `factory` should be dropped."""
+
+    def __init__(self, factory: ContextFactory) -> None:
+        self.factory = factory
+        self._first = factory.serialized()
+        self._size = len(self._first)
+        self._of_one_shape = 0
+        self._unpaid = self._cost = 0.0
+
+    def after_run(self, seconds: float) -> bool:
+        """Whether the factory was replaced. That takes a while, so it waits until compiling has taken as long."""
+        if seconds < _QUICKEST_COMPILATION:
+            return False
+        start, stored = time.perf_counter(), self.factory.serialized()
+        growth, self._size = len(stored) - self._size, len(stored)
+        self._of_one_shape = max(self._of_one_shape, growth)
+        self._unpaid += seconds if growth > 0 else 0
+        if growth <= 0 or self._unpaid < self._cost:
+            return False
+        if len(stored) > len(self._first) + max(LEAST_BYTES_KEPT, SHAPES_KEPT * self._of_one_shape):
+            stored = self._first  # Those that are still needed will be compiled again.
+        self.factory = self.factory.with_kernels(stored)
+        self._size, self._unpaid, self._cost = len(stored), 0.0, time.perf_counter() - start
+        return True
+
+
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """What is freed meanwhile goes back to the system. glibc would keep up to 64 MB for each compiler thread."""
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "malloc_trim"):
+        yield
+        return
+    is_ours = not any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if is_ours:
+        libc.mallopt(_TRIM_THRESHOLD, 128 << 10)
+    try:
+        yield
+    finally:
+        libc.malloc_trim(0)
+        if is_ours:  # Where glibc itself puts them once it has seen blocks as large as the compiler's.
+            libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+            libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
