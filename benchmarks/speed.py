@@ -201,7 +201,7 @@ def main():
         results.setdefault(case, {})[contender] = result
         shown = {key: value for key, value in result.items() if key != "rewrites"}
         print(f"{case:22}{contender:16}{shown}", flush=True)
-    Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
+        Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
     for group, peer in itertools.product(groups, list(CONTENDERS)[:-1]):
         if ratios := [ratio for case, ratio in speedups(results, peer).items() if case in groups[group]]:
             mean = statistics.geometric_mean(ratios)
