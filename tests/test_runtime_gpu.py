@@ -11,7 +11,6 @@ from torch import nn
 
 import torch2engine as t2e
 from benchmarks import models
-from torch2engine._execution import kernels
 from torch2engine._execution.lane import MAX_GRAPHS
 
 from .helpers import assert_same, module, relative_error
@@ -155,17 +154,15 @@ def test_memory_is_flat_over_10000_calls_and_returns():
     assert deleted[1] - before[1] < max(64, 0.1 * (warm[1] - before[1]))
 
 
-def test_host_memory_is_bounded_when_every_call_has_a_new_shape(monkeypatch):
-    """With room for 8 shapes in place of 64, so that the bound is reached several times."""
-    monkeypatch.setattr(kernels, "SHAPES_KEPT", 8)
-    monkeypatch.setattr(kernels, "LEAST_BYTES_KEPT", 0)
+def test_a_new_shape_keeps_its_kernels_but_not_the_compilers_memory():
+    """Two kernels for each shape, for each of which TensorRT-RTX's compiler takes 32 MB."""
     _, fast = converted()
     marks = []
-    for length in range(17, 57):
+    for length in range(17, 47):
         fast(torch.empty(3, 8, length, device="cuda"))
         marks.append(round(used()[1]))
     print(f"host MiB after each new shape: {marks}")
-    assert max(marks[20:]) - max(marks[:20]) < 64
+    assert min(marks[-5:]) - min(marks[:5]) < 25 * 4
 
 
 def test_graphs_that_work_in_place_give_each_call_its_own_result():

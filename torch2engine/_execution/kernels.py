@@ -1,7 +1,8 @@
-"""Keeping the host memory of an engine's compiled kernels small and bounded.
+"""Keeping the host memory of an engine's compiled kernels small.
 
 On some GPUs TensorRT-RTX compiles kernels for each new shape, and its cache keeps 32 MB of the compiler's for each.
 A cache that is read back from the first one's bytes takes about 1 MB for each, so it replaces the first.
+None is ever thrown out: compiling it again would cost memory that does not come back.
 """
 
 from __future__ import annotations
@@ -15,8 +16,6 @@ from contextlib import contextmanager
 
 from .._tensorrt import ContextFactory
 
-SHAPES_KEPT = 64
-LEAST_BYTES_KEPT = 16 << 20
 _QUICKEST_COMPILATION = 0.05  # Seconds. A run that took less has compiled nothing.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
@@ -26,9 +25,7 @@ class Kernels:
 
     def __init__(self, factory: ContextFactory) -> None:
         self.factory = factory
-        self._first = factory.serialized()
-        self._size = len(self._first)
-        self._of_one_shape = 0
+        self._size = len(factory.serialized())
         self._unpaid = self._cost = 0.0
 
     def after_run(self, seconds: float) -> bool:
@@ -36,15 +33,13 @@ class Kernels:
         if seconds < _QUICKEST_COMPILATION:
             return False
         start, stored = time.perf_counter(), self.factory.serialized()
-        growth, self._size = len(stored) - self._size, len(stored)
-        self._of_one_shape = max(self._of_one_shape, growth)
-        self._unpaid += seconds if growth > 0 else 0
-        if growth <= 0 or self._unpaid < self._cost:
+        has_grown, self._size = len(stored) > self._size, len(stored)
+        self._unpaid += seconds if has_grown else 0
+        if not has_grown or self._unpaid < self._cost:
             return False
-        if len(stored) > len(self._first) + max(LEAST_BYTES_KEPT, SHAPES_KEPT * self._of_one_shape):
-            stored = self._first  # Those that are still needed will be compiled again.
         self.factory = self.factory.with_kernels(stored)
-        self._size, self._unpaid, self._cost = len(stored), 0.0, time.perf_counter() - start
+        self._size = len(self.factory.serialized())
+        self._unpaid, self._cost = 0.0, time.perf_counter() - start
         return True
 
 

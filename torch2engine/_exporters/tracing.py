@@ -22,17 +22,21 @@ from .._calls.contract import Check
 from .._decompositions.form import untraced
 from .._graph.origin import Origin
 
+
+def _all_close(left: Tensor, right: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """As a count, since TensorRT-RTX 1.6 fails to build a chain of `or` here."""
+    ways = [left == right, (left - right).abs() <= atol + rtol * right.abs()]
+    ways += [left.isnan() & right.isnan()] if equal_nan else []
+    return (torch.stack(ways).int().sum(0) > 0).all()
+
+
 _READS = {"__int__", "__float__", "__index__", "__complex__", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
 # Functions that give a Python bool, and the same test as a tensor.
 _TESTS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda tensor: tensor.to(torch.bool),
     "is_nonzero": lambda tensor: tensor.to(torch.bool),
     "equal": lambda left, right: (left == right).all(),
-    "allclose": lambda left, right, rtol=1e-5, atol=1e-8, equal_nan=False: (
-        (left == right)
-        | ((left - right).abs() <= atol + rtol * right.abs())
-        | (left.isnan() & right.isnan() & torch.tensor(equal_nan))
-    ).all(),
+    "allclose": _all_close,
     "__contains__": lambda tensor, element: (tensor == element).any(),
 }
 _COUNTING = {"unbind": 1, "split": 2, "chunk": 2}  # The position of the axis, whose size sets how many results come.

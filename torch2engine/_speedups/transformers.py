@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -107,7 +108,12 @@ def split_depth(node: ir.Node, site: Site) -> Replacement:
     rows = math.prod(leading) if isinstance(parts, int) else site.Mul(*map(site.vector, leading))  # type: ignore[arg-type]
     left = site.Transpose(site.reshape(data, rows, parts, each), perm=[1, 0, 2])
     partial = site.MatMul(left, site.reshape(site.operand(1), parts, each, width))
-    return site.reshape(site.ReduceSum(partial, axes=[0], keepdims=0), *leading, width)
+    if isinstance(parts, int):
+        return site.reshape(site.ReduceSum(partial, axes=[0], keepdims=0), *leading, width)
+    # A reduction over a dynamic axis would be a slow kernel of its own, even over one part.
+    first, *others = (site.Gather(partial, site.scalar(site.Min(site.Sub(parts, 1), n))) for n in range(_PARTS))
+    rest = site.Mul(functools.reduce(site.Add, others), site.cast(site.Min(site.Sub(parts, 1), 1), data.dtype))
+    return site.reshape(site.Add(first, rest), *leading, width)
 
 
 @rewrite("Gelu")

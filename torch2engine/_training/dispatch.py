@@ -73,8 +73,11 @@ class Dispatcher:
             if follower is None:
                 return IN_PYTORCH
             # The engine starts at once, and the model is checked while it runs. A stale result is thrown away.
+            aside = follower.side_stream()
             result = self._try(follower, tensors)
-            if not follower.is_current(model):
+            with aside:
+                is_current = follower.is_current(model)
+            if not is_current:
                 if reason := obstacle(model):
                     return self._in_pytorch(model, reason)
                 follower.catch_up(model, view(), call)

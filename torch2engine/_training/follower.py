@@ -38,6 +38,7 @@ class Follower:
 
     def __init__(self, model: nn.Module, view: nn.Module, calls: Sequence[Call], options: Options) -> None:
         self._options = options
+        self._side: torch.cuda.Stream | None = None
         self.widenings = 0 if options.profiles is None else MOST_WIDENINGS
         self._build(view, calls, None)
         self._calls = [self._kept(call) for call in calls]
@@ -52,6 +53,16 @@ class Follower:
             return None
         pairs = zip(tensors, program.contract.inputs, strict=True)
         return tensors if all(t.dim() == len(s.shape) and dtype_name(t) == s.dtype for t, s in pairs) else None
+
+    def side_stream(self) -> contextlib.AbstractContextManager[object]:
+        """One that follows the work so far, so that waiting for the check there is not waiting for the engine."""
+        device = self.module.device
+        if device.type != "cuda":
+            return contextlib.nullcontext()
+        if self._side is None or self._side.device != device:
+            self._side = torch.cuda.Stream(device)
+        self._side.wait_stream(torch.cuda.current_stream(device))
+        return torch.cuda.stream(self._side)
 
     def is_current(self, model: nn.Module) -> bool:
         return self._steering.read(model) == self._reading
