@@ -71,7 +71,6 @@ def test_wide_dilation(lengths):
     [
         ("split_depth", [(1, 20)]),
         ("gelu_apart", [(8, 256)]),
-        ("split_depth", [(2, 20), (9, 230), (1, 3)]),
         ("gelu_apart", [(2, 20), (9, 230)]),
     ],
 )

@@ -33,12 +33,13 @@ class Kernels:
         if seconds < _QUICKEST_COMPILATION:
             return False
         start, stored = time.perf_counter(), self.factory.serialized()
-        has_grown, self._size = len(stored) > self._size, len(stored)
+        has_grown, self._size = len(stored) > self._size, max(self._size, len(stored))
         self._unpaid += seconds if has_grown else 0
         if not has_grown or self._unpaid < self._cost:
             return False
         self.factory = self.factory.with_kernels(stored)
-        self._size = len(self.factory.serialized())
+        # Reading a cache back may change its size. If that counted as growth, each new context would end its own cache.
+        self._size = max(self._size, len(self.factory.serialized()))
         self._unpaid, self._cost = 0.0, time.perf_counter() - start
         return True
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import ml_dtypes
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -154,7 +153,7 @@ class Chooser:
             if peak > self._largest:
                 return f"values reach {peak:.3g}"
             if 0 < peak < self._least and not self._is_addend(value, node):
-                return f"values stay below {np.nextafter(peak, 1):.2g}"
+                return f"values stay below {self._least:.2g}"
         return ""
 
     def _is_addend(self, value: ir.Value, node: ir.Node) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 import onnx_ir as ir
 
@@ -11,7 +9,6 @@ from .._graph.ops import FLOAT, INT32, INT64
 from .form import Replacement, Site, rewrite
 
 MOST_SAMPLES_PER_BIN = 32
-_MOST_TAPS_IN_ONE_SUM = 16  # Written out, a sum runs three times as fast as a reduction.
 
 
 def _taps(site: Site, start: ir.Value, extent: ir.Value, bins: int, size: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -66,18 +63,9 @@ def roi_align(node: ir.Node, site: Site) -> Replacement:
         )
 
     table = site.reshape(site.Transpose(features, perm=[0, 2, 3, 1]), -1, channels)
-    places = site.apart(grid("Add", site.Mul(rows, site.cast(width, INT32)), columns))
-    weights = site.cast(site.apart(grid("Mul", row_weights, column_weights)), features.dtype)
-    if 0 < (count := 4 * site.attribute("sampling_ratio", 0) ** 2) <= _MOST_TAPS_IN_ONE_SUM:
-        terms = (
-            site.Mul(site.Gather(table, site.Gather(places, tap, axis=3)), site.Gather(weights, [tap], axis=3))
-            for tap in range(count)
-        )
-        pooled = functools.reduce(site.Add, terms)
-    else:
-        pooled = site.Mul(site.Gather(table, places), site.Unsqueeze(weights, axes=[4]))
-        pooled = site.ReduceSum(pooled, axes=[3], keepdims=0)
-    return site.Transpose(pooled, perm=[0, 3, 1, 2])
+    pixels = site.Gather(table, grid("Add", site.Mul(rows, site.cast(width, INT32)), columns))
+    weights = site.Unsqueeze(site.cast(grid("Mul", row_weights, column_weights), features.dtype), axes=[4])
+    return site.Transpose(site.ReduceSum(site.Mul(pixels, weights), axes=[3], keepdims=0), perm=[0, 3, 1, 2])
 
 
 @rewrite("DeformConv", lacking="plugins")

@@ -129,9 +129,9 @@ def non_max_suppression(node: ir.Node, site: Site) -> Replacement:
         candidates = site.bounded(site.Gather(site.NonZero(site.Greater(flat_scores, site.scalar(least))), 0), 0)
     group, box = site.Div(candidates, site.Max(length, 1)), site.Mod(candidates, site.Max(length, 1))
     image = site.Div(group, classes)
-    score = site.apart(site.Gather(flat_scores, candidates))
+    score = site.Gather(flat_scores, candidates)
     table = site.cast(site.reshape(boxes, site.Mul(site.size(boxes, 0), length), 4), FLOAT)
-    corners = site.apart(site.Gather(table, site.Add(site.Mul(image, length), box)))
+    corners = site.Gather(table, site.Add(site.Mul(image, length), box))
 
     # In these matrices, row j and column i tell how candidate j stands to candidate i.
     def pairs(operator: str, vector: ir.Value) -> ir.Value:

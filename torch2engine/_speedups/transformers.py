@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ import onnx_ir as ir
 
 from .._graph.analysis import constant, producer, static_shape
 from .._rewrites.form import NotHereError, Replacement, Site, rewrite
-from .matching import private_producer, usual_shape, weight_shape
+from .matching import length, private_producer, usual_shape, weight_shape
 
 _FEW_ROWS = 256
 _MANY_ROWS = 2048
@@ -79,41 +78,19 @@ def fused_projections(node: ir.Node, site: Site) -> Replacement:
     return site.MatMul(site.Softmax(result, **softmax.attributes), value)
 
 
-def _parts(site: Site, value: ir.Value, width: int, where: range) -> ir.Value | int:
-    """`_PARTS` where the value's number of rows is in this range, and else 1.
-
-    For a dynamic shape that is a computation, which TensorRT folds in each profile of a single shape.
-    """
-    if (shape := static_shape(value)) is not None:
-        return _PARTS if math.prod(shape[:-1]) in where else 1
-    rows = site.Div(site.Reshape(site.Size(value), [1]), width)
-    inside = site.Mul(
-        *(site.Min(site.Max(gap, 0), 1) for gap in (site.Sub(rows, where.start - 1), site.Sub(where.stop, rows)))
-    )
-    parts: ir.Value = site.Add(site.Mul(inside, _PARTS - 1), 1)
-    return parts
-
-
 @rewrite("MatMul")
 def split_depth(node: ir.Node, site: Site) -> Replacement:
     """A deep product of few rows keeps few of the GPU's cores busy. In parts, it uses more."""
     data, shape = site.operand(0), weight_shape(site, site.operand(1))
-    if len(shape) != 2 or shape[0] < max(2048, 2 * shape[1]) or shape[0] % (8 * _PARTS) or site.rank(data) != 3:
+    sizes = static_shape(data)  # With many rows the parts are slower, so the number must be known.
+    if sizes is None or len(sizes) != 3 or not 16 <= sizes[0] * sizes[1] <= _FEW_ROWS:
         return None
-    (depth, width), parts = shape, _parts(site, data, shape[0], range(16, _FEW_ROWS + 1))
-    if parts == 1:
+    if len(shape) != 2 or shape[0] < max(2048, 2 * shape[1]) or shape[0] % (8 * _PARTS):
         return None
-    each = depth // parts if isinstance(parts, int) else site.Div(depth, parts)
-    leading = [site.static_size(data, axis) or site.size(data, axis) for axis in (0, 1)]
-    rows = math.prod(leading) if isinstance(parts, int) else site.Mul(*map(site.vector, leading))  # type: ignore[arg-type]
-    left = site.Transpose(site.reshape(data, rows, parts, each), perm=[1, 0, 2])
-    partial = site.MatMul(left, site.reshape(site.operand(1), parts, each, width))
-    if isinstance(parts, int):
-        return site.reshape(site.ReduceSum(partial, axes=[0], keepdims=0), *leading, width)
-    # A reduction over a dynamic axis would be a slow kernel of its own, even over one part.
-    first, *others = (site.Gather(partial, site.scalar(site.Min(site.Sub(parts, 1), n))) for n in range(_PARTS))
-    rest = site.Mul(functools.reduce(site.Add, others), site.cast(site.Min(site.Sub(parts, 1), 1), data.dtype))
-    return site.reshape(site.Add(first, rest), *leading, width)
+    each, width = shape[0] // _PARTS, shape[1]
+    left = site.Transpose(site.reshape(data, sizes[0] * sizes[1], _PARTS, each), perm=[1, 0, 2])
+    partial = site.MatMul(left, site.reshape(site.operand(1), _PARTS, each, width))
+    return site.reshape(site.ReduceSum(partial, axes=[0], keepdims=0), *sizes[:2], width)
 
 
 @rewrite("Gelu")
@@ -124,10 +101,14 @@ def gelu_apart(node: ir.Node, site: Site) -> Replacement:
     product = addition and next(filter(None, (producer(value, "MatMul") for value in addition.inputs)), None)
     if product is None or site.attribute("approximate", "none") != "none" or site.rank(data) != 3:
         return None
-    width = weight_shape(site, product.inputs[1])[-1]
-    if width < 1024 or width % (8 * _PARTS) or (parts := _parts(site, data, width, range(_MANY_ROWS, 1 << 30))) == 1:
+    width, sizes = weight_shape(site, product.inputs[1])[-1], static_shape(data)
+    if width < 1024 or width % (8 * _PARTS) or (sizes is not None and sizes[0] * sizes[1] < _MANY_ROWS):
         return None
-    batch, rows = (site.static_size(data, axis) or site.size(data, axis) for axis in (0, 1))
-    more = rows * parts if isinstance(rows, int) and isinstance(parts, int) else site.Mul(site.vector(rows), parts)
-    narrow = site.reshape(data, batch, more, width // parts if isinstance(parts, int) else site.Div(width, parts))
+    batch, rows = (length(site, data, axis) for axis in (0, 1))
+    if sizes is not None:
+        narrow = site.reshape(data, batch, sizes[1] * _PARTS, width // _PARTS)
+    else:  # With few rows the shape stays as it is. TensorRT works that out for each profile of a single shape.
+        beyond = site.Sub(site.Div(site.Reshape(site.Size(data), [1]), width), _MANY_ROWS - 1)
+        parts = site.Add(site.Mul(site.Min(site.Max(beyond, 0), 1), _PARTS - 1), 1)
+        narrow = site.reshape(data, batch, site.Mul(site.vector(rows), parts), site.Div(width, parts))
     return site.reshape(site.Gelu(narrow), batch, rows, width)
