@@ -8,7 +8,7 @@ from .._rewrites.form import Rewrite
 from .._tensorrt import Flavour
 from . import convolutions, ranking, rows, transformers
 
-# These pay in float32 too.
+# These save work in any type.
 ANY_TYPE: list[Rewrite] = [
     convolutions.folded_stem,
     convolutions.patch_product,
