@@ -49,7 +49,7 @@ def test_links(name):
 def test_the_install_without_torch(tmp_path):
     subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "clone"], check=True)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    python = next((tmp_path / "venv").glob("*/python*"))
+    python = tmp_path / "venv" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
     for line in blocks("deployment.md", "sh")[0].splitlines():
         subprocess.run([python, "-m", *line.split()], check=True, cwd=tmp_path / "clone")
     script = "import importlib.util, numpy, sys, torch2engine as t2e; print(importlib.util.find_spec('torch'), "
