@@ -3,6 +3,7 @@
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 
 import torch2engine as t2e
 from benchmarks import models
+from torch2engine._execution.kernels import Kernels
 from torch2engine._execution.lane import MAX_GRAPHS
 
 from .helpers import assert_same, module, relative_error
@@ -152,6 +154,16 @@ def test_memory_is_flat_over_10000_calls_and_returns():
     assert after[0] - warm[0] < MAX_GRAPHS * 2 * (8 * 8 * 64 * 4) / 2**20  # Other shapes may hold the graphs by now.
     assert after[1] - warm[1] < 8
     assert deleted[1] - before[1] < max(64, 0.1 * (warm[1] - before[1]))
+
+
+def test_a_slow_engine_does_not_look_for_new_kernels_at_every_call(pair):
+    kernels = Kernels(pair[1]._executors[0]._loaded.kernels.factory)
+    with mock.patch.object(kernels, "factory", wraps=kernels.factory) as factory:
+        for seconds in (0.2, 0.21, 0.19, 0.2):
+            kernels.after_run(seconds)
+        assert factory.serialized.call_count == 1
+        kernels.after_run(0.7)
+        assert factory.serialized.call_count == 2
 
 
 def test_a_new_shape_keeps_its_kernels_but_not_the_compilers_memory():

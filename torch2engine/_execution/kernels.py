@@ -27,14 +27,18 @@ class Kernels:
         self.factory = factory
         self._size = len(factory.serialized())
         self._unpaid = self._cost = 0.0
+        self._slowest_without_compiling = 0.0
 
     def after_run(self, seconds: float) -> bool:
         """Whether the factory was replaced. That takes a while, so it waits until compiling has taken as long."""
-        if seconds < _QUICKEST_COMPILATION:
+        if seconds < _QUICKEST_COMPILATION + self._slowest_without_compiling:
             return False
         start, stored = time.perf_counter(), self.factory.serialized()
         has_grown, self._size = len(stored) > self._size, max(self._size, len(stored))
-        self._unpaid += seconds if has_grown else 0
+        if has_grown:
+            self._unpaid += seconds
+        else:  # Looking takes up to 0.1 s, which an engine that is simply slow must not pay at every call.
+            self._slowest_without_compiling = seconds
         if not has_grown or self._unpaid < self._cost:
             return False
         self.factory = self.factory.with_kernels(stored)
