@@ -10,7 +10,7 @@ from .form import Replacement, Site, rewrite
 
 _MARGIN = 4
 _LEAST_BOUND = 1024
-_GPU_OPERATORS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "TopK", "Loop", "Softmax", "RandomUniformLike"}
+_GPU_OPERATORS = {"Conv", "ConvTranspose", "TopK", "Loop", "RandomUniformLike"}
 
 
 @rewrite("Range")
@@ -29,7 +29,7 @@ def bounded_range(node: ir.Node, site: Site) -> Replacement:
 
 
 def _computed_from_input(size: ir.Value | None) -> bool:
-    """Whether TensorRT could work the value out on the host from an input that is not simply a size."""
+    """Whether TensorRT could work the value out on the host from a weight, or an input that is not a size."""
     pending, seen = [(size, False)], set()
     while pending:
         value, reduced = step = pending.pop()
@@ -49,6 +49,7 @@ def _computed_from_input(size: ir.Value | None) -> bool:
 def size_from_data(node: ir.Node, site: Site) -> Replacement:
     """TensorRT wants every input that a size could be computed from to be a host-side integer with a known range.
 
+    A small weight on that path is at risk too: of a float16 bias, only the first 32 numbers arrive.
     A layer that only the GPU can run, put between the two, makes it an ordinary input again.
     """
     inputs = list(node.inputs)
