@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import torch2engine as t2e
 
-from ..helpers import assert_converts, assert_graph_converts, assert_same, graph
+from ..helpers import assert_converts, assert_graph_converts, assert_same, graph, module
 
 SHAPES = st.lists(st.integers(2, 6), min_size=1, max_size=3).map(tuple)
 
@@ -119,3 +119,24 @@ def test_sort_on_an_axis_that_grows_past_3840():
     long = torch.randperm(8000).float()
     long[5] = -torch.inf
     assert_converts(lambda x: tuple(x.sort(descending=True)), torch.randperm(10).float(), long, rewrite="large_top_k")
+
+
+@pytest.mark.parametrize("width", [33, 44, 64])
+def test_a_small_float16_bias_that_decides_a_size(width):
+    def forward(self, x):
+        scores = self.layer(x.relu())
+        return scores, (scores.exp().sum(1) > 0).nonzero()
+
+    model, x = module(forward, layer=torch.nn.Linear(1024, width)), torch.randn(1000, 1024)
+    fast = t2e.convert(model, x, precision="fp16", verify=False, fallback="error")
+    assert fast.report.reduced_share == 1
+    assert_same(model(x), fast(x), 5e-3)
+
+
+@given(st.integers(5, 40))
+def test_reductions_of_a_selection(rows):
+    def function(x):
+        y = x[x[:, 0] > 0]
+        return (y - y.mean()) / (y.max() - y.min())
+
+    assert_converts(function, *(torch.randn(n, 3) + 1 for n in (rows, rows + 4)), rewrite="stored_reduction")

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from .._arrays import Array, Shape
 from .graph import RANDOM_OPERATORS, Graph, bodies, operands
+from .ops import SETTLED
 
 # The operands whose values, and not only shapes, decide the shape of an operator's result.
 SIZING_OPERANDS = {
@@ -50,7 +51,8 @@ def dependences(graph: ir.Graph, weights: Container[str | None]) -> dict[ir.Valu
     for node in graph:
         known = [found[value] for value in operands(node)]
         sizing = [v for i, v in enumerate(node.inputs) if v is not None and i in SIZING_OPERANDS.get(node.op_type, ())]
-        sources = [found[v].value for v in (operands(node) if bodies(node) else sizing)] + [k.shape for k in known]
+        may_resize = bodies(node) and not (SETTLED in node.metadata_props and node.inputs[0] is None)  # See Ops.repeat.
+        sources = [found[v].value for v in (operands(node) if may_resize else sizing)] + [k.shape for k in known]
         shape = min(max(sources, default=Source.CONSTANT), Source.DATA_DEPENDENT_SHAPES)
         if node.op_type in ("Shape", "Size"):
             result = Dependence(shape, Source.CONSTANT)

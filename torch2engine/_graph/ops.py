@@ -131,6 +131,13 @@ class Ops:
     def any(self, mask: ir.Value) -> ir.Value:
         return self.Greater(self.ReduceSum(self.cast(mask, INT32), keepdims=0), 0)
 
+    def apart(self, value: ir.Value) -> ir.Value:
+        """The value, computed once and stored. TensorRT would compute it anew for each element made from it."""
+        count = self.Reshape(self.Size(value), [1])
+        flat = self.Concat(self.reshape(value, count), [0], axis=0)  # A scatter cannot be empty.
+        stored = self.ScatterElements(flat, self.cast(self.count(self.Shape(flat)), INT32), flat)
+        return self.reshape(self.cut(stored, 0, 0, count), self.Shape(value))
+
     def nested(self) -> Ops:
         """A writer for nodes that go into a subgraph."""
         return Ops(self.opset, self._names, self._doc)

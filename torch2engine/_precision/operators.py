@@ -7,6 +7,7 @@ MOVES = frozenset(
     {
         *("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Tile", "Concat", "Split"),
         *("Slice", "Gather", "GatherElements", "GatherND", "Pad", "Where", "DepthToSpace", "SpaceToDepth", "MaxPool"),
+        "ScatterElements",
     }
 )
 # These take the type of what comes in. Not Erf and Gelu, which TensorRT computes in float32 anyway.

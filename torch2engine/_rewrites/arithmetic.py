@@ -18,3 +18,12 @@ def add_of_filled_tensor(node: ir.Node, site: Site) -> Replacement:
             fill = filled.attributes["value"].as_tensor().numpy().item() if "value" in filled.attributes else 0
             return site.Add(data, fill) if fill else data
     return None
+
+
+@rewrite("EyeLike")
+def identity_matrix(node: ir.Node, site: Site) -> Replacement:
+    """TensorRT takes only a fixed size. The diagonal is where the row's number equals the column's."""
+    like = site.operand(0)
+    rows, columns = (site.count(site.size(like, axis)) for axis in (0, 1))
+    on_diagonal = site.Equal(site.Unsqueeze(site.Add(rows, site.attribute("k", 0)), axes=[1]), columns)
+    return site.cast(on_diagonal, ir.DataType(site.attribute("dtype", like.dtype)))

@@ -11,6 +11,7 @@ from . import (
     batch_norm,
     control_flow,
     full_precision,
+    grids,
     integers,
     ranges,
     regions,
@@ -20,6 +21,7 @@ from . import (
     selection,
     sequences,
     signal,
+    suppression,
     top_k,
 )
 from .form import Apply, Rewrite, rewrite
@@ -37,7 +39,10 @@ TIDYING: list[Rewrite] = [
     sequences.sequence_length,
 ]
 REWRITES: list[Rewrite] = [
+    arithmetic.identity_matrix,
     control_flow.bounded_loop,
+    grids.affine_grid,
+    grids.deformable_convolution,
     integers.bit_shift,
     integers.narrow_integers,
     integers.truth_values_as_integers,
@@ -45,10 +50,11 @@ REWRITES: list[Rewrite] = [
     integers.bitwise_not,
     ranges.bounded_range,
     ranges.size_from_data,
-    regions.affine_grid,
-    regions.deformable_convolution,
     regions.roi_align,
+    regions.roi_pool,
     resampling.antialiased_resize,
+    resampling.dilated_max_pool,
+    resampling.fold,
     resampling.max_pool_indices,
     sampling.active_dropout,
     sampling.bernoulli,
@@ -59,12 +65,12 @@ REWRITES: list[Rewrite] = [
     scatter.masked_assignment,
     scatter.scatter_of_many,
     selection.compress,
-    selection.non_max_suppression,
     selection.nonzero,
+    selection.stored_reduction,
     selection.unique,
-    signal.fold,
     signal.fourier_transform,
     signal.short_time_fourier_transform,
+    suppression.non_max_suppression,
     top_k.large_top_k,
 ]
 

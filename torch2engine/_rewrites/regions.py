@@ -1,6 +1,10 @@
-"""Sampling features at computed positions."""
+"""Pooling the features inside boxes."""
 
 from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -9,23 +13,56 @@ from .._graph.ops import FLOAT, INT32, INT64
 from .form import Replacement, Site, rewrite
 
 MOST_SAMPLES_PER_BIN = 32
+_MOST_TAPS_IN_ONE_SUM = 16  # Written out, a sum runs three times as fast as a reduction.
+
+Pick = Callable[[Sequence[ir.Value]], ir.Value]
 
 
-def _taps(site: Site, start: ir.Value, extent: ir.Value, bins: int, size: ir.Value) -> tuple[ir.Value, ir.Value]:
+def _sample_numbers(site: Site, samples: ir.Value, remedy: str) -> ir.Value:
+    """0, 1, ... up to the most samples that any bin has."""
+    most = site.ReduceMax(site.Concat(site.Reshape(samples, [-1]), [1.0], axis=0))
+    limit = site.limits.max_items or MOST_SAMPLES_PER_BIN
+    site.check(site.Less(most, limit + 1.0), "bound", f"needs more than {limit} samples across one bin. {remedy}")
+    return site.cast(site.count(site.cast(site.Min(most, float(limit)), INT64)), FLOAT)
+
+
+def _grid(site: Site, operator: str, down: ir.Value, across: ir.Value) -> ir.Value:
+    """Combines two of [box, bin, tap] into [box, bin down, bin across, tap]."""
+    both = site.add(operator, site.Unsqueeze(down, axes=[2, 4]), site.Unsqueeze(across, axes=[1, 3]))
+    return site.reshape(both, site.cut(site.Shape(both), 0, 0, 3), site.Mul(site.size(down, 2), site.size(across, 2)))
+
+
+def _table(site: Site, features: ir.Value) -> ir.Value:
+    """A row of channels for each pixel."""
+    channels = site.static_size(features, 1) or site.size(features, 1)
+    return site.reshape(site.Transpose(features, perm=[0, 2, 3, 1]), -1, channels)
+
+
+def _places(site: Site, first: ir.Value, width: ir.Value, rows: ir.Value, columns: ir.Value) -> ir.Value:
+    """Where the pixels of each bin are in the table, from where each box's image starts."""
+    first, width = (site.Unsqueeze(site.cast(value, INT32), axes=[1, 2]) for value in (first, width))
+    return site.apart(_grid(site, "Add", site.Add(first, site.Mul(rows, width)), columns))
+
+
+def _image_starts(site: Site, features: ir.Value, images: ir.Value) -> ir.Value:
+    return site.Mul(site.cast(images, INT64), site.Mul(site.size(features, 2), site.size(features, 3)))
+
+
+def _taps(
+    site: Site, start: ir.Value, extent: ir.Value, size: ir.Value, bins: int, ratio: int
+) -> tuple[ir.Value, ir.Value]:
     """Along one axis, the pixels that each bin of each box reads, and their weights: [box, bin, tap]."""
-    start, step = (site.Unsqueeze(value, axes=[1, 2]) for value in (start, site.Div(extent, float(bins))))
-    if ratio := site.attribute("sampling_ratio", 0):
+    start, step, length = (
+        site.Unsqueeze(value, axes=[1, 2]) for value in (start, site.Div(extent, float(bins)), site.cast(size, FLOAT))
+    )
+    if ratio:
         samples, numbers = site.constant(float(ratio)), site.constant(np.arange(ratio, dtype=np.float32))
     else:
         samples = site.Ceil(step)
-        most = site.ReduceMax(site.Concat(site.Reshape(samples, [-1]), [1.0], axis=0))
-        limit = site.limits.max_items or MOST_SAMPLES_PER_BIN
-        message = f"needs more than {limit} samples across one bin. Set sampling_ratio, or a larger max_items"
-        site.check(site.Less(most, limit + 1.0), "bound", message)
-        numbers = site.cast(site.count(site.cast(site.Min(most, float(limit)), INT64)), FLOAT)
+        numbers = _sample_numbers(site, samples, "Set sampling_ratio, or a larger max_items")
     share = site.Div(1.0, site.Max(samples, 1.0))
     offsets = site.Add(np.arange(bins, dtype=np.float32)[:, None], site.Mul(site.Add(numbers, 0.5), share))
-    position, length = site.Add(start, site.Mul(offsets, step)), site.cast(size, FLOAT)
+    position = site.Add(start, site.Mul(offsets, step))
     outside = site.Or(site.Less(position, -1.0), site.Greater(position, length))
     weight = site.Mul(site.cast(site.And(site.Not(outside), site.Less(numbers, samples)), FLOAT), share)
     last = site.Sub(length, 1.0)
@@ -38,83 +75,83 @@ def _taps(site: Site, start: ir.Value, extent: ir.Value, bins: int, size: ir.Val
     )
 
 
-@rewrite("RoiAlign", lacking="plugins")
-def roi_align(node: ir.Node, site: Site) -> Replacement:
-    """Only a plugin has this. Each bin is a weighted sum of gathered pixels."""
-    features, boxes, images = map(site.operand, range(3))
-    if site.attribute("mode", "avg") != "avg":
+def align_settings(node: ir.Node, opset: int) -> tuple[int, int, int, bool] | None:
+    """The bins down and across, the sampling ratio, and whether it is aligned. None unless it averages."""
+    get = node.attributes
+    if get.get_string("mode", "avg") != "avg":
         return None
-    default_mode = "half_pixel" if site.opset >= 16 else "output_half_pixel"
-    aligned = site.attribute("coordinate_transformation_mode", default_mode) == "half_pixel"
-    scaled = site.Sub(site.Mul(site.cast(boxes, FLOAT), site.attribute("spatial_scale", 1.0)), 0.5 * aligned)
-    left, top, right, bottom = (site.Gather(scaled, column, axis=1) for column in range(4))
-    channels, height, width = (site.size(features, axis) for axis in (1, 2, 3))
+    mode = get.get_string("coordinate_transformation_mode", "half_pixel" if opset >= 16 else "output_half_pixel")
+    ratio = max(get.get_int("sampling_ratio", 0), 0)
+    return get.get_int("output_height", 1), get.get_int("output_width", 1), ratio, mode == "half_pixel"
+
+
+def aligned_regions(site: Site, nodes: Sequence[Any], pick: Pick) -> ir.Value | None:
+    """Each bin is a weighted sum of gathered pixels.
+
+    The RoiAlign `nodes` have the same settings. Of a vector from each of them, `pick` takes one number for each box.
+    """
+    if (settings := align_settings(nodes[0], site.opset)) is None:
+        return None
+    *bins, ratio, aligned = settings
+    tables, described, start = [], [], site.constant([0])
+    for node in nodes:
+        features, boxes, images = node.inputs
+        scale = node.attributes.get_float("spatial_scale", 1.0)
+        scaled = site.Sub(site.Mul(site.cast(boxes, FLOAT), scale), 0.5 * aligned)
+        corners = (site.Gather(scaled, column, axis=1) for column in range(4))
+        first = site.Add(start, _image_starts(site, features, images))
+        described.append([first, site.size(features, 2), site.size(features, 3), *corners])
+        tables.append(_table(site, features))
+        start = site.Add(start, site.size(tables[-1], 0))
+    first, height, width, left, top, right, bottom = map(pick, zip(*described, strict=True))
     taps = []
-    for start, end, name, size in ((top, bottom, "output_height", height), (left, right, "output_width", width)):
-        extent = site.Sub(end, start) if aligned else site.Max(site.Sub(end, start), 1.0)
-        taps.append(_taps(site, start, extent, site.attribute(name, 1), size))
+    for low, high, size, count in zip((top, left), (bottom, right), (height, width), bins, strict=True):
+        extent = site.Sub(high, low) if aligned else site.Max(site.Sub(high, low), 1.0)
+        taps.append(_taps(site, low, extent, size, count, ratio))
     (rows, row_weights), (columns, column_weights) = taps
-    rows = site.Add(rows, site.Unsqueeze(site.Mul(site.cast(images, INT32), site.cast(height, INT32)), axes=[1, 2]))
-
-    def grid(operator: str, down: ir.Value, across: ir.Value) -> ir.Value:
-        both = site.add(operator, site.Unsqueeze(down, axes=[2, 4]), site.Unsqueeze(across, axes=[1, 3]))
-        return site.reshape(
-            both, site.cut(site.Shape(both), 0, 0, 3), site.Mul(site.size(down, 2), site.size(across, 2))
-        )
-
-    table = site.reshape(site.Transpose(features, perm=[0, 2, 3, 1]), -1, channels)
-    pixels = site.Gather(table, grid("Add", site.Mul(rows, site.cast(width, INT32)), columns))
-    weights = site.Unsqueeze(site.cast(grid("Mul", row_weights, column_weights), features.dtype), axes=[4])
-    return site.Transpose(site.ReduceSum(site.Mul(pixels, weights), axes=[3], keepdims=0), perm=[0, 3, 1, 2])
+    table = site.apart(site.Concat(*tables, axis=0)) if len(tables) > 1 else tables[0]
+    places = _places(site, first, width, rows, columns)
+    weights = site.cast(site.apart(_grid(site, "Mul", row_weights, column_weights)), table.dtype)
+    # Fused with the transposition, neighbouring threads would read far-apart pixels, which is four times slower.
+    return site.Transpose(site.apart(_weighted_sum(site, table, places, weights, 4 * ratio**2)), perm=[0, 3, 1, 2])
 
 
-@rewrite("DeformConv", lacking="plugins")
-def deformable_convolution(node: ir.Node, site: Site) -> Replacement:
-    """Only a plugin has this. GridSample reads each tap, and a 1x1 convolution combines them."""
-    image, kernel, offsets, bias, mask = map(site.operand, range(5))
-    if site.rank(kernel) != 4:
-        return None
-    filters, depth, *window = (site.fixed_size(kernel, axis) for axis in range(4))
-    groups, offset_groups = site.attribute("group", 1), site.attribute("offset_group", 1)
-    taps, channels = window[0] * window[1], depth * groups
-    batch, out = site.size(image, 0), [site.size(offsets, 2), site.size(offsets, 3)]
-    stacked = site.Mul(batch, offset_groups)
-    shifts = site.reshape(site.cast(offsets, FLOAT), stacked, taps, 2, *out)
-    # A border of zeros reads the same as the outside, and keeps each size above 1, where GridSample is ill-defined.
-    padded = site.Pad(site.cast(image, FLOAT), [0, 0, 1, 1, 0, 0, 1, 1])
-    coordinates = []
-    for axis in (0, 1):
-        stride, dilation = (site.attribute(name, (1, 1))[axis] for name in ("strides", "dilations"))
-        within = np.indices(window)[axis].reshape(-1, 1, 1) * dilation - site.attribute("pads", (0, 0))[axis] + 1
-        origin = site.along(site.Mul(site.cast(site.count(out[axis]), FLOAT), float(stride)), axis, 2)
-        position = site.Add(site.Add(origin, within), site.Gather(shifts, axis, axis=2))
-        span = site.cast(site.Sub(site.size(padded, 2 + axis), 1), FLOAT)
-        coordinates.append(site.Unsqueeze(site.Sub(site.Div(site.Mul(position, 2.0), span), 1.0), axes=[4]))
-    grid = site.reshape(site.Concat(*reversed(coordinates), axis=4), stacked, site.Mul(out[0], taps), out[1], 2)
-    planes = site.reshape(padded, stacked, channels // offset_groups, site.size(padded, 2), site.size(padded, 3))
-    sampled = site.cast(site.GridSample(planes, grid, align_corners=1), image.dtype)
-    if mask is not None:
-        sampled = site.Mul(sampled, site.reshape(mask, stacked, 1, site.Mul(out[0], taps), out[1]))
-    pointwise = site.Reshape(kernel, [filters, depth * taps, 1, 1])
-    return site.Conv(
-        site.reshape(sampled, batch, channels * taps, *out), pointwise, *filter(None, [bias]), group=groups
+def _weighted_sum(site: Site, table: ir.Value, places: ir.Value, weights: ir.Value, taps: int) -> ir.Value:
+    if not 0 < taps <= _MOST_TAPS_IN_ONE_SUM:
+        terms = site.Mul(site.Gather(table, places), site.Unsqueeze(weights, axes=[4]))
+        return site.ReduceSum(terms, axes=[3], keepdims=0)
+    pixels = (site.Gather(table, site.Gather(places, tap, axis=3)) for tap in range(taps))
+    return functools.reduce(
+        site.Add, map(site.Mul, pixels, (site.Gather(weights, [tap], axis=3) for tap in range(taps)))
     )
 
 
-@rewrite("AffineGrid")
-def affine_grid(node: ir.Node, site: Site) -> Replacement:
-    """The matrices, applied to evenly spaced coordinates."""
-    theta, shape = site.cast(site.operand(0), FLOAT), site.operand(1)
-    dimensions = site.fixed_size(site.operand(0), 1)
-    columns = site.Unsqueeze(theta, axes=list(range(1, dimensions + 1)))
-    grid = site.Gather(columns, dimensions, axis=-1)
-    for axis in range(dimensions):
-        size = site.Gather(shape, [2 + axis])
-        length = site.cast(size, FLOAT)
-        centred = site.Sub(site.Mul(site.cast(site.count(size), FLOAT), 2.0), site.Sub(length, 1.0))
-        steps = site.Div(centred, site.Max(site.Sub(length, float(site.attribute("align_corners", 0))), 1.0))
-        term = site.Mul(
-            site.along(steps, axis + 1, dimensions + 2), site.Gather(columns, dimensions - 1 - axis, axis=-1)
+@rewrite("RoiAlign", lacking="plugins")
+def roi_align(node: ir.Node, site: Site) -> Replacement:
+    """Only a plugin has this."""
+    return aligned_regions(site, [node], lambda values: values[0])
+
+
+@rewrite("MaxRoiPool")
+def roi_pool(node: ir.Node, site: Site) -> Replacement:
+    """Each bin gathers as many pixels as the largest one has. A smaller one reads its last pixel over again."""
+    features, rois = site.operand(0), site.cast(site.operand(1), FLOAT)
+    scaled = site.Mul(site.cut(rois, 1, 1), site.attribute("spatial_scale", 1.0))
+    corners = site.Mul(site.Sign(scaled), site.Floor(site.Add(site.Abs(scaled), 0.5)))
+    left, top, right, bottom = (site.Unsqueeze(site.cut(corners, 1, k, k + 1), axes=[2]) for k in range(4))
+    taps, filled = [], []
+    for axis, (start, end) in enumerate(((top, bottom), (left, right))):
+        bins, size = site.attribute("pooled_shape")[axis], site.cast(site.size(features, 2 + axis), FLOAT)
+        step = site.Div(site.Max(site.Add(site.Sub(end, start), 1.0), 1.0), float(bins))
+        numbers = np.arange(bins, dtype=np.float32)[:, None]
+        low, high = (
+            site.Min(site.Relu(site.Add(edge, start)), size)
+            for edge in (site.Floor(site.Mul(step, numbers)), site.Ceil(site.Mul(step, numbers + 1)))
         )
-        grid = site.Add(grid, term)
-    return site.cast(grid, site.operand(0).dtype)
+        wanted = site.Add(low, _sample_numbers(site, site.Sub(high, low), "Pass a larger max_items"))
+        taps.append(site.cast(site.Relu(site.Min(wanted, site.Sub(high, 1.0))), INT32))
+        filled.append(site.Greater(high, low))
+    first = _image_starts(site, features, site.Gather(rois, 0, axis=1))
+    pixels = site.Gather(_table(site, features), _places(site, first, site.size(features, 3), *taps))
+    pooled = site.ReduceMax(pixels, axes=[3], keepdims=0)
+    return site.Transpose(site.apart(site.Where(_grid(site, "And", *filled), pooled, 0)), perm=[0, 3, 1, 2])
