@@ -80,7 +80,7 @@ def difference(expected, actual):
         got = actual[name]
         if (want.shape, want.dtype) != (got.shape, got.dtype):
             return f"{name} is {got.dtype}{got.shape} instead of {want.dtype}{want.shape}"
-        if want.dtype.kind != "f":
+        if want.dtype.kind not in "fc":
             if not np.array_equal(want, got):
                 return f"{name} differs"
             continue

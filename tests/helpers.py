@@ -39,7 +39,9 @@ def assert_same(expected, actual, tolerance=TOLERANCE):
     for want, got in zip(tree_leaves(expected), tree_leaves(actual), strict=True):
         want, got = torch.as_tensor(want).detach().cpu(), torch.as_tensor(got).cpu()
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        if want.is_floating_point():
+        if want.is_complex():
+            assert_same((want.real, want.imag), (got.real, got.imag), tolerance)
+        elif want.is_floating_point():
             finite = want.isfinite()
             torch.testing.assert_close(got[~finite], want[~finite], equal_nan=True)
             assert relative_error(want[finite], got[finite]) <= tolerance

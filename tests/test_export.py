@@ -89,7 +89,7 @@ def test_a_wrong_result_from_onnxsim_is_dropped(monkeypatch, verify):
 
 
 def test_auto_takes_the_other_exporter_where_the_first_lacks_an_operator():
-    model, x = module(lambda self, x: torch.sinh(x) + torch.expm1(x)), torch.randn(5)
+    model, x = module(lambda self, x: torch.log10(x.abs()).addr(x, x)), torch.randn(5)
     fast = t2e.convert(model, x, fallback="error")
     assert fast.report.exporter == "dynamo"
     assert_same(model(x), fast(x))

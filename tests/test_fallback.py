@@ -63,7 +63,7 @@ def test_nothing_in_an_engine_is_an_error():
 
 
 def test_a_part_that_fails_to_build_stays():
-    model = nn.Sequential(nn.Linear(4, 5000), module(lambda self, x: torch.fft.rfft(x).abs())).eval()
+    model = nn.Sequential(nn.Linear(4, 8), module(lambda self, x: torch.fft.rfft(x, 2**22).abs())).eval()
     x = torch.randn(2, 4)
     fast = t2e.convert(model, x, **TRACED)
     assert [(part["submodule"], part["reason"][:3]) for part in fast.report.left_in_torch] == [("1", "DFT")]
@@ -101,3 +101,20 @@ def test_no_proposals_is_another_branch_even_where_it_stops_the_engine():
         assert_same(model(call), fast(call))
     with pytest.raises(t2e.InputError, match="fixed at 5"):
         fast(x[:2])
+
+
+def test_samples_that_all_skip_the_padding_give_one_engine_and_other_sizes_run_in_pytorch():
+    def forward(self, x):
+        if x.shape[2] % 4:
+            x = nn.functional.pad(x, (0, 4 - x.shape[2] % 4), value=1)
+        return self.second(self.first(x).relu())
+
+    model = module(forward, first=nn.Conv1d(2, 3, 4, 4), second=nn.Conv1d(3, 3, 1))
+    samples = [torch.randn(1, 2, 8), torch.randn(1, 2, 32)]
+    fast = t2e.convert(model, samples=samples, **TRACED)
+    assert (len(fast.engines), fast.report.engine_share) == (1, 1)
+    for length in (8, 13, 20, 31):
+        x = torch.randn(1, 2, length)
+        assert_same(model(x), fast(x))
+    with pytest.raises(t2e.VerificationError, match="% 4"):
+        t2e.convert(model, samples=samples, fallback="error", **TRACED)

@@ -54,7 +54,9 @@ def test_a_branch_on_values_is_guarded_when_only_one_side_was_seen():
     assert_same(model(*bright), t2e.convert(model, dim, **options)(*bright))
 
 
-@pytest.mark.parametrize("read", [lambda x: float(x.max()), lambda x: int(x.sum()), lambda x: x.numpy().max().item()])
+@pytest.mark.parametrize(
+    "read", [lambda x: math.sqrt(x.max()), lambda x: int(x.sum()), lambda x: x.numpy().max().item()]
+)
 def test_a_value_read_into_python_is_a_blocker(read):
     with pytest.raises(t2e.ExportError, match="freeze.*\n.*test_verify.py"):
         t2e.export_onnx(module(lambda self, x: x * read(x)), torch.rand(5) + 1, exporter="torchscript", verify=False)

@@ -193,7 +193,10 @@ class Attempt:
     def _build_and_verify(self, form: Reduced, unreduced: Graph, contract: Contract) -> Converted:
         graph, tf32 = self._finished(form, contract), self.tf32 and form.allows_tf32
         earlier = {**self.candidate.steps, **({REWRITE: replace(unreduced, contract=contract)} if form.share else {})}
-        step = PRECISION if form.share else REWRITE
+        step, judge = PRECISION if form.share else REWRITE, self.source.judge
+        samples = map(contract.sizes_of, judge.calls[: judge.samples] if contract.conditions else ())
+        if not all(condition.holds(sizes) for sizes in samples for condition in contract.conditions):
+            self._rule_out_a_wrong_graph({**earlier, step: graph})  # No build could mend this.
         try:
             with self.clock("build"):
                 part = self._start(graph, tf32)

@@ -77,7 +77,9 @@ class NumpyModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self._program.signature
-        tensors = signature.flatten(args, kwargs, self._memory.is_tensor)
+        # pycuda would need a CUDA compiler to take complex numbers apart, so those come as NumPy arrays only.
+        is_tensor = NumpyMemory().is_tensor if signature.complex_parts else self._memory.is_tensor
+        tensors = signature.flatten(args, kwargs, is_tensor)
         return structure.assemble(signature.result, iter(self._run(self._executors[0], tensors)))
 
     def _run(self, executor: Executor, tensors: Sequence[Any]) -> list[Array]:

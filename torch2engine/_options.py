@@ -58,6 +58,7 @@ class Options:
     tune: bool = False
     cache: bool | PathLike = False
     _tries_size_one: bool = False  # Not the user's: the profiles were guessed, and their minimums may be lowered.
+    _may_decline: bool = False  # Not the user's: PyTorch stands by for the shapes that the graph does not hold for.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

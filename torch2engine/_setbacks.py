@@ -59,4 +59,6 @@ def final_error(setbacks: Mapping[str, Setback]) -> Error:
     error = setbacks[best].explain()
     others = [f"With the {name} exporter: {setback}" for name, setback in setbacks.items() if name != best]
     error.args = ("\n".join([str(error), *others]),)
+    narrow = (name for name, setback in setbacks.items() if setback.mismatch and setback.mismatch.leaves_the_path)
+    error._right_on_the_samples = next(narrow, "").partition(" ")[0]
     return error

@@ -37,6 +37,7 @@ from .errors import InputError
 
 DEFAULT_OPSET = 20
 EXPORT_TIME_LIMIT = 180.0
+KEEPING_NUMBERS = "torchscript (numbers kept)"
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,13 @@ def unwrapped(model: Any, usable: bool = True) -> nn.Module:
 
 def judge_for(original: Original, calls: Sequence[Sequence[Array]], samples: int, options: Options) -> Judge:
     verify, allows_tf32 = options.verify, options.precision != "fp32"
-    if not callable(verify):
-        return Judge(original, calls, samples, options.tolerance, None, allows_tf32)
 
     def accept(*sides: Sequence[Array]) -> bool:
+        assert callable(verify)
         return bool(verify(*(structure.assemble(original.signature.result, map(from_numpy, side)) for side in sides)))
 
-    return Judge(original, calls, samples, options.tolerance, accept, allows_tf32)
+    own = accept if callable(verify) else None
+    return Judge(original, calls, samples, options.tolerance, own, allows_tf32, options._may_decline)
 
 
 def _describe_module(original: TorchOriginal, options: Options) -> Source:
@@ -105,6 +106,7 @@ def _describe_module(original: TorchOriginal, options: Options) -> Source:
     ways = {
         "torchscript": torchscript.export,
         "torchscript (scripted)": torchscript.export_scripted,
+        KEEPING_NUMBERS: torchscript.export_keeping_numbers,
         "dynamo": _dynamo_export,
     }
     wanted = "dynamo" if options.exporter == "auto" and not torchscript.is_available() else options.exporter

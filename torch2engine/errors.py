@@ -34,6 +34,8 @@ class Blocker:
 class Error(Exception):
     """Base of every error that torch2engine raises. `blockers` lists the places at fault, where known."""
 
+    _right_on_the_samples = ""  # The exporter, if any, whose graph failed only by refusing a made-up shape.
+
     def __init__(self, message: str, blockers: Sequence[Blocker] = ()) -> None:
         super().__init__("\n  - ".join([message, *map(str, blockers)]))
         self.summary = message

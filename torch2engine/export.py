@@ -18,7 +18,7 @@ from ._graph.normalize import at_opset
 from ._graph.simplify import simplified
 from ._options import Options
 from ._setbacks import Setback, final_error, wrong_result
-from ._source import Source, described
+from ._source import KEEPING_NUMBERS, Source, described
 from ._verify.blame import EXPORT, ONNXSIM
 from ._verify.judge import Judge, MismatchError
 from ._verify.minimum import lower_minimum
@@ -105,6 +105,8 @@ def first_that_works(
     """
     setbacks: dict[str, Setback] = {}
     for exporter in source.exporters:
+        if exporter == KEEPING_NUMBERS and setbacks["torchscript"].step != EXPORT:
+            continue
         notes = tuple(f"The {name} exporter's graph was not used: {setback}" for name, setback in setbacks.items())
         try:
             with clock("export"):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import torch2engine as t2e
 from examples.tacotron import Decoder
 
-from ..helpers import assert_converts, assert_graph_converts, graph, module
+from ..helpers import assert_converts, assert_graph_converts, assert_same, graph, module
 
 NORMS = st.sampled_from([None, "ortho", "forward"])
 
@@ -33,7 +33,84 @@ def test_a_filter_in_the_frequency_domain():
 
 def test_a_transform_past_the_limit_is_refused():
     with pytest.raises(t2e.BuildError, match="DFT"):
-        assert_converts(lambda x: torch.fft.rfft(x).abs(), torch.randn(5000))
+        assert_converts(lambda x: torch.fft.rfft(x, 2**22).abs(), torch.randn(50))
+
+
+@given(st.integers(4097, 30000), st.booleans())
+@example(16000, False)
+@example(8209, False)  # A prime.
+@example(22050, True)
+def test_long_transforms(length, varies):
+    def function(x):
+        spectrum = torch.fft.rfft(x)
+        return torch.view_as_real(spectrum), torch.fft.irfft(spectrum * spectrum, x.shape[1])
+
+    assert_converts(function, torch.randn(2, length), torch.randn(3, 77 if varies else length))
+
+
+def test_the_phase_of_the_lowest_and_highest_bins_has_pytorchs_sign():
+    assert_converts(lambda x: torch.fft.rfft(x).angle(), torch.randn(40, 16), torch.randn(50, 16))
+
+
+@given(st.integers(1, 30), st.booleans())
+@example(1, False)
+def test_windows_and_frequencies_of_a_varying_length(length, periodic):
+    def function(x):
+        n, names = x.shape[0], ("bartlett", "blackman", "hamming", "hann")
+        windows = [(getattr(torch, f"{name}_window")(n, periodic, device=x.device) + 1) * x for name in names]
+        scales = torch.fft.fftfreq(n, 0.5), torch.fft.rfftfreq(n), torch.logspace(0, 2, n)
+        return windows, scales, torch.fft.fftshift(x), torch.fft.ifftshift(x)
+
+    assert_converts(function, torch.randn(length + 5), torch.randn(length))
+
+
+@given(st.integers(1, 2), st.booleans(), st.booleans(), st.booleans())
+@example(2, True, True, True)
+def test_an_lstm_with_a_projection(layers, bias, batch_first, both_ways):
+    rnn = torch.nn.LSTM(4, 6, layers, bias, batch_first, bidirectional=both_ways, proj_size=3)
+    states = layers * (1 + both_ways)
+    calls = [
+        (torch.randn(n, 2, 4).transpose(0, int(batch_first)), torch.randn(states, 2, 3), torch.randn(states, 2, 6))
+        for n in (5, 8)
+    ]
+    assert_converts(module(lambda self, x, h, c: self.rnn(x, (h, c)), rnn=rnn), *calls)
+
+
+@given(st.integers(2, 4))
+def test_a_beamformer_solves_complex_systems(microphones):
+    def function(x):
+        spectra = torch.view_as_complex(x)
+        noise = torch.einsum("bmt,bnt->bmn", spectra, spectra.conj()) + torch.eye(microphones, device=x.device)
+        weights = torch.linalg.solve(noise, spectra.mean(2, keepdim=True))
+        return torch.view_as_real(weights.mH @ spectra), torch.view_as_real(noise.inverse())
+
+    assert_converts(function, torch.randn(2, microphones, 9, 2), torch.randn(3, microphones, 14, 2))
+
+
+def test_complex_functions_and_buffers():
+    def function(x):
+        z, kept = torch.view_as_complex(x), torch.zeros(x.shape[:-1], dtype=torch.complex64, device=x.device)
+        kept[:, :2] = z[:, :2]
+        results = z.sgn(), z.sqrt(), z.log(), z.reciprocal(), torch.ones_like(z), z.masked_fill(z.real > 0, 2j), kept
+        return torch.view_as_real(torch.stack([*results, x[..., 0].cfloat() * 1j]).mT)
+
+    assert_converts(function, torch.randn(2, 3, 2), torch.randn(4, 5, 2))
+
+
+def test_complex_inputs_and_outputs(tmp_path):
+    model = module(lambda self, z: {"clean": z * self.gate(z.abs()).sigmoid()}, gate=torch.nn.Linear(4, 4))
+    small, large = (torch.randn(n, 4, dtype=torch.complex64) for n in (2, 5))
+    fast = t2e.convert(model, samples=[small, large], fallback="error")
+    fast.save(tmp_path / "m.t2e")
+    for converted in (fast, t2e.load(tmp_path / "m.t2e")):
+        for z in (large, large[:3].conj()):
+            assert_same(model(z), converted(z))
+    on_arrays = t2e.load_numpy(tmp_path / "m.t2e", backend="onnxruntime")
+    assert_same(model(large), on_arrays(large.numpy()))
+    with pytest.raises(t2e.InputError, match="converted for a complex tensor"):
+        fast(large.real)
+    with pytest.raises(t2e.ExportError, match="complex tensor among its arguments"):
+        t2e.convert(module(lambda self, z: z.mul_(2)), small)
 
 
 @given(st.sampled_from([16, 30]), st.integers(3, 7), st.booleans(), st.booleans(), st.sampled_from([None, 90]))

@@ -8,6 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torchvision.models.detection import roi_heads, transform
 
+import torch2engine as t2e
 from torch2engine._decompositions.detection import scaled_size
 
 from ..helpers import assert_converts, assert_graph_converts, graph, module
@@ -98,3 +99,68 @@ def test_the_resize_in_torchvisions_detectors_gives_their_sizes():
     """Python's doubles make 49 * (64 / 49) come out below 64."""
     images = [torch.rand(3, *size) for size in [(40, 50), (49, 60), (30, 90)]]
     assert_converts(lambda image: transform._resize_image_and_masks(image, 64, 100)[0], *images)
+
+
+def regions(channels):
+    return [(torch.randn(2, channels, n + 6, 14), torch.cat([torch.randint(2, (n, 1)), boxes(n)], 1)) for n in (4, 9)]
+
+
+@given(st.integers(1, 4), st.integers(1, 3))
+@example(3, 2)
+def test_roi_pool(height, width):
+    assert_converts(
+        lambda x, rois: torchvision.ops.roi_pool(x, rois, (height, width), 0.5), *regions(3), rewrite="roi_pool"
+    )
+
+
+def test_roi_pool_refuses_a_bin_past_its_limit():
+    x, rois = torch.randn(1, 1, 40, 40), torch.tensor([[0.0, 0, 0, 9, 9]])
+    fast = assert_converts(lambda x, rois: torchvision.ops.roi_pool(x, rois, 1), (x, rois))
+    with pytest.raises(t2e.InputError, match="more than 32 samples"):
+        fast(x, rois * 4)
+
+
+@given(st.integers(1, 3), st.sampled_from([-1, 2]))
+@example(3, -1)
+def test_position_sensitive_pooling(bins, ratio):
+    def function(x, rois):
+        return torchvision.ops.ps_roi_align(x, rois, bins, 0.5, ratio), torchvision.ops.ps_roi_pool(x, rois, bins, 0.5)
+
+    assert_converts(function, *regions(2 * bins * bins))
+
+
+@given(st.integers(1, 4), st.integers(4, 9), st.integers(10, 90))
+def test_keypoints(count, side, reach):
+    calls = [(torch.randn(n, count, side, side), boxes(n, reach)) for n in (3, 7)]
+    fast = assert_converts(lambda maps, found: roi_heads.heatmaps_to_keypoints(maps, found), *calls)
+    assert "Loop" in fast.engines[0].graph.operators
+
+
+@given(st.integers(2, 3), st.integers(1, 3), st.integers(0, 1), st.integers(2, 3))
+def test_dilated_max_pooling(kernel, stride, padding, dilation):
+    calls = torch.randn(2, 2, 9, 12) - 3, torch.randn(3, 2, 20, 7)
+    assert_converts(lambda x: F.max_pool2d(x, kernel, stride, padding, dilation), *calls, rewrite="dilated_max_pool")
+
+
+@given(st.integers(1, 12), st.sampled_from([0.5, 1.5, 3]))
+def test_other_ways_to_resize_and_pool(size, factor):
+    def function(x):
+        given = ({"size": (size, 5)}, {"scale_factor": factor})
+        resized = [F.interpolate(x, mode=mode, **each) for mode in ("area", "nearest-exact") for each in given]
+        return resized, F.avg_pool2d(x, 3, 2, 1, divisor_override=size)
+
+    assert_converts(function, torch.randn(2, 2, 9, 12), torch.randn(3, 2, 20, 7))
+
+
+def test_a_convolution_with_a_computed_kernel():
+    def function(x, template):
+        return F.conv2d(x, template.expand(x.shape[1], 1, *template.shape), groups=x.shape[1])
+
+    assert_converts(function, *((torch.randn(n, 3, 9, 4 * n), torch.randn(3, 2)) for n in (2, 3)))
+
+
+@given(st.integers(-2, 2))
+def test_onnx_eye_like(offset):
+    model = graph(f"g (float[n, m] x) => (float[n, m] y) {{ eye = EyeLike<k={offset}>(x)  y = Add(x, eye) }}")
+    feeds = ({"x": torch.randn(shape).numpy()} for shape in [(3, 5), (6, 4)])
+    assert_graph_converts(model, *feeds, rewrite="identity_matrix")

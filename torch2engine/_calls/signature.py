@@ -64,6 +64,12 @@ class Signature:
         return [name for tree in self.arguments.values() for name in tree.tensor_names]
 
     @cached_property
+    def complex_parts(self) -> set[str]:
+        """The names of the real and imaginary parts among the arguments and the result."""
+        trees = (tree for top in (*self.arguments.values(), self.result) for tree in top.walk())
+        return {name for tree in trees if tree.kind == "complex" for name in tree.tensor_names}
+
+    @cached_property
     def _plain_count(self) -> int:
         """How many arguments there are, if they are the leading parameters and all tensors."""
         plain = all(tree.kind == "tensor" for tree in self.arguments.values())

@@ -17,6 +17,7 @@ from ..errors import InputError
 
 IsTensor = Callable[[Any], bool]
 _PLAIN = (type(None), bool, int, float, str)
+_PARTS = ("real", "imag")
 
 
 class Record(dict[Any, Any]):
@@ -41,7 +42,7 @@ class Text:
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """`kind` is "tensor", "value", "sequence", "mapping" or "object"."""
+    """`kind` is "tensor", "value", "sequence", "mapping", "object" or "complex", whose two parts are tensors."""
 
     kind: str
     path: str
@@ -79,7 +80,13 @@ def _fields(value: Any) -> dict[str, Any] | None:
     return None
 
 
+def _is_complex(value: Any) -> bool:
+    return str(getattr(value, "dtype", "")).removeprefix("torch.") in ("complex64", "complex128")
+
+
 def describe(value: Any, path: str, is_tensor: IsTensor, _inside: tuple[int, ...] = ()) -> Tree:
+    if is_tensor(value) and _is_complex(value):
+        return Tree("complex", path, None, _PARTS, tuple(Tree("tensor", f"{path}.{part}") for part in _PARTS))
     if is_tensor(value):
         return Tree("tensor", path)
     if id(value) in _inside:
@@ -127,6 +134,7 @@ def _show(value: Any, is_tensor: IsTensor) -> str:
 def _wanted(tree: Tree) -> str:
     return {
         "tensor": "a tensor",
+        "complex": "a complex tensor",
         "value": f"{tree.value!r:.200}",
         "sequence": f"a sequence of {len(tree.children)}",
         "mapping": f"a mapping with keys {list(tree.keys)}",
@@ -143,6 +151,9 @@ def flatten(tree: Tree, value: Any, is_tensor: IsTensor, same: Callable[[Any, An
     elif tree.kind == "value":
         if same(tree.value, value) or _same(tree.value, value):
             return []
+    elif tree.kind == "complex":
+        if is_tensor(value) and _is_complex(value):
+            items = value.real, value.imag * 1  # In a conjugated view, the sign is only a flag until it is used.
     elif tree.kind == "sequence":
         if isinstance(value, (tuple, list)) and len(value) == len(tree.children):
             items = value
@@ -171,6 +182,10 @@ def assemble(tree: Tree, tensors: Iterator[Any]) -> Any:
         return tree.value
     cls: Any = tree.cls
     items = [assemble(child, tensors) for child in tree.children]
+    if tree.kind == "complex":
+        number = items[0] + 0j
+        number.imag = items[1]
+        return number
     named = any(isinstance(key, str) for key in tree.keys)
     if tree.kind == "sequence" and not named:
         return (cls or tuple)(items)
@@ -221,7 +236,7 @@ def from_json(data: Mapping[str, Any], known: Mapping[str, Any]) -> Tree:
         return Tree(kind, data["path"], _value_from_json(data.get("value"), known))
     keys = tuple(_value_from_json(key, known) for key in data["keys"])
     children = tuple(from_json(child, known) for child in data["children"])
-    if kind not in ("sequence", "mapping", "object") or len(keys) != len(children):
+    if kind not in ("sequence", "mapping", "object", "complex") or len(keys) != len(children):
         raise ValueError(f"malformed structure at {data['path']!r}")
     cls = BUILTIN_CLASSES.get(data["class"]) or known.get(data["class"])
     return Tree(

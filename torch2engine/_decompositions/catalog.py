@@ -1,28 +1,34 @@
-"""Every decomposition."""
+"""Every decomposition: those that these modules hold, alone or in a list."""
 
 from __future__ import annotations
 
-from . import complex_numbers, detection, fourier, images, indexing, matrices, scans, tracer_gaps
+from . import (
+    complex_numbers,
+    corrections,
+    counting,
+    detection,
+    elementwise,
+    fourier,
+    images,
+    indexing,
+    keypoints,
+    layers,
+    matrices,
+    rearranging,
+    scans,
+    tracer_gaps,
+    windows,
+)
 from .form import Decomposition
 
+_MODULES = (
+    *(complex_numbers, corrections, counting, detection, elementwise, fourier, images, indexing, keypoints, layers),
+    *(matrices, rearranging, scans, tracer_gaps, windows),
+)
 DECOMPOSITIONS: list[Decomposition] = [
-    *(complex_numbers.from_parts, complex_numbers.polar, complex_numbers.view_as_complex),
-    *(detection.batched_nms, detection.paste_masks, detection.pooler_scales, detection.resize_image),
-    detection.multiscale_roi_align,
-    *(*fourier.TRANSFORMS, fourier.istft, fourier.stft),
-    *(*images.ADAPTIVE_POOLS, images.antialiased_interpolate, images.deformable_convolution),
-    *(*indexing.IN_PLACE, indexing.accumulating_put, indexing.bincount, indexing.index_add, indexing.max_unpool),
-    *(indexing.multinomial, indexing.repeat_interleave, indexing.scatter_reduce, indexing.sliding_windows),
-    *(images.fold, indexing.masked_assignment, indexing.movedim, indexing.unique, indexing.unflatten),
-    *(matrices.cholesky, matrices.determinant, matrices.diag_embed, matrices.inverse, matrices.solve, matrices.trace),
-    *(scans.bucketize, scans.cummax, scans.cummin, scans.cumprod, scans.kthvalue, scans.logcumsumexp, scans.median),
-    *(scans.quantile, scans.searchsorted),
-    *(*tracer_gaps.BITWISE, tracer_gaps.assertion, tracer_gaps.attention, tracer_gaps.bitwise_not),
-    *(
-        tracer_gaps.check,
-        tracer_gaps.dot_product_attention,
-        tracer_gaps.pad_packed_sequence,
-        tracer_gaps.shift_left,
-        tracer_gaps.shift_right,
-    ),
+    each
+    for module in _MODULES
+    for value in vars(module).values()
+    for each in (value if isinstance(value, list) else [value])
+    if isinstance(each, Decomposition)
 ]

@@ -18,7 +18,10 @@ _LINEAR = {
     *("transpose", "permute", "movedim", "swapaxes", "contiguous", "clone", "detach", "cpu", "cuda", "repeat", "flip"),
     *("roll", "narrow", "select", "index_select", "gather", "split", "chunk", "unbind", "cat", "stack", "pad", "sum"),
     *("mean", "cumsum", "neg", "add", "sub", "zeros_like", "where", "resolve_conj", "fft_fftshift", "fft_ifftshift"),
+    *("diagonal", "diff", "expand_as", "t", "tile", "tril", "triu", "unfold", "repeat_interleave", "empty_like"),
+    *("new_zeros", "new_empty", "trace", "ravel"),
 }
+_REAL_VALUED = {"zeros", "ones", "empty", "eye", "zeros_like", "ones_like", "empty_like", "new_zeros", "to", "type"}
 
 
 class Pair:
@@ -52,6 +55,9 @@ class Pair:
         return True
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("T", "mT", "H", "mH"):
+            imag = -self.imag if "H" in name else self.imag
+            return Pair(*(getattr(part, name.replace("H", "T")) for part in (self.real, imag)))
         if name in ("shape", "size", "dim", "ndim", "device", "numel", "is_cuda"):
             return getattr(self.real, name)
         if name.startswith("_"):
@@ -94,10 +100,7 @@ def _quotient(left: Any, right: Any) -> Pair:
 
 
 def _angle(z: Pair) -> Tensor:
-    origin = (z.real == 0) & (z.imag == 0)
-    slope = torch.atan(z.imag / z.real.masked_fill(origin, 1))
-    half_turn = torch.where(z.imag < 0, torch.full_like(slope, -torch.pi), torch.full_like(slope, torch.pi))
-    return torch.where(z.real < 0, slope + half_turn, slope)
+    return torch.atan2(z.imag, z.real)
 
 
 def _moved(z: Pair, *args: Any, **kwargs: Any) -> Pair:
@@ -109,19 +112,44 @@ def _moved(z: Pair, *args: Any, **kwargs: Any) -> Pair:
     return Pair(*(part.to(*map(real, args), **tree_map(real, kwargs)) for part in (z.real, z.imag)))
 
 
+def _einsum(rule: str, *operands: Any) -> Any:
+    """The rule is linear in each operand, so a complex one splits it in two."""
+    given = list(operands if not isinstance(operands[0], (list, tuple)) else operands[0])
+    index = next((index for index, each in enumerate(given) if is_complex(each)), None)
+    if index is None:
+        return torch.einsum(rule, *given)
+    pair = given[index]
+    real, imag = (_einsum(rule, *given[:index], part, *given[index + 1 :]) for part in (pair.real, pair.imag))
+    return Pair(real.real - imag.imag, real.imag + imag.real) if is_complex(real) else Pair(real, imag)
+
+
+def _power(z: Pair, power: Any) -> Any:
+    if is_complex(power):
+        raise NotImplementedError("a complex exponent")
+    return torch.polar(z.abs() ** power, _angle(z) * power)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "mul": functools.partial(_product, lambda a, b: a * b),
     "matmul": functools.partial(_product, torch.matmul),
-    "einsum": lambda rule, *operands: _product(
-        functools.partial(torch.einsum, rule), *(operands if len(operands) > 1 else operands[0])
-    ),
+    **dict.fromkeys(("mm", "bmm"), functools.partial(_product, torch.matmul)),
+    "einsum": _einsum,
     "div": _quotient,
     "truediv": _quotient,
     "abs": lambda z: (z.real**2 + z.imag**2).sqrt(),
     "angle": _angle,
-    "conj": lambda z: Pair(z.real, -z.imag),
+    **dict.fromkeys(("conj", "conj_physical"), lambda z: Pair(z.real, -z.imag)),
+    "adjoint": lambda z: z.mH,
+    "inverse": lambda z: torch.linalg.inv(z),
+    "log": lambda z: Pair(z.abs().log(), _angle(z)),
+    "masked_fill": lambda z, mask, value: torch.where(mask, value, z),
+    "ones_like": lambda z: Pair.of(torch.ones_like(z.real)),
+    "reciprocal": lambda z: 1 / z,
+    "sgn": lambda z: z / z.abs().masked_fill(z.abs() == 0, 1),
+    "sqrt": lambda z: _power(z, 0.5),
+    "square": lambda z: z * z,
     "exp": lambda z: torch.polar(z.real.exp(), z.imag),
-    "pow": lambda z, power: torch.polar(z.abs() ** power, _angle(z) * power),
+    "pow": _power,
     "real": lambda z: z.real,
     "imag": lambda z: z.imag,
     "is_complex": lambda z: True,
@@ -136,7 +164,7 @@ def apply(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args = tree_map(lambda value: Pair.of(value) if is_complex(value) else value, tuple(args))
     if name in _RULES:
         return _RULES[name](*args, **kwargs)
-    if name not in _LINEAR:
+    if name not in _LINEAR or (name == "pad" and kwargs.get("value")):
         raise NotImplementedError(f"{name} on complex numbers")
     # Real operands that are added to complex ones, or joined with them, are complex too.
     operands = {"add": slice(2), "sub": slice(2), "cat": slice(1), "stack": slice(1), "where": slice(1, 3)}.get(
@@ -149,6 +177,17 @@ def apply(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for part in ("real", "imag")
     )
     return Pair(real, imag) if isinstance(real, Tensor) else tuple(map(Pair, real, imag))
+
+
+def widened(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call that asks for real numbers in a complex type, such as `torch.zeros(n, dtype=torch.cfloat)`."""
+    if name == "cfloat":
+        return Pair.of(args[0].float())
+    kinds = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype) and value.is_complex]
+    if not kinds or name not in _REAL_VALUED:
+        return NotImplemented
+    args, kwargs = tree_map(lambda value: value.to_real() if value is kinds[0] else value, (args, kwargs))
+    return Pair.of(func(*args, **kwargs))
 
 
 @replaces(torch.complex, only_torchscript=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from .form import replaces, untraced
 @replaces("torchvision.ops.boxes.batched_nms", only_torchscript=True)
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """Each class is moved to a place of its own, in float32 whatever the boxes' type."""
-    corners = torch.cat([boxes.float().reshape(-1), boxes.new_zeros(1).float()])
+    corners = torch.cat([boxes.new_zeros(1).float(), boxes.float().reshape(-1)])
     apart = boxes.float() + idxs.float()[:, None] * (corners.max() - corners.min() + 1)
     return torch.ops.torchvision.nms(apart, scores.float(), iou_threshold)
 
@@ -36,18 +35,19 @@ def multiscale_roi_align(
 ) -> Any:
     """Sorting the boxes by level would make the GPU wait for each level's count. So each level pools every box.
 
-    Those of other levels are moved off the image, where they give zeros.
+    Those of other levels are moved off the image, where they take no more samples than a box of one pixel.
     """
     from torchvision.ops import poolers
 
     if len(x_filtered) == 1:
         return NotImplemented
     rois, levels = poolers._convert_to_roi_format(boxes), mapper(boxes)[:, None]
-    pooled = []
+    result = None
     for level, (features, scale) in enumerate(zip(x_filtered, scales, strict=True)):
         moved = torch.cat([rois[:, :1], rois[:, 1:].masked_fill(levels != level, -4 / scale)], 1)
-        pooled.append(torch.ops.torchvision.roi_align(features, moved, scale, *output_size, sampling_ratio, False))
-    return functools.reduce(torch.add, pooled)
+        pooled = torch.ops.torchvision.roi_align(features, moved, scale, *output_size, sampling_ratio, False)
+        result = pooled if result is None else torch.where((levels == level)[..., None, None], pooled, result)
+    return result
 
 
 def _power_of_two_up_to(value: Tensor) -> Tensor:
@@ -102,3 +102,40 @@ def paste_masks(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) 
         )
         matrices.append(((1 - (source - cells).abs()).relu() * ((pixels >= start) & (pixels <= end))).to(masks.dtype))
     return (matrices[0] @ F.pad(masks[:, 0], (padding,) * 4) @ matrices[1].transpose(1, 2))[:, None]
+
+
+def _pooled_by_position(input: Tensor, images: Tensor, edges: list[Tensor], ratio: int) -> tuple[Tensor, None]:
+    """Each bin is a box of its own, in an image of just its channels. `edges` broadcast to [box, row, column]."""
+    boxes = torch.stack(torch.broadcast_tensors(*edges), -1)
+    rows, columns = boxes.shape[1:3]
+    planes = input.unflatten(1, (-1, rows * columns)).transpose(1, 2).flatten(0, 1)
+    numbers = images[:, None] * (rows * columns) + torch.arange(rows * columns, device=input.device)
+    rois = torch.cat([numbers.reshape(-1, 1), boxes.reshape(-1, 4)], 1)
+    pooled = torch.ops.torchvision.roi_align(planes, rois, 1.0, 1, 1, ratio, True)
+    return pooled.reshape(-1, rows, columns, planes.shape[1]).permute(0, 3, 1, 2), None
+
+
+def _bin_edges(start: Tensor, extent: Tensor, bins: int) -> Tensor:
+    return start[:, None] + torch.arange(bins + 1, device=start.device) * (extent / bins)[:, None]
+
+
+@replaces("torchvision::ps_roi_align", only_torchscript=True)
+def position_sensitive_align(input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int) -> Any:
+    left, top, right, bottom = (rois[:, 1:] * scale).unbind(1)
+    down, across = _bin_edges(top, bottom - top, height)[:, :, None], _bin_edges(left, right - left, width)[:, None]
+    return _pooled_by_position(input, rois[:, 0], [across[..., :-1], down[:, :-1], across[..., 1:], down[:, 1:]], ratio)
+
+
+@replaces("torchvision::ps_roi_pool", only_torchscript=True)
+def position_sensitive_pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> Any:
+    """In a box of whole pixels, RoiAlign samples each pixel once."""
+    scaled = rois[:, 1:] * scale
+    left, top, right, bottom = (scaled.sign() * (scaled.abs() + 0.5).floor()).unbind(1)
+    spans = []
+    for start, end, bins, size in ((top, bottom, height, input.shape[2]), (left, right, width, input.shape[3])):
+        edges = _bin_edges(torch.zeros_like(start), (end - start).clamp(min=1), bins)
+        whole = edges[:, :-1].floor(), edges[:, 1:].ceil()
+        spans.append([(each + start[:, None]).clamp(min=0).clamp(max=size - 1) for each in whole])
+    (above, below), (before, after) = spans
+    sides = [before[:, None], above[:, :, None], after[:, None], below[:, :, None]]
+    return _pooled_by_position(input, rois[:, 0], sides, -1)

@@ -97,3 +97,8 @@ def onnx_operator(name: str, compute: Callable[[], Tensor], *inputs: Tensor | No
 
 def sizes_tensor(*sizes: Any) -> Tensor:
     return torch.stack([torch.as_tensor(size, device="cpu").long().reshape(()) for size in sizes])
+
+
+def per_axis(value: Any, rank: int) -> list[Any]:
+    """An option that torch takes as one number for all axes, or as one for each."""
+    return list(value) if isinstance(value, (tuple, list)) else [value] * rank

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import onnx_operator, replaces, sizes_tensor
+from .form import onnx_operator, per_axis, replaces, sizes_tensor
 
 
 def _adaptive(rank: int, largest: bool) -> Any:
     def pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
         """Both exporters freeze the example's windows. Here a mask says which inputs are in each."""
-        sizes = list(output_size) if isinstance(output_size, (tuple, list)) else [output_size] * rank
+        sizes = per_axis(output_size, rank)
         if return_indices or (not largest and all(isinstance(size, int) and size == 1 for size in sizes)):
             return NotImplemented
         for axis, count in zip(range(-rank, 0), sizes, strict=True):
@@ -39,13 +40,51 @@ def _adaptive(rank: int, largest: bool) -> Any:
 ADAPTIVE_POOLS = [_adaptive(rank, largest) for rank in (1, 2, 3) for largest in (False, True)]
 
 
+def _summing(rank: int) -> Any:
+    function = getattr(F, f"avg_pool{rank}d")
+
+    def pool(
+        input: Tensor,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Any:
+        """Both exporters ignore `divisor_override`."""
+        if divisor_override is None:
+            return NotImplemented
+        if ceil_mode:
+            raise NotImplementedError("average pooling with both ceil_mode and divisor_override")
+        window = math.prod(per_axis(kernel_size, rank))
+        return function(input, kernel_size, stride or kernel_size, padding) * (window / divisor_override)
+
+    return replaces(function)(pool)
+
+
+SUMMING_POOLS = [_summing(rank) for rank in (2, 3)]
+
+
 @replaces(F.interpolate, only_torchscript=True)
-def antialiased_interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, **options: Any) -> Any:
+def interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, **options: Any) -> Any:
+    rank = input.dim() - 2
+    given = per_axis(size if size is not None else scale_factor, rank)
+    if options.get("mode") in ("area", "nearest-exact"):
+        lengths = input.shape[2:]
+        sizes = given if size is not None else [_scaled(*pair) for pair in zip(lengths, given, strict=True)]
+        if options["mode"] == "area":
+            return getattr(F, f"adaptive_avg_pool{rank}d")(input, sizes)
+        for axis, (length, count) in enumerate(zip(lengths, sizes, strict=True)):
+            step = length / count if size is not None or options.get("recompute_scale_factor") else 1 / given[axis]
+            sources = ((torch.arange(count, device=input.device) + 0.5) * step).long()
+            input = input.index_select(2 + axis, sources.clamp(max=length - 1))
+        return input
     if not options.get("antialias") or options.get("align_corners") or options.get("recompute_scale_factor"):
         return NotImplemented
-    given = size if size is not None else scale_factor
-    pair = list(given) if isinstance(given, (tuple, list)) else [given] * 2
-    operands = (None, sizes_tensor(*input.shape[:2], *pair)) if size is not None else (torch.tensor([1.0, 1.0, *pair]),)
+    operands = (
+        (None, sizes_tensor(*input.shape[:2], *given)) if size is not None else (torch.tensor([1.0, 1.0, *given]),)
+    )
     return onnx_operator(
         "Resize",
         lambda: F.interpolate(input, size, scale_factor, **options),
@@ -57,6 +96,12 @@ def antialiased_interpolate(input: Tensor, size: Any = None, scale_factor: Any =
     )
 
 
+def _scaled(length: Any, factor: float) -> Any:
+    """A product rounded down. Only a short binary fraction gives the same in integers as in Python's doubles."""
+    above, below = float(factor).as_integer_ratio()
+    return length * above // below if below <= 2**16 else int(int(length) * factor)
+
+
 @replaces(F.fold, only_torchscript=True)
 def fold(
     input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
@@ -65,7 +110,7 @@ def fold(
     if input.dim() != 3:
         return NotImplemented
     given = (output_size, kernel_size, dilation, padding, stride)
-    size, kernel, dilations, pads, strides = (list(v) if isinstance(v, (tuple, list)) else [v, v] for v in given)
+    size, kernel, dilations, pads, strides = (per_axis(each, 2) for each in given)
     return onnx_operator(
         "Col2Im",
         lambda: F.fold(input, *given),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import both, onnx_operator, replaces
+from .form import both, onnx_operator, per_axis, replaces
 
 
 @replaces(Tensor.unfold, only_torchscript=True)
@@ -29,10 +29,10 @@ def unflatten(input: Tensor, dim: int, sizes: Any) -> Tensor:
 @replaces(*both("movedim", "moveaxis"), only_torchscript=True)
 def movedim(input: Tensor, source: Any, destination: Any) -> Any:
     """TorchScript's own form writes negative axes into the graph."""
-    if not isinstance(source, int):
-        return NotImplemented
-    order = list(range(input.dim()))
-    order.insert(destination % input.dim(), order.pop(source))
+    moves = [[axis % input.dim() for axis in per_axis(axes, 1)] for axes in (destination, source)]
+    order = [axis for axis in range(input.dim()) if axis not in moves[1]]
+    for place, axis in sorted(zip(*moves, strict=True)):
+        order.insert(place, axis)
     return input.permute(order)
 
 
@@ -88,18 +88,28 @@ def scatter_reduce(
     )
 
 
+def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
+    shape = [-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]
+    return index.long().reshape(shape).expand_as(source)
+
+
 @replaces(*both("index_add"), only_torchscript=True)
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    spread = (
-        index.long().reshape([-1 if axis == dim % input.dim() else 1 for axis in range(input.dim())]).expand_as(source)
-    )
-    return _scattered(input, dim, spread, source * alpha, "sum")
+    return _scattered(input, dim, _spread(index, dim, source), source * alpha, "sum")
+
+
+@replaces(*both("index_reduce"), only_torchscript=True)
+def index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    return scatter_reduce(input, dim, _spread(index, dim, source), source, reduce, include_self=include_self)
 
 
 @replaces(*both("index_put"), only_torchscript=True)
 def accumulating_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
-    if not accumulate or any(index.dtype == torch.bool for index in indices):
+    if not accumulate:
         return NotImplemented
+    indices = [part for each in indices for part in (torch.where(each) if each.dtype == torch.bool else [each])]
     rows = torch.zeros((), dtype=torch.int64, device=input.device)
     for index, size in zip(indices, input.shape, strict=False):
         rows = rows * size + index % size
@@ -119,6 +129,7 @@ def _in_place(decomposition: Any, *targets: Any) -> Any:
 IN_PLACE = [
     _in_place(scatter_reduce, Tensor.scatter_reduce_),
     _in_place(index_add, Tensor.index_add_),
+    _in_place(index_reduce, Tensor.index_reduce_),
     _in_place(accumulating_put, *both("index_put_")),
 ]
 
@@ -158,9 +169,7 @@ def max_unpool(
     input: Tensor, indices: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, output_size: Any = None
 ) -> Any:
     rank = input.dim() - 2
-    window, steps, pads = (
-        [v] * rank if isinstance(v, int) else list(v) for v in (kernel_size, stride or kernel_size, padding)
-    )
+    window, steps, pads = (per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
     if len(window) != rank or rank == 0:
         return NotImplemented
     implied = [(n - 1) * s + k - 2 * p for n, s, k, p in zip(input.shape[2:], steps, window, pads, strict=True)]

@@ -7,29 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .complex_numbers import Pair, is_complex
 from .form import both, replaces
 
 LARGEST_MATRIX = 16
 
 
 def _eliminate(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """The solution and the determinant, by Gauss-Jordan elimination with partial pivoting."""
+    """The solution, and factors of the determinant, by Gauss-Jordan elimination with partial pivoting."""
+    if is_complex(matrix) or is_complex(right):
+        raise NotImplementedError("this linear algebra on complex numbers")
     size = int(matrix.shape[-1])
     rows = torch.arange(size, device=matrix.device)[:, None]
     zero = matrix[..., :1] * 0 + right[..., :1] * 0  # It has the batch shape of the two together.
     table = torch.cat([matrix + zero, right + zero], -1).float()
-    determinant = torch.ones_like(table[..., :1, :1])
+    factors = []
     for column in range(size):
         best = table[..., column:, column : column + 1].abs().argmax(-2, keepdim=True) + column
         pivot_row = torch.where(rows == best, table, torch.zeros_like(table)).sum(-2, keepdim=True)
         table = torch.where(rows == best, table[..., column : column + 1, :], table)
         pivot = pivot_row[..., column : column + 1]
-        determinant = determinant * torch.where(best == column, pivot, -pivot)
+        factors.append(torch.where(best == column, pivot, -pivot))
         # A singular matrix keeps its determinant of 0, and gets no finite solution.
         pivot_row = pivot_row / torch.where(pivot == 0, torch.ones_like(pivot), pivot)
         table = torch.where(rows == column, pivot_row, table - table[..., column : column + 1] * pivot_row)
-    solution = table[..., size:].masked_fill(determinant == 0, torch.nan)
-    return solution.to(matrix.dtype), determinant[..., 0, 0].to(matrix.dtype)
+    pivots = torch.cat(factors, -1)
+    solution = table[..., size:].masked_fill((pivots == 0).any(-1, keepdim=True), torch.nan)
+    return solution.to(matrix.dtype), pivots[..., 0, :]
+
+
+def _solved(matrix: Any, right: Any) -> Any:
+    """A complex system is a real one of twice the size."""
+    if not is_complex(matrix):
+        return _eliminate(matrix, right)[0]
+    a, b = Pair.of(matrix), Pair.of(right)
+    blocks = torch.cat([torch.cat([a.real, -a.imag], -1), torch.cat([a.imag, a.real], -1)], -2)
+    return Pair(*_eliminate(blocks, torch.cat([b.real, b.imag], -2))[0].chunk(2, -2))
 
 
 def _small(matrix: Tensor) -> bool:
@@ -40,12 +53,12 @@ def _small(matrix: Tensor) -> bool:
 def inverse(input: Tensor) -> Any:
     if not _small(input):
         return NotImplemented
-    return _eliminate(input, torch.eye(int(input.shape[-1]), dtype=input.dtype, device=input.device))[0]
+    return _solved(input, torch.eye(int(input.shape[-1]), device=input.device))
 
 
 @replaces(torch.linalg.det, *both("det"))
 def determinant(input: Tensor) -> Any:
-    return _eliminate(input, input[..., :1])[1] if _small(input) else NotImplemented
+    return _eliminate(input, input[..., :1])[1].prod(-1).to(input.dtype) if _small(input) else NotImplemented
 
 
 @replaces(torch.linalg.solve)
@@ -53,7 +66,66 @@ def solve(A: Tensor, B: Tensor) -> Any:
     if not _small(A):
         return NotImplemented
     is_vector = B.dim() == 1 or (B.dim() == A.dim() - 1 and B.shape == A.shape[:-1])
-    return _eliminate(A, B.unsqueeze(-1))[0][..., 0] if is_vector else _eliminate(A, B)[0]
+    return _solved(A, B.unsqueeze(-1))[..., 0] if is_vector else _solved(A, B)
+
+
+@replaces(torch.linalg.slogdet, *both("slogdet"))
+def signed_log_determinant(input: Tensor) -> Any:
+    if not _small(input):
+        return NotImplemented
+    pivots = _eliminate(input, input[..., :1])[1]
+    parts = pivots.sign().prod(-1), pivots.abs().log().sum(-1)
+    return torch.return_types.linalg_slogdet([part.to(input.dtype) for part in parts])  # type: ignore[attr-defined]
+
+
+@replaces(*both("logdet"))
+def log_determinant(input: Tensor) -> Any:
+    if not _small(input):
+        return NotImplemented
+    sign, size = signed_log_determinant(input)
+    return size.masked_fill(sign < 0, torch.nan)
+
+
+@replaces(torch.linalg.solve_triangular)
+def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, unitriangular: bool = False) -> Any:
+    A = A.triu() if upper else A.tril()
+    if unitriangular:
+        A = A.masked_fill(_on_diagonal(A.shape[-1], A.shape[-1], A), 1)
+    return _eliminate(A, B)[0] if _small(A) else NotImplemented
+
+
+@replaces(*both("cholesky_solve"))
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:
+    if not _small(input2):
+        return NotImplemented
+    lower = input2.triu().transpose(-1, -2) if upper else input2.tril()
+    return _eliminate(lower.transpose(-1, -2), _eliminate(lower, input)[0])[0]
+
+
+@replaces(torch.linalg.matrix_power, *both("matrix_power"), only_torchscript=True)
+def matrix_power(input: Tensor, n: int) -> Any:
+    if n < 1:
+        return NotImplemented
+    half = matrix_power(input @ input, n // 2) if n > 1 else None
+    return input.clone() if half is None else half @ input if n % 2 else half
+
+
+@replaces(*both("inner"), only_torchscript=True)
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    if not (input.dim() and other.dim()):
+        return input * other
+    columns = other.reshape(-1, other.shape[-1]).transpose(0, 1)
+    return (input @ columns).reshape((*input.shape[:-1], *other.shape[:-1]))
+
+
+@replaces(*both("kron"), only_torchscript=True)
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.dim(), other.dim())
+    left, right = ([*[1] * (rank - each.dim()), *each.shape] for each in (input, other))
+    product = input.reshape([n for size in left for n in (size, 1)]) * other.reshape(
+        [n for size in right for n in (1, size)]
+    )
+    return product.reshape([a * b for a, b in zip(left, right, strict=True)])
 
 
 @replaces(torch.linalg.cholesky)

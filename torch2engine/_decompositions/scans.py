@@ -79,6 +79,17 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return values if dim is None else torch.return_types.median((values, indices))
 
 
+@replaces(*both("nanmedian"))
+def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if not input.is_floating_point():
+        return median(input, dim, keepdim)
+    source, axis = (input.reshape(-1), 0) if dim is None else (input, dim)
+    rank = ((~source.isnan()).long().sum(axis, keepdim=True) - 1).clamp(min=0) // 2
+    indices = source.masked_fill(source.isnan(), torch.inf).sort(axis).indices.gather(axis, rank)
+    found = [part if keepdim else part.select(axis, 0) for part in (source.gather(axis, indices), indices)]
+    return found[0] if dim is None else torch.return_types.nanmedian(found)
+
+
 @replaces(*both("quantile"))
 def quantile(input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False) -> Any:
     if isinstance(q, Tensor) or (dim is None and keepdim):

@@ -56,6 +56,12 @@ def assertion(condition: Any, message: str = "") -> None:
         raise AssertionError(message)
 
 
+@replaces(*both("_is_all_true"))
+def all_true(input: Tensor) -> Tensor:
+    """With this, torch.distributions validates its arguments."""
+    return input.all()
+
+
 @replaces("torch._check_with", "torch._check_tensor_all_with", only_torchscript=True)
 def check(error_type: type[Exception], cond: Any, message: Any = None) -> None:
     if not (cond.all() if isinstance(cond, Tensor) and cond.dim() else cond):

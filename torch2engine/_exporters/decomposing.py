@@ -6,12 +6,12 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,6 +19,7 @@ from .._decompositions import complex_numbers
 from .._decompositions.catalog import DECOMPOSITIONS
 from .._decompositions.form import Decomposition, key_of, replaces
 from ..errors import InputError
+from . import numbers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _registered: list[Decomposition] = []
@@ -69,28 +70,27 @@ class _Decomposing(TorchFunctionMode):
         if any(map(complex_numbers.is_complex, operands)):
             with self:
                 return complex_numbers.apply(name, func, args, kwargs)
-        return func(*args, **kwargs)
-
-
-def _length(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, (Tensor, complex_numbers.Pair)) and value.dim() else len(value)
+        result = complex_numbers.widened(name, func, args, kwargs) if operands else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
 
 
 @contextmanager
-def decomposing(model: nn.Module) -> Iterator[None]:
+def decomposing(model: nn.Module, readers: Iterable[dict[str, Any]] = ()) -> Iterator[None]:
     """torch's functions are replaced through its own hook; plain ones, by name in the modules that may call them.
 
-    `len` is one of those. The built-in must return a plain int, which would freeze the size.
+    `len` is one of those. The built-in must return a plain int, which would freeze the size. In `readers`,
+    the globals of some modules, `int` and its like are replaced too.
     """
     mode = _Decomposing()
     own = [inspect.unwrap(type(m).forward) for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
     scopes = [function.__globals__ for function in own if inspect.isfunction(function)]
     spaces = {scope.get("__name__", f"generated{id(scope)}"): scope for scope in scopes}
     changes = [
-        (space, "len", _length)
+        (space, "len", numbers.length)
         for name, space in spaces.items()
         if "len" not in space and name.split(".")[0] != "torch"
     ]
+    changes += [(space, name, value) for space in readers for name, value in numbers.stand_ins(space).items()]
     homes = {key.rpartition(".")[0] for key in mode.table if isinstance(key, str)}
     homes |= {home.rpartition(".")[0] for home in homes}
     spaces.update({home: vars(sys.modules[home]) for home in homes if home in sys.modules})

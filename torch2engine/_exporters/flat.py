@@ -15,6 +15,7 @@ from .._arrays import StoredArray
 from .._calls import structure
 from .._calls.contract import Contract
 from .._calls.signature import Signature
+from .._decompositions.complex_numbers import Pair
 from .._execution.torch_memory import is_tensor, to_numpy
 from .._graph.graph import Graph
 from .._graph.normalize import normalize
@@ -43,11 +44,16 @@ class Flat(nn.Module):
         return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call = self._signature.call(tensors)
         with self._around() as extra:
+            call = self._signature.call(tensors)
             result = self.model(*call.args, **call.kwargs)
-            outputs = structure.flatten(self._signature.result, result, is_tensor, _same_number)
+            outputs = structure.flatten(self._signature.result, result, _is_traced_tensor, _same_number)
+            outputs = [tensor.clone() for tensor in outputs]  # As a use, which brings in what was written to views.
         return (*outputs, *extra)
+
+
+def _is_traced_tensor(value: Any) -> bool:
+    return is_tensor(value) or isinstance(value, Pair)
 
 
 def _same_number(expected: Any, actual: Any) -> bool:

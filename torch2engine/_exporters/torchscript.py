@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -16,12 +17,16 @@ import torch
 from .._graph.graph import Graph
 from .._graph.origin import Origin, user_location
 from ..errors import Blocker, ExportError
+from .borrowing import Snapshot
 from .cells import swap_cells
 from .decomposing import decomposing
 from .flat import PREFIX, Flat, as_graph
 from .job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
+from .numbers import rounding_allowed
 from .tracing import Guards
+from .views import Views
 
+Scopes = Sequence[dict[str, Any]]
 NEWEST_OPSET = 20
 _FRAME = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 
@@ -31,6 +36,26 @@ def is_available() -> bool:
 
 
 def export(job: ExportJob) -> Graph:
+    return _finish(*_trace(job, ())[:3])
+
+
+def export_keeping_numbers(job: ExportJob) -> Graph:
+    """Traces again, with stand-ins for `int`, `min`, `range` and their like where the model reads tensors by them.
+
+    This is not the first choice, as the code after such a call may need a plain number.
+    """
+    snapshot = Snapshot(job.model)
+    try:
+        readers = _trace(job, ())[3]
+        snapshot.restore()
+        if readers:
+            return _finish(*_trace(job, readers)[:3])
+    except Exception:  # The first choice's error is the one to show.
+        raise NotApplicableError from None
+    raise NotApplicableError
+
+
+def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, Scopes]:
     with warnings.catch_warnings(record=True) as log:
         warnings.simplefilter("always")
         guards = Guards(job.model, log)
@@ -38,12 +63,13 @@ def export(job: ExportJob) -> Graph:
         @contextmanager
         def around() -> Iterator[Sequence[torch.Tensor]]:
             torch._C._jit_set_onnx_log_enabled(False)  # `verbose` keeps source lines, but would print the graph too.
-            with guards, decomposing(job.model):
+            with Views(), guards, decomposing(job.model, readers), rounding_allowed():
                 yield guards.flags
 
         flat = Flat(job.model, job.signature, around)
         model = _run(flat, job, verbose=True)
-    return _finish(model, flat, replace(job, contract=replace(job.contract, checks=tuple(guards.checks))))
+    checked = replace(job, contract=replace(job.contract, checks=tuple(guards.checks)))
+    return model, flat, checked, list(guards.readers.values())
 
 
 def export_scripted(job: ExportJob) -> Graph:

@@ -11,6 +11,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,16 +20,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from .._calls.contract import Check
+from .._decompositions.elementwise import isclose
 from .._decompositions.form import untraced
 from .._graph.origin import Origin
-
-
-def _all_close(left: Tensor, right: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    """As a count, since TensorRT-RTX 1.6 fails to build a chain of `or` here."""
-    ways = [left == right, (left - right).abs() <= atol + rtol * right.abs()]
-    ways += [left.isnan() & right.isnan()] if equal_nan else []
-    return (torch.stack(ways).int().sum(0) > 0).all()
-
+from . import numbers
 
 _READS = {"__int__", "__float__", "__index__", "__complex__", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
 # Functions that give a Python bool, and the same test as a tensor.
@@ -36,20 +31,25 @@ _TESTS: dict[str, Callable[..., Tensor]] = {
     "__bool__": lambda tensor: tensor.to(torch.bool),
     "is_nonzero": lambda tensor: tensor.to(torch.bool),
     "equal": lambda left, right: (left == right).all(),
-    "allclose": _all_close,
+    "allclose": lambda *args, **kwargs: isclose(*args, **kwargs).all(),
     "__contains__": lambda tensor, element: (tensor == element).any(),
 }
 _COUNTING = {"unbind": 1, "split": 2, "chunk": 2}  # The position of the axis, whose size sets how many results come.
+_INTERCEPTING = {"__torch_function__", "handle_torch_function", "__len__"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
 
 class Guards(TorchFunctionMode):
-    """`flags` are traced truth values that held during the trace; `checks` say where each comes from."""
+    """`flags` are traced truth values that held during the trace; `checks` say where each comes from.
+
+    `readers` has the globals of each module whose code may have read a tensor through `int`, `min` or their like.
+    """
 
     def __init__(self, model: nn.Module, log: list[warnings.WarningMessage]) -> None:
         super().__init__()
         self.flags: list[Tensor] = []
         self.checks: list[Check] = []
+        self.readers: dict[int, dict[str, Any]] = {}
         self._log = log
         self._paths = {id(module): path for path, module in model.named_modules()}
 
@@ -63,11 +63,14 @@ class Guards(TorchFunctionMode):
         warned = len(self._log)
         result = func(*args, **kwargs)
         converted = any("Converting a tensor" in str(warning.message) for warning in self._log[warned:])
+        numbers.note_operands(name, args, result)
+        if name in numbers.READ_BY and numbers.READ_BY[name] & set((caller := _caller()).f_code.co_names):
+            self._add_reader(caller.f_globals)
         if name in _TESTS:
             flag = _TESTS[name](*args, **kwargs)
             self._add(flag if result else ~flag, "branch", f"was {result}")
         elif name in _READS:
-            if not _is_formatting():
+            if not _is_formatting(_caller()):
                 self._pin(args[0])
         elif name == "__len__":
             self._pin(args[0].size(0))
@@ -82,10 +85,14 @@ class Guards(TorchFunctionMode):
         del self._log[warned:]
         return result
 
+    def _add_reader(self, scope: dict[str, Any]) -> None:
+        if str(scope.get("__name__")).partition(".")[0] not in ("torch", "torch2engine"):
+            self.readers[id(scope)] = scope
+
     def _capture(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Keeps in the graph what would otherwise become a constant."""
         if name == "item" and args[0].numel() == 1:
-            return args[0].reshape(())
+            return args[0].reshape(()).clone()
         if name == "tolist":
             return self._as_list(args[0])
         if name == "__deepcopy__":
@@ -96,6 +103,8 @@ class Guards(TorchFunctionMode):
             with untraced():
                 like = func(*args, **kwargs)
             return _stacked(args[-1], like)
+        if name == "tensor":  # The trace's constant shares the result's memory, so a write would change both.
+            return func(*args, **kwargs).clone()
         return NotImplemented
 
     def _as_list(self, tensor: Tensor) -> Any:
@@ -134,10 +143,14 @@ class Guards(TorchFunctionMode):
         self.checks.append(Check(f"t2e.check.{len(self.checks)}", kind, message, submodule=origin.submodule))
 
 
-def _is_formatting() -> bool:
+def _caller() -> FrameType:
+    """The code that made the call that is being intercepted."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(frame for frame in frames if frame.f_code.co_name not in _INTERCEPTING)
+
+
+def _is_formatting(caller: FrameType) -> bool:
     """Whether the value is only going into an f-string, as the sizes in an assertion's message do."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next(frame for frame in frames if frame.f_code.co_name not in ("_is_formatting", "__torch_function__"))
     return dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith(("FORMAT_", "CONVERT_VALUE"))
 
 

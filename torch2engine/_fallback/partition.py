@@ -39,8 +39,11 @@ def convert_in_parts(source: Source, target: Target, options: Options, failure: 
     assert isinstance(original, TorchOriginal)
     contract = _down_to_one(source)
     search = _Search(original, _calls(source, contract), target, options)
-    search.descend("", original.model, failure)
-    if sum(search.shares) < _WORTH_IT and (one_path := _one_path(source, target, options, search.clock)):
+    one_path = _samples_path(source, target, options, search.clock, failure)
+    if one_path is None:
+        search.descend("", original.model, failure)
+        one_path = _one_path(source, target, options, search.clock) if sum(search.shares) < _WORTH_IT else None
+    if one_path is not None:
         search.parts, search.shares = [one_path], [1.0]
         search.left = [{"submodule": "", "reason": f"Calls that leave the example's path. {_reason(failure)}"}]
     if not search.parts:
@@ -154,6 +157,22 @@ def _groups(path: str, module: nn.Module, children: list[str], guilty: set[str])
             yield from ((child, [child]) for child in members)
         else:
             yield run_path(path, children.index(members[0]), children.index(members[-1]) + 1), members
+
+
+def _samples_path(source: Source, target: Target, options: Options, clock: Clock, failure: Error) -> Converted | None:
+    """The whole model, if samples of several sizes all take one path, as multiples of a stride do past padding code."""
+    original = source.judge.original
+    assert isinstance(original, TorchOriginal)
+    seen = [source.contract.sizes_of(call) for call in source.judge.calls]
+    if not failure._right_on_the_samples or any(len({sizes[axis] for sizes in seen}) < 2 for axis in seen[0]):
+        return None
+    hosted = replace(options, exporter=failure._right_on_the_samples, _may_decline=True)
+    calls = [source.signature.call(original.tensors(call)) for call in source.judge.calls]
+    try:
+        with described(original.model, None, calls, hosted) as again:
+            return convert_whole(again, target, hosted, clock)
+    except _FAILURES:
+        return None
 
 
 def _one_path(source: Source, target: Target, options: Options, clock: Clock) -> Converted | None:

@@ -54,19 +54,22 @@ def frozen_values(graph: Graph) -> list[Check]:
 
     They pin a number read from the inputs' data, or a line that the data sent both ways, as it does a `while`.
     """
-    said = {check.message for check in graph.contract.checks}
-    suspects = [
-        check
-        for check in graph.contract.checks
-        if check.kind == "value"
-        or ("was True" in check.message and check.message.replace("was True", "was False") in said)
-    ]
-    if not suspects:
+    if not _suspects(graph.contract.checks):
         return []
     model = graph.edit()
     sources = dependences(model.graph, graph.weights)
     on_data = {value.name for value in model.graph.outputs if sources[value].value == Source.DATA}
-    return [check for check in suspects if check.name in on_data]
+    return _suspects([check for check in graph.contract.checks if check.name in on_data])
+
+
+def _suspects(checks: Sequence[Check]) -> list[Check]:
+    said = {check.message for check in checks}
+    return [
+        check
+        for check in checks
+        if check.kind == "value"
+        or ("was True" in check.message and check.message.replace("was True", "was False") in said)
+    ]
 
 
 def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:

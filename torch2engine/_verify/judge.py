@@ -55,6 +55,12 @@ class MismatchError(VerificationError):
         self.tolerance = tolerance
         self.refused = refused
 
+    @property
+    def leaves_the_path(self) -> bool:
+        """Whether only a made-up call was refused, for taking another way through the model's Python code."""
+        check = getattr(self.__cause__, "check", None)
+        return self.refused and not self.trial.is_sample and (check is None or check.kind != "bound")
+
 
 def default_tolerance(graph: Graph, tf32: bool) -> float:
     if graph.operators & {"QuantizeLinear", "DequantizeLinear"}:
@@ -65,7 +71,10 @@ def default_tolerance(graph: Graph, tf32: bool) -> float:
 
 @dataclass(frozen=True)
 class Judge:
-    """`tolerance` and `accept` are the user's, where given. Of `calls`, the first `samples` are not made up."""
+    """`tolerance` and `accept` are the user's, where given. Of `calls`, the first `samples` are not made up.
+
+    With `may_decline`, a graph may refuse made-up shapes that break its conditions.
+    """
 
     original: Original
     calls: Sequence[Sequence[Array]]
@@ -73,6 +82,7 @@ class Judge:
     tolerance: float | None = None
     accept: Accept | None = None
     allows_tf32: bool = True
+    may_decline: bool = False
 
     def tolerance_for(self, graph: Graph, on_gpu: bool) -> float:
         return self.tolerance or default_tolerance(graph, self.allows_tf32 and (on_gpu or self.original.on_gpu))
@@ -95,6 +105,9 @@ class Judge:
                 verdicts = self.judge(run, trial, contract, findings.tolerance, runs)
             except MismatchError as mismatch:
                 check = mismatch.__cause__.check if isinstance(mismatch.__cause__, BrokenAssumption) else None
+                if self.may_decline and mismatch.leaves_the_path:
+                    findings.unchecked.append(f"{trial.label}: it runs in PyTorch. {mismatch.__cause__}")
+                    continue
                 # Made-up data may take another branch or pass a bound. The check has then done its job.
                 if trial.is_sample or check is None or not check.on_data or check.kind == "value":
                     raise
@@ -156,10 +169,9 @@ class Judge:
         try:
             if contract.conditions or contract.checks:
                 run(call)
-        except BrokenAssumption as error:
-            raise MismatchError(
-                Trial("a sample", call, self.original.run(call), True), error.summary, 1.0, True
-            ) from error
+        except InputError as error:  # A layer may fail on a frozen size before its check is reached.
+            trial = Trial("a sample", call, self.original.run(call), True)
+            raise MismatchError(trial, error.summary, 1.0, isinstance(error, BrokenAssumption)) from error
 
     def probe(self, contract: Contract, options: Sequence[Sizes], what: str) -> Trial | str:
         """A trial at the first of these sizes that the original takes, or why there is none."""
@@ -193,9 +205,10 @@ class Judge:
             points: dict[str, list[Sizes]]
             points = {"the smallest shapes": [corner(profile, 0)], "the largest shapes": [corner(profile, 2)]}
             points = {what: options for what, options in points.items() if profile and options[0] not in done}
-            points["a size in between" if profile else "other values"] = sizes_between(
-                profile, [*seen, *contract.pinned]
-            )
+            between = sizes_between(profile, [*seen, *contract.pinned])
+            points["a size in between" if profile else "other values"] = between
+            if self.may_decline and profile:
+                points["a size on the samples' grid"] = between[1:]
             for what, options in points.items():
                 trial = self.probe(contract, options, what)
                 if isinstance(trial, str):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import operator
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -155,15 +154,20 @@ class TorchOriginal:
         except Exception as error:
             raise OriginalFailedError(brief(error)) from error
         try:
-            changed = any(map(operator.is_not, tensors, self.signature.flatten(call.args, call.kwargs, is_tensor)))
+            after = zip(self.inputs, tensors, self.signature.flatten(call.args, call.kwargs, is_tensor), strict=True)
+            changed = any(a is not b and not self._is_same_part(spec.name, a, b) for spec, a, b in after)
         except InputError:
             changed = True
         if changed:
             raise ModelChangesStateError(
-                "The model changes a list, mapping or object among its arguments, which an engine cannot reproduce. "
-                "Pass it tensors, and return the new ones."
+                "The model changes a list, mapping, object or complex tensor among its arguments, which an engine "
+                "cannot reproduce. Pass it tensors, and return the new ones."
             )
         return result
+
+    def _is_same_part(self, name: str, before: torch.Tensor, after: torch.Tensor) -> bool:
+        """The parts of a complex tensor are new objects each time."""
+        return name in self.signature.complex_parts and torch.equal(before.nan_to_num(), after.nan_to_num())
 
     def _arrays(self, result: Any) -> list[Array]:
         try:
@@ -241,6 +245,5 @@ def _reversed_mappings(value: Any) -> Any:
 def _specs(names: Sequence[str], tensors: Sequence[torch.Tensor], error: type[Exception]) -> tuple[TensorSpec, ...]:
     for name, tensor in zip(names, tensors, strict=True):
         if dtype_name(tensor) not in DTYPES:
-            hint = " Use torch.view_as_real at the model's edge." if tensor.is_complex() else ""
-            raise error(f"{name!r} has dtype {dtype_name(tensor)}, but engines take and give only {DTYPES}.{hint}")
+            raise error(f"{name!r} has dtype {dtype_name(tensor)}, but engines take and give only {DTYPES}.")
     return tuple(TensorSpec(name, dtype_name(t), tuple(t.shape)) for name, t in zip(names, tensors, strict=True))
