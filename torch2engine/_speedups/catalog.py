@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 from .._rewrites.form import Rewrite
 from .._tensorrt import Flavour
-from . import convolutions, ranking, rows, transformers
+from . import convolutions, pyramids, ranking, rows, transformers
+from .padding.rules import padded_rows
 
 # These save work in any type.
 ANY_TYPE: list[Rewrite] = [
+    padded_rows,
     convolutions.folded_stem,
     convolutions.patch_product,
     convolutions.pooled_product,
+    pyramids.levels_in_one_gather,
     ranking.top_k_in_parts,
     rows.needless_transposes,
     rows.only_used_rows,
@@ -40,5 +43,6 @@ def speedups_for(flavour: Flavour | None, precision: str) -> list[Rewrite]:
 
 
 def in_phases(chosen: Sequence[Rewrite]) -> list[list[Rewrite]]:
-    """Those for any type come first, as the others would hide the patterns that they look for."""
-    return [[each for each in phase if each in chosen] for phase in (ANY_TYPE, HALF_TYPES)]
+    """Padding makes shapes static for the rest. Those for 16 bits would hide the patterns that the others look for."""
+    phases = ([padded_rows], [each for each in ANY_TYPE if each is not padded_rows], HALF_TYPES)
+    return [[each for each in phase if each in chosen] for phase in phases]
