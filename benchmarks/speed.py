@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import torch
+from torchvision.ops import box_iou
 
 import torch2engine as t2e
 from benchmarks import models
@@ -46,7 +47,7 @@ ROUNDS, CALLS, TOLERANCE = 7, 20, 1e-2
 
 
 def ours(model, args):
-    # In float16, rounding changes which of a detector's random proposals win. `error_of` says how many.
+    # In float16, rounding changes which of a detector's random proposals win. `detection_error` judges that.
     chaotic = type(model).__name__ == "FasterRCNN"
     return t2e.convert(model, args, precision="fp16", fallback="error", verify=not chaotic, cache=False)
 
@@ -114,17 +115,28 @@ CONTENDERS = {
 }
 
 
-def error_of(expected, actual):
-    """The relative L2 error. For a detector, the share of boxes that no box of the same label overlaps by 0.9."""
-    if isinstance(expected, list) and isinstance(expected[0], dict):
-        from torchvision.ops import box_iou
+def unmatched(expected, actual):
+    """The share of the expected boxes that no box of the same label overlaps by 0.9."""
+    found = [
+        (box_iou(want["boxes"], got["boxes"].float()) * (want["labels"][:, None] == got["labels"]) > 0.9).any(1)
+        for want, got in zip(expected, actual, strict=True)
+    ]
+    return 1 - torch.cat(found).float().mean().item()
 
-        want, got = expected[0], actual[0]
-        overlaps = box_iou(want["boxes"].float(), got["boxes"].float()) * (want["labels"][:, None] == got["labels"])
-        return {
-            "detections": [len(want["boxes"]), len(got["boxes"])],
-            "unmatched": 1 - (overlaps > 0.9).any(1).float().mean().item(),
-        }
+
+def detection_error(name, call, inputs):
+    """A detector is right if it strays from float32 no further than PyTorch's own float16 does."""
+    torch.backends.cudnn.allow_tf32 = False
+    exact, half = (models.make(name, dtype)[0] for dtype in (torch.float32, torch.half))
+    images = [args[0][0] for args in inputs]
+    expected, actual = [exact([image.float()])[0] for image in images], [call([image])[0] for image in images]
+    share, allowed = unmatched(expected, actual), unmatched(expected, [half([image.half()])[0] for image in images])
+    fewest = min(len(each["boxes"]) for each in actual)
+    return {"detections": fewest, "unmatched": share, "unmatched_in_pytorch": allowed, "right": share <= allowed}
+
+
+def error_of(expected, actual):
+    """The relative L2 error."""
     want, got = models.first(expected).float(), models.first(actual).float()
     if want.shape != got.shape:
         return {"shapes": [want.shape, got.shape]}
@@ -153,10 +165,8 @@ def compete(case, contender):
     call = CONTENDERS[contender](model, inputs[0])
     for args in inputs * 2:
         call(*args)
-    if name == "faster_rcnn":  # Its yardstick is how far PyTorch's own float16 strays from float32.
-        torch.backends.cudnn.allow_tf32 = False
-        model = models.make(name, torch.float32)[0]
-        result = error_of(model([inputs[0][0][0].float()]), call(*inputs[0]))
+    if name == "faster_rcnn":
+        result = detection_error(name, call, inputs)
     else:
         result = error_of(model(*inputs[0]), call(*inputs[0]))
     if contender == "torch2engine":
