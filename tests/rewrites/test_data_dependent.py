@@ -140,3 +140,7 @@ def test_reductions_of_a_selection(rows):
         return (y - y.mean()) / (y.max() - y.min())
 
     assert_converts(function, *(torch.randn(n, 3) + 1 for n in (rows, rows + 4)), rewrite="stored_reduction")
+
+
+def test_more_updates_than_a_constant_has_places():
+    assert_converts(lambda x: (x > 0).nonzero_static(size=2), torch.randn(5, 5), rewrite="scatter_of_many")

@@ -113,6 +113,16 @@ def test_roi_pool(height, width):
     )
 
 
+@pytest.mark.parametrize("bins", [3, 7])
+def test_boxes_of_every_whole_size(bins):
+    def function(x, rois):
+        pools = (torchvision.ops.roi_align, torchvision.ops.roi_pool, torchvision.ops.ps_roi_pool)
+        return [pool(x, rois, (bins, bins)) for pool in pools]
+
+    rois = torch.arange(1.0, 64)[:, None] * torch.tensor([0, 0, 0, 1, 1])
+    assert_converts(function, (torch.randn(1, bins * bins, 66, 66), rois))
+
+
 def test_roi_pool_refuses_a_bin_past_its_limit():
     x, rois = torch.randn(1, 1, 40, 40), torch.tensor([[0.0, 0, 0, 9, 9]])
     fast = assert_converts(lambda x, rois: torchvision.ops.roi_pool(x, rois, 1), (x, rois))

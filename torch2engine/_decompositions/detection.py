@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._rewrites.regions import EXACT_EXTENTS
 from .form import replaces, untraced
 
 
@@ -126,6 +127,13 @@ def position_sensitive_align(input: Tensor, rois: Tensor, scale: float, height: 
     return _pooled_by_position(input, rois[:, 0], [across[..., :-1], down[:, :-1], across[..., 1:], down[:, 1:]], ratio)
 
 
+def _bin_size(pixels: Tensor, bins: int) -> Tensor:
+    """As in the rewrite of RoiPool, only a table of quotients is exact to the last bit."""
+    with untraced():
+        table = (torch.arange(EXACT_EXTENTS) / bins).to(pixels)
+    return torch.where(pixels < EXACT_EXTENTS, table[pixels.clamp(max=EXACT_EXTENTS - 1).long()], pixels / bins)
+
+
 @replaces("torchvision::ps_roi_pool", only_torchscript=True)
 def position_sensitive_pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> Any:
     """In a box of whole pixels, RoiAlign samples each pixel once."""
@@ -133,7 +141,7 @@ def position_sensitive_pool(input: Tensor, rois: Tensor, scale: float, height: i
     left, top, right, bottom = (scaled.sign() * (scaled.abs() + 0.5).floor()).unbind(1)
     spans = []
     for start, end, bins, size in ((top, bottom, height, input.shape[2]), (left, right, width, input.shape[3])):
-        edges = _bin_edges(torch.zeros_like(start), (end - start).clamp(min=1), bins)
+        edges = torch.arange(bins + 1, device=start.device) * _bin_size((end - start).clamp(min=1), bins)[:, None]
         whole = edges[:, :-1].floor(), edges[:, 1:].ceil()
         spans.append([(each + start[:, None]).clamp(min=0).clamp(max=size - 1) for each in whole])
     (above, below), (before, after) = spans

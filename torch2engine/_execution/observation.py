@@ -36,7 +36,8 @@ def observe_shapes(graph: Graph, calls: Sequence[Sequence[Array]]) -> list[dict[
     """For each call on which the graph runs, the shape of every value."""
     model = typed(graph)
     ops = Ops(graph.opset, fresh_names(model))
-    measured = {str(value.name): ops.Shape(value) for value in (*_tensors(model), *model.graph.inputs)}
+    values = (*_tensors(model), *model.graph.inputs, *model.graph.initializers.values())
+    measured = {str(value.name): ops.Shape(value) for value in values}
     for shape in measured.values():
         shape.shape = ir.Shape([None])
     model.graph.extend(ops.nodes)

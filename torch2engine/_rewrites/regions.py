@@ -13,6 +13,7 @@ from .._graph.ops import FLOAT, INT32, INT64
 from .form import Replacement, Site, rewrite
 
 MOST_SAMPLES_PER_BIN = 32
+EXACT_EXTENTS = 4096
 _MOST_TAPS_IN_ONE_SUM = 16  # Written out, a sum runs three times as fast as a reduction.
 
 Pick = Callable[[Sequence[ir.Value]], ir.Value]
@@ -58,7 +59,10 @@ def _taps(
     if ratio:
         samples, numbers = site.constant(float(ratio)), site.constant(np.arange(ratio, dtype=np.float32))
     else:
-        samples = site.Ceil(step)
+        # TensorRT multiplies by the reciprocal, which can lift a whole quotient just past itself.
+        fewer = site.Sub(site.Ceil(step), 1.0)
+        too_few = site.Less(site.Mul(fewer, float(bins)), site.Unsqueeze(extent, axes=[1, 2]))
+        samples = site.Add(fewer, site.cast(too_few, FLOAT))
         numbers = _sample_numbers(site, samples, "Set sampling_ratio, or a larger max_items")
     share = site.Div(1.0, site.Max(samples, 1.0))
     offsets = site.Add(np.arange(bins, dtype=np.float32)[:, None], site.Mul(site.Add(numbers, 0.5), share))
@@ -132,6 +136,13 @@ def roi_align(node: ir.Node, site: Site) -> Replacement:
     return aligned_regions(site, [node], lambda values: values[0])
 
 
+def _bin_size(site: Site, pixels: ir.Value, bins: int) -> ir.Value:
+    """TensorRT multiplies by the reciprocal, and that last bit would move an edge by a pixel. A table is exact."""
+    table = np.arange(EXACT_EXTENTS, dtype=np.float32) / np.float32(bins)
+    exact = site.Gather(table, site.cast(site.Min(pixels, EXACT_EXTENTS - 1.0), INT32))
+    return site.Where(site.Less(pixels, float(EXACT_EXTENTS)), exact, site.Div(pixels, float(bins)))
+
+
 @rewrite("MaxRoiPool")
 def roi_pool(node: ir.Node, site: Site) -> Replacement:
     """Each bin gathers as many pixels as the largest one has. A smaller one reads its last pixel over again."""
@@ -142,7 +153,7 @@ def roi_pool(node: ir.Node, site: Site) -> Replacement:
     taps, filled = [], []
     for axis, (start, end) in enumerate(((top, bottom), (left, right))):
         bins, size = site.attribute("pooled_shape")[axis], site.cast(site.size(features, 2 + axis), FLOAT)
-        step = site.Div(site.Max(site.Add(site.Sub(end, start), 1.0), 1.0), float(bins))
+        step = _bin_size(site, site.Max(site.Add(site.Sub(end, start), 1.0), 1.0), bins)
         numbers = np.arange(bins, dtype=np.float32)[:, None]
         low, high = (
             site.Min(site.Relu(site.Add(edge, start)), size)
