@@ -216,6 +216,7 @@ def test_8_threads_on_their_own_streams_for_100000_calls_of_mixed_shapes():
 def test_running_out_of_memory_in_a_call_leaves_the_module_usable():
     model = module(lambda self, x: x[:, None] * self.row, row=torch.randn(1 << 20))
     fast = t2e.convert(model, torch.ones(1), dynamic_axes={"x": [0]}, profiles={"x_0": (1, 1, 200)}, verify=False)
+    gc.collect()
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + (100 << 20)
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])

@@ -179,14 +179,16 @@ class _Reader:
         # Members are stored, not compressed, so together they cannot be larger than the file.
         if sum(self._archive.getinfo(name).file_size for name in names) > self._size:
             raise ValueError("its members claim more bytes than the file has")
+        # In some versions of Python, opening a member while another thread reads one finds the wrong place.
+        files = [self._archive.open(name) for name in names]
         with ThreadPoolExecutor(_READERS) as pool:
-            self._members = dict(zip(names, pool.map(self._read, names), strict=True))
+            self._members = dict(zip(names, pool.map(self._read, names, files), strict=True))
 
-    def _read(self, name: str) -> Chunk:
+    def _read(self, name: str, file: IO[bytes]) -> Chunk:
         digest = hashlib.sha256()
 
         def pieces() -> Iterator[bytes]:
-            with self._archive.open(name) as file:
+            with file:
                 for piece in blocks(file):
                     digest.update(piece)
                     yield piece
