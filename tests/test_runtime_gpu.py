@@ -221,6 +221,9 @@ def test_running_out_of_memory_in_a_call_leaves_the_module_usable():
     room = torch.cuda.memory_reserved() + (100 << 20)
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
     try:
+        held = []
+        with pytest.raises(torch.OutOfMemoryError):  # Segments that are partly in use stay cached, with their gaps.
+            held.extend(torch.empty(100 << 20, device="cuda") for _ in range(50))
         with pytest.raises(t2e.EnvironmentProblem, match="ran out of memory") as caught:
             fast(torch.ones(200))
     finally:

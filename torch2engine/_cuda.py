@@ -9,7 +9,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_ulonglong, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_ulonglong, c_void_p
 from typing import Any, NoReturn
 
 from .errors import EnvironmentProblem
@@ -165,6 +165,10 @@ class Kernel:
         values = (c_ulonglong * len(arguments))(*arguments)
         pointers = (c_void_p * len(arguments))(*(ctypes.addressof(values) + 8 * n for n in range(len(arguments))))
         _call("cuLaunchKernel", self._function, blocks, 1, 1, threads, 1, 1, 0, c_void_p(stream), pointers, None)
+
+
+def fill(address: int, size: int, byte: int, stream: int) -> None:
+    _call("cuMemsetD8Async", c_ulonglong(address), c_ubyte(byte), c_size_t(size), c_void_p(stream))
 
 
 def synchronize(stream: int) -> None:

@@ -204,3 +204,12 @@ def test_a_users_rewrite(monkeypatch):
 
     model = graph("g (float[n, 2, 2] x) => (float[n] y) { y = Det(x) }")
     assert_graph_converts(model, {"x": torch.randn(3, 2, 2).numpy()}, rewrite="two_by_two")
+
+
+@given(st.integers(2, 6), st.integers(1, 3))
+def test_a_scatters_result_as_several_outputs(rows, copies):
+    def function(x):
+        y = (x * 2).flatten().scatter(0, torch.arange(2, device=x.device), x[0, :2].sin()).view(x.shape)
+        return [y] * (copies + 1), y.flatten()
+
+    assert_converts(function, torch.randn(rows, 6), torch.randn(8, 9), rewrite="copy_of_scatter")

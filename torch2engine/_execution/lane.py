@@ -102,7 +102,7 @@ class Lane:
     def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
         memory, context = self._memory, self._general_context(route)
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in self._loaded.inputs]
-        outputs = context.bind(inputs, memory.empty)
+        outputs = context.bind(inputs, self._spoiled if self._uses[route] == 1 else memory.empty)
         try:
             self._enqueue(context)
         except BuildError:  # A run that stopped halfway leaves its context in an unknown state.
@@ -110,6 +110,13 @@ class Lane:
             del self._contexts[route.profile]
             raise
         return context.collect(outputs)
+
+    def _spoiled(self, shape: Shape, dtype: str) -> Tensor:
+        """Full of NaN. An output that is never written could pass verification on what the original left there."""
+        tensor = self._memory.empty(shape, dtype)
+        if size := math.prod(shape) * numpy_dtype(dtype).itemsize:
+            _cuda.fill(self._memory.pointer(tensor), size, 0xFF, self._stream)
+        return tensor
 
     def _general_context(self, route: Route) -> Context:
         if route.profile not in self._contexts:

@@ -8,6 +8,7 @@ from .._graph.analysis import producer
 from .._graph.ops import INT32, INT64, Ops
 from .form import Replacement, Site, rewrite
 
+_VIEWS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
@@ -102,6 +103,26 @@ def masked_assignment(node: ir.Node, site: Site) -> Replacement:
     padded = site.Concat(site.reshape(data, size), site.full(count, 0, data.dtype), axis=0)
     result = site.ScatterElements(padded, site.reshape(targets, count), site.reshape(updates, count))
     return site.reshape(site.cut(result, 0, 0, size), site.Shape(data))
+
+
+@rewrite(*_VIEWS)
+def copy_of_scatter(node: ir.Node, site: Site) -> Replacement:
+    """Where a scatter's result is several of the outputs, TensorRT leaves one of them unwritten."""
+    source = site.operand(0)
+    while view := producer(source, *_VIEWS):
+        source = view.inputs[0]
+    if not node.outputs[0].is_graph_output() or not producer(source, "ScatterElements", "ScatterND"):
+        return None
+    if _outputs_that_view(source) < 2:
+        return None
+    value = site.add(node.op_type, *node.inputs, results=[source.dtype], **node.attributes)
+    size = site.Reshape(site.Size(value), [1])
+    return site.reshape(site.Gather(site.reshape(value, size), site.count(size)), site.Shape(value))
+
+
+def _outputs_that_view(value: ir.Value) -> int:
+    views = (user.outputs[0] for user, index in value.uses() if user.op_type in _VIEWS and index == 0)
+    return value.is_graph_output() + sum(map(_outputs_that_view, views))
 
 
 def _flat_targets(site: Site, data: ir.Value, indices: ir.Value) -> ir.Value:
