@@ -207,6 +207,7 @@ def test_a_users_rewrite(monkeypatch):
 
 
 @given(st.integers(2, 6), st.integers(1, 3))
+@example(5, 3)
 def test_a_scatters_result_as_several_outputs(rows, copies):
     def function(x):
         y = (x * 2).flatten().scatter(0, torch.arange(2, device=x.device), x[0, :2].sin()).view(x.shape)

@@ -107,7 +107,7 @@ def masked_assignment(node: ir.Node, site: Site) -> Replacement:
 
 @rewrite(*_VIEWS)
 def copy_of_scatter(node: ir.Node, site: Site) -> Replacement:
-    """Where a scatter's result is several of the outputs, TensorRT leaves one of them unwritten."""
+    """Where a scatter's result is several of the outputs, TensorRT can leave one of them unwritten."""
     source = site.operand(0)
     while view := producer(source, *_VIEWS):
         source = view.inputs[0]
