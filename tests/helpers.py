@@ -29,6 +29,11 @@ def linear():
     return module(lambda self, x: self.layer(x).relu(), layer=nn.Linear(4, 6))
 
 
+def boxes(count, side=30):
+    corners = torch.rand(count, 2) * side
+    return torch.cat([corners, corners + side / 6 + torch.rand(count, 2) * (side / 3)], 1)
+
+
 def relative_error(expected, actual):
     expected, actual = expected.double().cpu(), actual.double().cpu()
     return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()

@@ -13,7 +13,7 @@ from torch import nn
 import torch2engine as t2e
 from torch2engine._graph.analysis import Source, dependences
 
-from .helpers import assert_converts, assert_same, module
+from .helpers import assert_converts, assert_same, boxes, module
 
 ROWS = st.integers(6, 40)
 
@@ -28,11 +28,6 @@ def tables(rows, dynamic, shares=(0.5, 0.2, 1, 0)):
 
 def kept(x):
     return x[x[:, 0] > 0]
-
-
-def boxes(count, side=30):
-    corners = torch.rand(count, 2) * side
-    return torch.cat([corners, corners + side / 6 + torch.rand(count, 2) * side / 3], 1)
 
 
 def assert_padded(function, *calls, rewrite="padded_rows", **options):

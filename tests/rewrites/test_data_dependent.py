@@ -7,14 +7,9 @@ from hypothesis import strategies as st
 
 import torch2engine as t2e
 
-from ..helpers import assert_converts, assert_graph_converts, assert_same, graph, module
+from ..helpers import assert_converts, assert_graph_converts, assert_same, boxes, graph, module
 
 SHAPES = st.lists(st.integers(2, 6), min_size=1, max_size=3).map(tuple)
-
-
-def boxes(count):
-    corners = torch.rand(count, 2) * 30
-    return torch.cat([corners, corners + 5 + torch.rand(count, 2) * 10], 1)
 
 
 @given(SHAPES)

@@ -131,8 +131,7 @@ def _power(z: Pair, power: Any) -> Any:
 
 _RULES: dict[str, Callable[..., Any]] = {
     "mul": functools.partial(_product, lambda a, b: a * b),
-    "matmul": functools.partial(_product, torch.matmul),
-    **dict.fromkeys(("mm", "bmm"), functools.partial(_product, torch.matmul)),
+    **dict.fromkeys(("matmul", "mm", "bmm"), functools.partial(_product, torch.matmul)),
     "einsum": _einsum,
     "div": _quotient,
     "truediv": _quotient,

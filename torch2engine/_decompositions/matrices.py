@@ -90,7 +90,7 @@ def log_determinant(input: Tensor) -> Any:
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, unitriangular: bool = False) -> Any:
     A = A.triu() if upper else A.tril()
     if unitriangular:
-        A = A.masked_fill(_on_diagonal(A.shape[-1], A.shape[-1], A), 1)
+        A = A.masked_fill(on_diagonal(A.shape[-1], A.shape[-1], A), 1)
     return _eliminate(A, B)[0] if _small(A) else NotImplemented
 
 
@@ -142,15 +142,15 @@ def cholesky(input: Tensor, *, upper: bool = False) -> Any:
     return lower.transpose(-1, -2) if upper else lower
 
 
-def _on_diagonal(rows: Any, columns: Any, like: Tensor) -> Tensor:
+def on_diagonal(rows: Any, columns: Any, like: Tensor) -> Tensor:
     return torch.arange(rows, device=like.device)[:, None] == torch.arange(columns, device=like.device)
 
 
 @replaces(*both("trace"))
 def trace(input: Tensor) -> Tensor:
-    return input.masked_fill(~_on_diagonal(input.shape[0], input.shape[1], input), 0).sum()
+    return input.masked_fill(~on_diagonal(input.shape[0], input.shape[1], input), 0).sum()
 
 
 @replaces(*both("diag_embed"))
 def diag_embed(input: Tensor) -> Tensor:
-    return input.unsqueeze(-1).masked_fill(~_on_diagonal(input.shape[-1], input.shape[-1], input), 0)
+    return input.unsqueeze(-1).masked_fill(~on_diagonal(input.shape[-1], input.shape[-1], input), 0)

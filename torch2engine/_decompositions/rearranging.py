@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .complex_numbers import is_complex
 from .form import both, per_axis, replaces
+from .matrices import on_diagonal
 
 
 def _getter(name: str) -> Any:
@@ -123,7 +124,7 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 def fill_diagonal(input: Tensor, fill_value: float) -> Any:
     if input.dim() != 2:
         return NotImplemented
-    return input.masked_fill_(_count(input.shape[0], input)[:, None] == _count(input.shape[1], input), fill_value)
+    return input.masked_fill_(on_diagonal(input.shape[0], input.shape[1], input), fill_value)
 
 
 @replaces(torch.cartesian_prod, only_torchscript=True)

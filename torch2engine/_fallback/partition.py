@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
-from .._arrays import Array
+from .._arrays import Array, Calls
 from .._attempt import Converted, Target, with_findings
 from .._calls import structure
 from .._calls.contract import Contract, corner
@@ -161,25 +161,15 @@ def _groups(path: str, module: nn.Module, children: list[str], guilty: set[str])
 
 def _samples_path(source: Source, target: Target, options: Options, clock: Clock, failure: Error) -> Converted | None:
     """The whole model, if samples of several sizes all take one path, as multiples of a stride do past padding code."""
-    original = source.judge.original
-    assert isinstance(original, TorchOriginal)
     seen = [source.contract.sizes_of(call) for call in source.judge.calls]
     if not failure._right_on_the_samples or any(len({sizes[axis] for sizes in seen}) < 2 for axis in seen[0]):
         return None
     hosted = replace(options, exporter=failure._right_on_the_samples, _may_decline=True)
-    calls = [source.signature.call(original.tensors(call)) for call in source.judge.calls]
-    try:
-        with described(original.model, None, calls, hosted) as again:
-            return convert_whole(again, target, hosted, clock)
-    except _FAILURES:
-        return None
+    return _whole_again(source, source.judge.calls, target, hosted, clock)
 
 
 def _one_path(source: Source, target: Target, options: Options, clock: Clock) -> Converted | None:
     """The whole model for the example alone: across the profile if its data picks the path, else at its shapes."""
-    original = source.judge.original
-    assert isinstance(original, TorchOriginal)
-    example = source.signature.call(original.tensors(source.judge.calls[0]))
     axes = {
         spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in source.contract.inputs
     }
@@ -187,12 +177,20 @@ def _one_path(source: Source, target: Target, options: Options, clock: Clock) ->
     for narrowed in (ranges, replace(options, dynamic_axes=None, profiles=None))[
         : 2 if source.contract.profiles[0] else 1
     ]:
-        try:
-            with described(original.model, example, None, narrowed) as single:
-                return convert_whole(single, target, narrowed, clock)
-        except _FAILURES:
-            continue
+        if converted := _whole_again(source, source.judge.calls[:1], target, narrowed, clock):
+            return converted
     return None
+
+
+def _whole_again(source: Source, calls: Calls, target: Target, options: Options, clock: Clock) -> Converted | None:
+    original = source.judge.original
+    assert isinstance(original, TorchOriginal)
+    samples = [source.signature.call(original.tensors(call)) for call in calls]
+    try:
+        with described(original.model, None, samples, options) as again:
+            return convert_whole(again, target, options, clock)
+    except _FAILURES:
+        return None
 
 
 def _merged(search: _Search, contract: Contract) -> Report:

@@ -108,12 +108,12 @@ def masked_assignment(node: ir.Node, site: Site) -> Replacement:
 @rewrite(*_VIEWS)
 def copy_of_scatter(node: ir.Node, site: Site) -> Replacement:
     """Where a scatter's result is several of the outputs, TensorRT can leave one of them unwritten."""
+    if not node.outputs[0].is_graph_output():
+        return None
     source = site.operand(0)
     while view := producer(source, *_VIEWS):
         source = view.inputs[0]
-    if not node.outputs[0].is_graph_output() or not producer(source, "ScatterElements", "ScatterND"):
-        return None
-    if _outputs_that_view(source) < 2:
+    if not producer(source, "ScatterElements", "ScatterND") or _outputs_that_view(source) < 2:
         return None
     value = site.add(node.op_type, *node.inputs, results=[source.dtype], **node.attributes)
     size = site.Reshape(site.Size(value), [1])
