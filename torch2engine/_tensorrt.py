@@ -49,7 +49,9 @@ RTX = Flavour(
     "TensorRT-RTX",
     "rtx",
     True,
-    frozenset({"NonZero", "NonMaxSuppression", "plugins", "TF32 switch", "timed kernels"}),
+    frozenset(
+        {"NonZero", "NonMaxSuppression", "plugins", "Resize behind control flow", "TF32 switch", "timed kernels"}
+    ),
 )
 FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}
 

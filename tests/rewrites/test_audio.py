@@ -191,3 +191,47 @@ def test_zeros_added_after_a_one_dimensional_convolution():
         lambda self, x: (y := self.conv(x)) + torch.zeros_like(y), conv=torch.nn.Conv1d(32, 64, 5, padding=2)
     )
     assert_converts(model, torch.randn(1, 32, 20), torch.randn(1, 32, 30), rewrite="add_of_filled_tensor")
+
+
+@given(
+    st.sampled_from([torch.nn.LSTM, torch.nn.GRU]),
+    st.sampled_from([{"scale_factor": 3}, {"scale_factor": 0.5}, {"scale_factor": 1.5}, {"size": 7}, {"size": 46}]),
+    st.booleans(),
+)
+@example(torch.nn.LSTM, {"size": 46}, False)
+@example(torch.nn.GRU, {"scale_factor": 41}, True)
+def test_resizing_behind_a_recurrent_layer(kind, length, by_data):
+    def forward(self, x):
+        frames = x.repeat_interleave((x[:, 0, 0] > 0).long() + 1, 0) if by_data else x
+        y = self.layer(frames)[0].permute(1, 2, 0)
+        return (
+            *(F.interpolate(each, **length) for each in (y, y.sin())),
+            F.interpolate(y[None], **length, mode="bicubic"),
+            *(F.interpolate(y, **length, mode="linear", align_corners=corners) for corners in (False, True)),
+        )
+
+    model = module(forward, layer=kind(3, 4))
+    fast = assert_converts(model, torch.randn(4, 2, 3), torch.randn(30, 2, 3), rewrite="resize_by_gathers")
+    for steps in range(5, 30, 3):  # At some lengths, the last bit of a quotient decides which frame is nearest.
+        x = torch.randn(steps, 2, 3)
+        assert_same(model(x), fast(x))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "length"),
+    [
+        ('mode = "nearest"', 16),
+        ('mode = "nearest", nearest_mode = "round_prefer_ceil", coordinate_transformation_mode = "asymmetric"', 16),
+        ('mode = "nearest", nearest_mode = "ceil", coordinate_transformation_mode = "align_corners"', 9),
+        ('mode = "linear", coordinate_transformation_mode = "pytorch_half_pixel"', 1),
+    ],
+)
+def test_the_other_resizes_of_onnx_behind_a_branch(attributes, length):
+    model = graph(f"""g (float[1, 2, n] x, bool flag) => (float[1, 2, {length}] y)
+        <int64[3] sizes = {{1, 2, {length}}}> {{
+        picked = If (flag) <then_branch = a () => (float[1, 2, n] sine) {{ sine = Sin (x) }},
+                            else_branch = b () => (float[1, 2, n] cosine) {{ cosine = Cos (x) }}>
+        y = Resize <{attributes}> (picked, , , sizes)
+    }}""")
+    feeds = [{"x": torch.randn(1, 2, n).numpy(), "flag": torch.tensor(n == 8).numpy()} for n in (8, 21)]
+    assert_graph_converts(model, *feeds, rewrite="resize_by_gathers")

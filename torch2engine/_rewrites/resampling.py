@@ -1,4 +1,4 @@
-"""Resizing, pooling, and folding patches back into an image."""
+"""Pooling, and folding patches back into an image."""
 
 from __future__ import annotations
 
@@ -9,64 +9,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .._graph.ops import END, FLOAT, INT32, INT64
+from .._graph.ops import END, INT32, INT64
 from .form import NotHereError, Replacement, Site, rewrite
 
 _MOST_TAPS = 64
-
-
-def _filter(site: Site, distance: ir.Value) -> ir.Value:
-    if site.attribute("mode") == "linear":
-        return site.Relu(site.Sub(1.0, distance))
-    a = site.attribute("cubic_coeff_a", -0.75)
-    near = site.Add(site.Mul(site.Sub(site.Mul(distance, a + 2), a + 3), site.Mul(distance, distance)), 1.0)
-    far = site.Mul(site.Sub(site.Mul(site.Add(site.Mul(site.Sub(distance, 5.0), distance), 8.0), distance), 4.0), a)
-    return site.Where(site.Less(distance, 1.0), near, site.Where(site.Less(distance, 2.0), far, 0.0))
-
-
-@rewrite("Resize")
-def antialiased_resize(node: ir.Node, site: Site) -> Replacement:
-    """One matrix product for each resized axis, with weights computed from the sizes."""
-    data, scales, sizes = site.operand(0), site.operand(2), site.operand(3)
-    centred = site.attribute("coordinate_transformation_mode", "half_pixel") in ("half_pixel", "pytorch_half_pixel")
-    stretched = site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if (
-        not site.attribute("antialias")
-        or site.attribute("mode") not in ("linear", "cubic")
-        or not (centred and stretched)
-    ):
-        return None
-    rank = site.rank(data)
-    listed = [axis % rank for axis in site.attribute("axes", range(rank))]
-    shapes = list(zip(site.seen_shapes(data), site.seen_shapes(node.outputs[0]), strict=False))
-    if not shapes:
-        raise NotHereError
-    result = site.cast(data, FLOAT)
-    for position, axis in enumerate(listed):
-        if axis < 2 and all(before[axis] == after[axis] for before, after in shapes):
-            continue
-        size = site.size(data, axis)
-        length = site.cast(size, FLOAT)
-        if sizes is None:
-            scale = site.Gather(scales, [position])
-            count = site.cast(site.Floor(site.Mul(length, scale)), INT64)
-        else:
-            count = site.Gather(sizes, [position])
-            scale = site.Div(site.cast(count, FLOAT), length)
-        shrink = site.Min(scale, 1.0)
-        sources = site.count(size)
-        if not site.attribute("exclude_outside"):  # The edge pixels stand in for those beyond them.
-            margin = site.Add(site.Div(site.Mul(size, 2), count), 3)
-            sources = site.Sub(site.count(site.Add(size, site.Mul(margin, 2))), margin)
-            result = site.Gather(result, site.Min(site.Max(sources, 0), site.Sub(size, 1)), axis=axis)
-        centres = site.Sub(site.Div(site.Add(site.cast(site.count(count), FLOAT), 0.5), scale), 0.5)
-        apart = site.Sub(site.Unsqueeze(site.cast(sources, FLOAT), axes=[1]), centres)
-        weights = _filter(site, site.Mul(site.Abs(apart), shrink))
-        order = list(range(rank))
-        order[axis], order[-1] = order[-1], order[axis]
-        product = site.MatMul(site.Transpose(result, perm=order), site.Div(weights, site.ReduceSum(weights, axes=[0])))
-        result = site.Transpose(product, perm=order)
-    return site.cast(result, data.dtype)
 
 
 @rewrite("MaxPool")
