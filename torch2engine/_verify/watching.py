@@ -29,6 +29,14 @@ def _check_range(index: Any, size: int, negative: bool = False) -> None:
         raise IndexError(f"an index is outside an axis of size {size}")
 
 
+def _check_offsets(offsets: Tensor, count: int, ends_at_last: bool) -> None:
+    """PyTorch trusts them, and can crash on the CPU too."""
+    if offsets.numel() <= ends_at_last or offsets[0] != 0 or (offsets.diff() < 0).any() or offsets[-1] > count:
+        raise IndexError(f"the offsets do not divide {count} indices into bags")
+    if ends_at_last and offsets[-1] != count:
+        raise IndexError(f"the last offset is not the number of indices, {count}")
+
+
 class IndexGuard(TorchDispatchMode):
     """Raises where a made-up input would index out of range. On a GPU that would end CUDA for the whole process."""
 
@@ -36,6 +44,8 @@ class IndexGuard(TorchDispatchMode):
         name, given = _named(func, args, kwargs or {})
         if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
             _check_range(given["indices"], args[0].shape[0])
+            if "offsets" in given:
+                _check_offsets(given["offsets"], given["indices"].numel(), given["include_last_offset"])
         elif name in _ALONG_AN_AXIS and args[0].dim():
             _check_range(given["index"], args[0].shape[given["dim"]])
         elif name in ("index", "index_put"):
