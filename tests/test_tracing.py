@@ -50,6 +50,18 @@ def test_a_write_reaches_every_view_of_the_tensor(steps):
     assert_converts(function, torch.rand(5, 6), torch.randn(8, 9))
 
 
+@given(st.integers(-2, 2), st.sampled_from([(0, 1), (-2, -1), (2, 0)]))
+def test_a_diagonal_is_a_view_too(offset, axes):
+    def function(x):
+        loaded = x.clone()
+        diagonal = loaded.diagonal(offset, *axes)
+        loaded.mul_(2)
+        diagonal.add_(1)
+        return loaded, diagonal, x.log().diagonal(offset, *axes), torch.diagonal(x.long(), offset)
+
+    assert_converts(function, torch.rand(4, 5, 3), torch.randn(6, 3, 7) * 3)
+
+
 def test_a_write_that_changes_nothing_in_the_example_is_kept():
     def forward(self, x):
         boxes = x.clone()

@@ -110,14 +110,21 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     return input.gather(axis, indices + torch.zeros_like(input.narrow(axis, 0, 1), dtype=indices.dtype))
 
 
+def gathered_diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    axes = [dim1 % input.dim(), dim2 % input.dim()]
+    matrices = input.permute([axis for axis in range(input.dim()) if axis not in axes] + axes)
+    block = matrices[..., max(-offset, 0) :, max(offset, 0) :]
+    height, width = block.size(input.dim() - 2), block.size(input.dim() - 1)
+    places = _count(torch.minimum(height, width), input) * (width + 1)  # type: ignore[arg-type]
+    return block.flatten(input.dim() - 2).index_select(input.dim() - 2, places)
+
+
 @replaces(*both("diag"), only_torchscript=True)
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    if input.dim() != 1:
+        return gathered_diagonal(input, diagonal)
     row, column = max(-diagonal, 0), max(diagonal, 0)
-    if input.dim() == 1:
-        return torch.nn.functional.pad(input.diag_embed(), (column, row, row, column))
-    block = input[row:, column:]
-    places = _count(torch.minimum(*block.shape), input)  # type: ignore[arg-type]
-    return block[places, places]
+    return torch.nn.functional.pad(input.diag_embed(), (column, row, row, column))
 
 
 @replaces(Tensor.fill_diagonal_, only_torchscript=True)

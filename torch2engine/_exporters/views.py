@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from .._decompositions.form import untraced
+from .._decompositions.rearranging import gathered_diagonal
 
 _CORE: Any = torch._C
 _LINK = "_t2e_view"
@@ -70,6 +71,14 @@ def _copy(target: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
     return target
 
 
+def _diagonal(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The exporter multiplies by an identity matrix, which turns integers to floats and spreads infinities."""
+    with untraced():
+        view = input.diagonal(*args, **kwargs)
+    _trace_as(view, gathered_diagonal(input, *args, **kwargs))
+    return view
+
+
 def _refresh(view: Tensor) -> None:
     if (link := _link(view)) and link.version != view._version:
         _refresh(link.parent)
@@ -104,6 +113,7 @@ class Views(TorchFunctionMode):
         if not torch.jit.is_tracing() or func in _SIZES:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        func = _diagonal if name == "diagonal" else func
         if name == "__setitem__":
             self._skip_own_write_back(*args)
         for operand in tree_leaves((args, kwargs)):
