@@ -103,7 +103,7 @@ def test_split_products_compute_the_same(monkeypatch):
 
 def test_truth_values():
     calls = [tuple(torch.rand(2, n, 3) > 0.5) for n in (3, 7)]
-    assert_converts(lambda a, b: (a == b, a & ~b | (a ^ b), F.pad(a, (1, 0)), a.any(1), a.tril(), a[b]), *calls)
+    assert_converts(lambda a, b: (a == b, a + b, a & ~b | (a ^ b), F.pad(a, (1, 0)), a.any(1), a.tril(), a[b]), *calls)
 
 
 def test_sampling_follows_the_probabilities():

@@ -117,7 +117,7 @@ def narrow_integers(node: ir.Node, site: Site) -> Replacement:
     ]
 
 
-@rewrite("Equal", "Pad", "ReduceMax", "ReduceMin", "ScatterElements", "ScatterND", "GatherND", "Trilu")
+@rewrite("Add", "Equal", "Pad", "ReduceMax", "ReduceMin", "ScatterElements", "ScatterND", "GatherND", "Trilu")
 def truth_values_as_integers(node: ir.Node, site: Site) -> Replacement:
     """These layers take no bool tensors."""
     if site.operand(0).dtype != BOOL:
