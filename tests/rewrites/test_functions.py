@@ -2,12 +2,15 @@
 
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ..helpers import assert_converts
+import torch2engine as t2e
+
+from ..helpers import assert_converts, assert_same, module, randomize
 
 ROWS = st.integers(2, 9)
 DIMS = st.sampled_from([0, 1, -1])
@@ -145,3 +148,62 @@ def test_more_linear_algebra(size, upper):
         )
 
     assert_converts(function, *(torch.randn(n, size, size) * 0.3 + 3 * torch.eye(size) for n in (5, 6)))
+
+
+@given(st.integers(1, 6), st.integers(1, 6), st.sampled_from(["reduced", "complete"]))
+@example(3, 3, "reduced")
+def test_qr(height, width, mode):
+    tame, awkward = (torch.randn(n, height, width) for n in (3, 5))
+    awkward[0], awkward[1] = awkward[0].triu(), 0
+    assert_converts(lambda a: tuple(torch.linalg.qr(a, mode)), tame, awkward)
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_log1p_keeps_small_numbers(exporter):
+    def function(x):
+        return x.log1p(), (x / 30).log1p(), (x * 1e-9).log1p()
+
+    assert_converts(function, *tame_and_awkward(4), exporter=exporter)
+
+
+@given(ROWS)
+def test_special_functions_element_by_element(rows):
+    def function(x):
+        return x.lgamma(), torch.special.digamma(x), x.erfinv()
+
+    spread = torch.cat([torch.logspace(-30, 30, 61), 1 - torch.logspace(-7, 0, 40), torch.randn(rows * 20) * 5])
+    x = torch.cat([spread, -spread, EDGES, torch.tensor([math.inf, -math.inf, math.nan])])
+    fast = assert_converts(function, torch.rand(rows), x)
+    for want, got in zip(function(x), fast(x), strict=True):
+        torch.testing.assert_close(got.cpu(), want, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize("look_up", [F.embedding, F.embedding_bag])
+def test_max_norm_shortens_rows_that_no_sample_looked_up(look_up, exporter):
+    model = module(
+        lambda self, ids: look_up(ids, self.table.clone(), max_norm=2.0, norm_type=1.0), table=torch.randn(20, 4)
+    )
+    fast = assert_converts(model, torch.randint(5, (2, 3)), exporter=exporter)
+    ids = torch.randint(5, 20, (2, 3))
+    assert_same(model(ids), fast(ids))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@given(st.sampled_from([None, 2, -1]), st.booleans(), st.integers(1, 5))
+def test_bags_of_embeddings(mode, padding, ends_at_last, width):
+    def forward(self, ids, offsets, grid):
+        weights = ids.float().cos() if mode == "sum" else None
+        return self.bags(ids, offsets, weights), self.bags(grid)
+
+    bags = torch.nn.EmbeddingBag(4, width, mode=mode, padding_idx=padding, include_last_offset=ends_at_last)
+    calls = [
+        (torch.randint(4, (offsets[-1] + 2 * (not ends_at_last),)), torch.tensor(offsets), torch.randint(4, shape))
+        for offsets, shape in (([0, 3, 7], (2, 3)), ([0, 0, 4, 4, 5, 19], (9, 2)))
+    ]
+    assert_converts(randomize(module(forward, bags=bags)), *calls)
+
+
+def test_distances_of_rows_past_the_limit_are_refused():
+    with pytest.raises(t2e.ExportError, match="limited to rows of 1024"):
+        assert_converts(lambda x: torch.cdist(x, x, 1), torch.randn(3, 1025))

@@ -8,6 +8,7 @@ from . import (
     counting,
     detection,
     elementwise,
+    embeddings,
     fourier,
     images,
     indexing,
@@ -16,14 +17,15 @@ from . import (
     matrices,
     rearranging,
     scans,
+    special,
     tracer_gaps,
     windows,
 )
 from .form import Decomposition
 
 _MODULES = (
-    *(complex_numbers, corrections, counting, detection, elementwise, fourier, images, indexing, keypoints, layers),
-    *(matrices, rearranging, scans, tracer_gaps, windows),
+    *(complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
+    *(keypoints, layers, matrices, rearranging, scans, special, tracer_gaps, windows),
 )
 DECOMPOSITIONS: list[Decomposition] = [
     each

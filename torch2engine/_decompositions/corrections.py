@@ -1,4 +1,4 @@
-"""Calls for which the TorchScript exporter writes a graph that gives other numbers, often only for some data."""
+"""Calls for which an exporter writes a graph that gives other numbers, often only for some data."""
 
 from __future__ import annotations
 
@@ -100,3 +100,14 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = _USUAL_THRESHO
 @replaces(torch.pairwise_distance, only_torchscript=True)
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     return torch.linalg.vector_norm(x1 - x2 + eps, p, -1, keepdim)
+
+
+@replaces(*both("log1p"), torch.special.log1p)
+def log1p(input: Tensor) -> Any:
+    """Both exporters add 1 first, which loses small numbers. Those take the series of 2 atanh(x / (2 + x))."""
+    if not input.is_floating_point():
+        return NotImplemented
+    ratio = 2 * input / (2 + input)
+    square = ratio * ratio
+    series = ratio * (1 + square * (1 / 12 + square * (1 / 80 + square / 448)))
+    return torch.where(input.abs() < 0.25, series, (1 + input).log())

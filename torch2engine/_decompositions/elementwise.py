@@ -16,7 +16,7 @@ from .form import Decomposition, both, onnx_operator, replaces
 _QUADRATURE_POINTS = 32  # Enough for float32 up to where i0 overflows.
 
 
-def _formula(name: str, formula: Callable[..., Tensor]) -> Decomposition:
+def by_formula(name: str, formula: Callable[..., Tensor]) -> Decomposition:
     """For floating-point operands, in float32 at least, so that no step between overflows."""
 
     def apply(*operands: Any) -> Any:
@@ -36,14 +36,14 @@ def _as_in_onnx(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: onnx_operator(name.title(), getattr(x, name), x)
 
 
-def _is_negative(x: Tensor) -> Tensor:
+def is_negative(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0)  # The second is for -0.0.
 
 
 def _arctangent(y: Tensor, x: Tensor) -> Tensor:
     """The exporter's own form is wrong on the axes."""
     slope = torch.where(y == 0, y, y / x).atan()
-    return slope + torch.where(_is_negative(y), -math.pi, math.pi) * _is_negative(x)
+    return slope + torch.where(is_negative(y), -math.pi, math.pi) * is_negative(x)
 
 
 def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _bessel_i0(x: Tensor) -> Tensor:
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     **{name: _as_in_onnx(name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
     **dict.fromkeys(("atan2", "arctan2"), _arctangent),
-    "copysign": lambda a, b: torch.where(_is_negative(b), -a.abs(), a.abs()),
+    "copysign": lambda a, b: torch.where(is_negative(b), -a.abs(), a.abs()),
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "erfc": lambda x: 1 - x.erf(),
@@ -75,7 +75,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "sinc": lambda x: ((math.pi * x).sin() / (math.pi * x)).masked_fill(x == 0, 1),
     "xlogy": lambda a, b: (a * b.log()).masked_fill((a == 0) & ~b.isnan(), 0),
 }
-FORMULAS = [_formula(name, formula) for name, formula in _FORMULAS.items()]
+FORMULAS = [by_formula(name, formula) for name, formula in _FORMULAS.items()]
 
 
 @replaces(*both("trunc", "fix"), only_torchscript=True)
@@ -90,7 +90,7 @@ def sgn(input: Any) -> Any:
 
 @replaces(*both("signbit"), only_torchscript=True)
 def signbit(input: Tensor) -> Tensor:
-    return _is_negative(input) if input.is_floating_point() else input < 0
+    return is_negative(input) if input.is_floating_point() else input < 0
 
 
 @replaces(*both("isposinf"), only_torchscript=True)

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from .form import Decomposition, replaces
 
+WIDEST_PAIR = 1024  # For functions that hold a whole row for each number of their result.
+
 
 @replaces(F.rms_norm, torch.rms_norm, only_torchscript=True)
 def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
@@ -21,7 +23,9 @@ def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None,
 
 
 @replaces(torch.bilinear, only_torchscript=True)
-def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if int(weight.shape[1]) > WIDEST_PAIR:
+        return NotImplemented
     halves = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
     result = (halves * input1.unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias
@@ -45,6 +49,8 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> A
     """The exporter's own form is right only for the Euclidean distance."""
     if p == 2:
         return NotImplemented
+    if not x1.shape[-1] <= WIDEST_PAIR:
+        raise ValueError(f"cdist with p={p} is limited to rows of {WIDEST_PAIR} elements")
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .complex_numbers import Pair, is_complex
+from .elementwise import is_negative
 from .form import both, replaces
 
 LARGEST_MATRIX = 16
@@ -140,6 +141,26 @@ def cholesky(input: Tensor, *, upper: bool = False) -> Any:
         input = input - columns[-1] * columns[-1].transpose(-1, -2)
     lower = torch.cat(columns, -1)
     return lower.transpose(-1, -2) if upper else lower
+
+
+@replaces(torch.linalg.qr)
+def qr(A: Tensor, mode: str = "reduced") -> Any:
+    """Householder reflections, with LAPACK's signs."""
+    if mode == "r" or is_complex(A) or not (_small(A) and _small(A.transpose(-1, -2))):
+        return NotImplemented
+    height, width = int(A.shape[-2]), int(A.shape[-1])
+    rows = torch.arange(height, device=A.device)[:, None]
+    identity = on_diagonal(height, height, A) + torch.zeros_like(A[..., :1], dtype=torch.float32)
+    table = torch.cat([A.float(), identity], -1)
+    for index in range(min(height - 1, width)):
+        below = table[..., index : index + 1].masked_fill(rows <= index, 0)
+        top, rest = table[..., index : index + 1, index : index + 1], (below * below).sum(-2, keepdim=True)
+        length = (top * top + rest).sqrt()
+        normal = torch.where(rows == index, torch.where(is_negative(top), top - length, top + length), below)
+        strength = (1 / (length * (length + top.abs()))).masked_fill(rest == 0, 0)
+        table = table - strength * normal * (normal * table).sum(-2, keepdim=True)
+    table = table[..., : height if mode == "complete" else width, :].to(A.dtype)
+    return torch.return_types.linalg_qr([table[..., width:].transpose(-1, -2), table[..., :width].triu()])  # type: ignore[attr-defined]
 
 
 def on_diagonal(rows: Any, columns: Any, like: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def register_decomposition(*functions: Callable[..., Any]) -> Callable[[_Functio
     It gets the same arguments, and computes the same result with other operators, or returns `NotImplemented`.
     """
     if not functions or not all(map(callable, functions)):
-        raise InputError("Name what to replace: @register_decomposition(torch.lgamma, torch.Tensor.lgamma).")
+        raise InputError("Name what to replace: @register_decomposition(torch.polygamma, torch.Tensor.polygamma).")
 
     def register(replacement: _Function) -> _Function:
         _registered.append(replaces(*functions)(replacement))
