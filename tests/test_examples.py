@@ -32,14 +32,15 @@ def test_tacotron():
     assert [(ours == theirs, float(error) < 5e-3) for ours, theirs, error in results] == [(True, True)] * 2
 
 
-@pytest.mark.parametrize("model", ["detr", "fasterrcnn-mobilenet"])
-def test_detection(tmp_path, model):
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (83, 130, 3), np.uint8)).save(tmp_path / "in.png")
-    options = ["--model", model, "--tiny", "--sides", 64, 160, "--threshold", 0]
+@pytest.mark.parametrize("model", ["detr", "fasterrcnn-mobilenet", "fasterrcnn-resnet50"])
+@pytest.mark.parametrize(("width", "height"), [(130, 83), pytest.param(650, 417, marks=pytest.mark.slow)])
+def test_detection(tmp_path, model, width, height):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)).save(tmp_path / "in.png")
+    options = ["--model", model, "--tiny", "--sides", 64, width + 30, "--threshold", 0]
     output = run("detection.py", tmp_path / "in.png", tmp_path / "out.png", *options)
     found, matched, wanted = map(int, re.search(r"(\d+) boxes; (\d+) of PyTorch's (\d+)", output).groups())
     assert found == matched == wanted > 0
-    assert Image.open(tmp_path / "out.png").size == (130, 83)
+    assert Image.open(tmp_path / "out.png").size == (width, height)
 
 
 def test_speech_at_a_small_size(tmp_path):
