@@ -32,7 +32,9 @@ def test_tacotron():
     assert [(ours == theirs, float(error) < 5e-3) for ours, theirs, error in results] == [(True, True)] * 2
 
 
-@pytest.mark.parametrize("model", ["detr", "fasterrcnn-mobilenet", "fasterrcnn-resnet50"])
+@pytest.mark.parametrize(
+    "model", ["detr", "fasterrcnn-mobilenet", pytest.param("fasterrcnn-resnet50", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(("width", "height"), [(130, 83), pytest.param(650, 417, marks=pytest.mark.slow)])
 def test_detection(tmp_path, model, width, height):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)).save(tmp_path / "in.png")
