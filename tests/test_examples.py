@@ -33,7 +33,12 @@ def test_tacotron():
 
 
 @pytest.mark.parametrize(
-    "model", ["detr", "fasterrcnn-mobilenet", pytest.param("fasterrcnn-resnet50", marks=pytest.mark.slow)]
+    "model",
+    [
+        "detr",
+        pytest.param("fasterrcnn-mobilenet", marks=pytest.mark.slow),
+        pytest.param("fasterrcnn-resnet50", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize(("width", "height"), [(130, 83), pytest.param(650, 417, marks=pytest.mark.slow)])
 def test_detection(tmp_path, model, width, height):
