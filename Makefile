@@ -1,6 +1,7 @@
 # Each target sets up .venv first. For standard TensorRT: make demo FLAVOUR=tensorrt
 PYTHON ?= python3
 FLAVOUR ?= rtx
+INSTALL ?= pip install
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/ready-$(FLAVOUR)
 
@@ -8,7 +9,7 @@ READY := .venv/ready-$(FLAVOUR)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev,$(FLAVOUR)]"
+	$(BIN)/python -m $(INSTALL) --quiet --editable ".[dev,$(FLAVOUR)]"
 	$(BIN)/python -c "open('$@', 'w')"
 
 demo: $(READY)

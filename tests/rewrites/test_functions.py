@@ -207,3 +207,9 @@ def test_bags_of_embeddings(mode, padding, ends_at_last, width):
 def test_distances_of_rows_past_the_limit_are_refused():
     with pytest.raises(t2e.ExportError, match="limited to rows of 1024"):
         assert_converts(lambda x: torch.cdist(x, x, 1), torch.randn(3, 1025))
+
+
+@pytest.mark.parametrize(("width", "exporter"), [(1024, "torchscript"), (1025, "dynamo")])
+def test_a_bilinear_layer_past_the_limit_is_left_to_the_other_exporter(width, exporter):
+    fast = assert_converts(torch.nn.Bilinear(width, 3, 2), (torch.randn(4, width), torch.randn(4, 3)), exporter="auto")
+    assert fast.report.exporter == exporter

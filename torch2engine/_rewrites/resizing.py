@@ -135,8 +135,8 @@ def resize_by_gathers(node: ir.Node, site: Site) -> Replacement:
         or _alignment(site) not in (*_CENTRED, "asymmetric", "align_corners")
         or not (mode == "nearest" or data.dtype.is_floating_point())
         or (static_shape(data) and static_shape(node.outputs[0]))
-        or not any(earlier.op_type in _CONTROL_FLOW for earlier in ancestors([data]))
         or (site.rank(data) == 4 and mode != "cubic")
+        or not any(earlier.op_type in _CONTROL_FLOW for earlier in ancestors([data]))
     ):
         return None
     result = data
