@@ -35,7 +35,7 @@ class Original(Protocol):
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties: ...
 
     def submodule_outputs(self, arrays: Sequence[Array]) -> list[tuple[str, Array]]:
-        """The first output of each submodule, in the order in which they finish."""
+        """The first output that each submodule computes, in the order in which they finish."""
 
 
 class OnnxOriginal:

@@ -201,10 +201,12 @@ class TorchOriginal:
         found: list[tuple[str, Array]] = []
         for path, module in self.model.named_modules():
 
-            def record(_module: nn.Module, _args: Any, result: Any, path: str = path) -> None:
+            def record(_module: nn.Module, args: Any, result: Any, path: str = path) -> None:
                 tensors = [leaf for leaf in tree_leaves(result) if is_tensor(leaf) and dtype_name(leaf) in DTYPES]
-                if tensors and not tensors[0].is_nested:
-                    found.append((path, np.array(to_numpy(tensors[0]))))
+                given = set(map(id, tree_leaves(args)))  # What it only passes on, none of its nodes computes.
+                own = [tensor for tensor in tensors if id(tensor) not in given] or tensors[-1:]
+                if own and not own[0].is_nested:
+                    found.append((path, np.array(to_numpy(own[0]))))
 
             module.register_forward_hook(record)  # `run` takes the hooks off again.
         self.run(arrays)
