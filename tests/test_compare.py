@@ -57,6 +57,23 @@ def test_a_box_that_nms_decided_by_a_hair(shift, excused):
     assert passes([np.delete(array, 6, 0) for array in actual], actual, ranks=True, overlaps={0.5}) is excused
 
 
+def test_a_row_may_come_or_go_only_if_it_does_so_in_a_nudged_original():
+    def without(*rows):
+        return [np.delete(array, rows, 0) for array in detections(30)]
+
+    def excused(actual, *nearby):
+        return passes(without(7), actual, ranks=True, nearby=[lambda outputs=outputs: outputs for outputs in nearby])
+
+    assert not excused(without(12))
+    assert excused(without(12), (), without(12))
+    assert excused(without(12), without(), without(7, 12))
+    assert not excused(without(12), without(13))
+    assert not excused(without(12), without(7, 12))
+    assert not excused(without(7, 12), without(*range(20)))
+    boxes, labels, scores = without(12)
+    assert not excused([boxes * 1.01, labels, scores], without(12))
+
+
 def test_nan_and_infinity_must_be_in_the_same_places():
     expected = np.array([1, np.nan, np.inf, -np.inf], np.float32)
     assert passes([expected], [expected.copy()])

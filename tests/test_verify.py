@@ -105,6 +105,37 @@ def test_a_wrong_export_is_blamed_with_its_layer(monkeypatch):
     assert [(blocker.operator, blocker.submodule) for blocker in caught.value.blockers] == [("Sigmoid", "1")]
 
 
+def test_a_submodule_is_not_blamed_for_what_it_passes_on(monkeypatch):
+    monkeypatch.setattr(decomposing, "_registered", [])
+    t2e.register_decomposition(torch.tanh)(torch.sigmoid.__call__)
+    extra = module(lambda self, x: [x, x.exp()])
+    model = module(lambda self, x: self.last(sum(self.extra(x.cos()))), extra=extra, last=nn.Tanh())
+    with pytest.raises(t2e.VerificationError) as caught:
+        t2e.convert(model, torch.randn(2, 4), exporter="torchscript", fallback="error")
+    assert [blocker.submodule for blocker in caught.value.blockers] == ["last"]
+
+
+@pytest.mark.parametrize("gap", [2e-6, 4e-4])
+def test_a_tie_in_an_earlier_selection_may_change_a_row_in_the_middle(monkeypatch, gap):
+    """The graph favours row 30 over row 29 by twice their gap. Only the smaller gap is a tie."""
+
+    def forward(self, x):
+        rows = x[torch.tanh(x[:, 0]).topk(30).indices, 1:]
+        return rows[rows[:, 0].argsort(descending=True)]
+
+    x = torch.rand(40, 3)
+    x[:, 0] = torch.linspace(0.4, 0.01, 40)
+    x[30, 0], x[29:31, 1] = x[29, 0] - gap, torch.tensor([0.3, 0.7])
+    monkeypatch.setattr(decomposing, "_registered", [])
+    t2e.register_decomposition(torch.tanh)(lambda x: x + 2 * gap * (torch.arange(40) == 30))
+    options = {"exporter": "torchscript", "fallback": "error", "tolerance": 1e-3}
+    if gap < 1e-5:
+        assert "2 that a tie kept or dropped" in t2e.convert(module(forward), x, **options).report.notes[0]
+    else:
+        with pytest.raises(t2e.VerificationError, match="On the example"):
+            t2e.convert(module(forward), x, **options)
+
+
 def test_a_wrong_rewrite_is_blamed_with_its_layer(monkeypatch):
     monkeypatch.setattr(catalog, "_registered", [])
     t2e.register_rewrite("Tanh")(lambda node, ops: ops.Sigmoid(node.inputs[0]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from .._graph.element_types import precision_of
 from .._graph.graph import Graph
 from ..errors import BuildError, InputError, VerificationError
 from .compare import Verdict, compare_arrays, compare_draws, compare_outputs
+from .nudges import nudged_results
 from .original import Original, OriginalFailedError
 from .probes import Sizes, resized_calls, sizes_between
+from .ties import Ties
 
 Run = Callable[[Sequence[Array]], Sequence[Array]]
 Accept = Callable[[Sequence[Array], Sequence[Array]], bool]
@@ -140,13 +142,11 @@ class Judge:
         return verdicts
 
     def _compare(self, trial: Trial, actual: Sequence[Array], contract: Contract, tolerance: float) -> list[Verdict]:
-        verdicts = compare_outputs(
-            trial.expected,
-            actual,
-            tolerance,
-            self.tolerance is None,
-            lambda: self.original.ties(trial.arrays, tolerance),
-        )
+        def find_ties() -> Ties:
+            nearby = nudged_results(self.original, trial.arrays, tolerance) if self.accept is None else ()
+            return replace(self.original.ties(trial.arrays, tolerance), nearby=nearby)
+
+        verdicts = compare_outputs(trial.expected, actual, tolerance, self.tolerance is None, find_ties)
         if self.accept is not None:
             if not self.accept(trial.expected, actual):
                 raise MismatchError(trial, "the verify function returned False.", tolerance)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,39 +25,57 @@ class Matched:
     note: str
 
 
+@dataclass(frozen=True)
+class _Layout:
+    """The outputs that share rows, and their expected shapes. Rows lie along the last of the first `depth` axes."""
+
+    shapes: dict[int, tuple[int, ...]]
+    depth: int
+
+    def lists(self, outputs: Sequence[Array]) -> list[list[Array]]:
+        """For each item of the batch, a matrix for each member. Empty if these outputs have no such rows."""
+        depth, found = self.depth, [outputs[member] for member in self.shapes]
+        lead = found[0].shape[:depth]
+        wanted = [(*shape[: depth - 1], lead[-1], *shape[depth:]) for shape in self.shapes.values()]
+        if [array.shape for array in found] != wanted or not 0 < lead[-1] <= _MOST_ROWS:
+            return []
+        batch = math.prod(lead[:-1])
+        return [[array.reshape(batch, lead[-1], -1)[item] for array in found] for item in range(batch)]
+
+    def nearby(self, ties: Ties, item: int) -> Iterator[list[Array]]:
+        for run in ties.nearby:
+            if (outputs := run()) and (lists := self.lists(outputs)):
+                yield lists[item]
+
+
 def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties) -> Matched | None:
     """Pairs up the rows of output `index`, together with those of the outputs that have as many.
 
     Rows lie along the first axis, or along the second under a batch axis. A row may lack a partner only where its
-    score ties with the last one kept, or NMS decided on it by a hair. Scores that the original gives
-    in order must come in that order.
+    score ties with the last one kept, NMS decided on it by a hair, or the original itself gains or loses it on a
+    nudged input. Scores that the original gives in order must come in that order.
     """
-    for depth in (1, 2):
+    for depth in range(1, 1 + min(2, expected[index].ndim, actual[index].ndim)):
         lead = expected[index].shape[:depth], actual[index].shape[:depth]
-        if len(lead[0]) < depth or lead[0][:-1] != lead[1][:-1] or not 0 < min(lead[0][-1], lead[1][-1]) <= _MOST_ROWS:
-            continue
-        members = [
-            member
+        shapes = {
+            member: want.shape
             for member, (want, got) in enumerate(zip(expected, actual, strict=True))
             if (want.shape[:depth], got.shape[:depth]) == lead and want.shape[depth:] == got.shape[depth:]
-        ]
-        if index not in members:
+        }
+        layout = _Layout(shapes, depth)
+        if index not in shapes or not (wants := layout.lists(expected)) or not (gots := layout.lists(actual)):
             continue
-        batch = math.prod(lead[0][:-1])
-        wants, gots = (
-            [side[member].reshape(batch, rows[-1], -1) for member in members]
-            for side, rows in zip((expected, actual), lead, strict=True)
-        )
-        orders = [_pair([w[b] for w in wants], [g[b] for g in gots], ties) for b in range(batch)]
+        orders = [_pair(wants[item], gots[item], ties, layout.nearby(ties, item)) for item in range(len(wants))]
         found = [order for order in orders if order is not None]
-        if len(found) == batch:
+        if len(found) == len(orders):
             pairs = {
                 member: tuple(
-                    np.concatenate([side[b][found[b][s]] for b in range(batch)]) for s, side in enumerate(sides)
+                    np.concatenate([side[item][place][order[s]] for item, order in enumerate(found)])
+                    for s, side in enumerate((wants, gots))
                 )
-                for member, *sides in zip(members, wants, gots, strict=True)
+                for place, member in enumerate(shapes)
             }
-            left = batch * (lead[0][-1] + lead[1][-1]) - 2 * sum(len(order[0]) for order in found)
+            left = len(found) * (lead[0][-1] + lead[1][-1]) - 2 * sum(len(order[0]) for order in found)
             note = "has tied rows in another order" + (f", and {left} that a tie kept or dropped" if left else "")
             return Matched(pairs, note)  # type: ignore[arg-type]
     return None
@@ -68,7 +86,22 @@ def _table(arrays: Sequence[Array], scales: Sequence[float]) -> Array:
     return np.nan_to_num(np.hstack([a.astype(np.float64) / scale for a, scale in zip(spaced, scales, strict=True)]))
 
 
-def _pair(wants: Sequence[Array], gots: Sequence[Array], ties: Ties) -> tuple[Array, Array] | None:
+def _partners(want: Array, got: Array) -> tuple[Array, Array] | None:
+    """The row of `got` for each of `want`, or -1, and which of `got` are left. None if too many have no partner."""
+    free = np.ones(len(got), bool)
+    partners = np.full(len(want), -1)
+    for row, values in enumerate(want):
+        distances = np.where(free, np.abs(got - values).max(1), np.inf)
+        if distances.min() <= 1:
+            partners[row] = distances.argmin()
+            free[partners[row]] = False
+    lost = partners < 0
+    return None if max(lost.sum(), free.sum()) > max(2, _MOST_UNPAIRED * len(want)) or lost.all() else (partners, free)
+
+
+def _pair(
+    wants: Sequence[Array], gots: Sequence[Array], ties: Ties, nearby: Iterable[Sequence[Array]]
+) -> tuple[Array, Array] | None:
     # In these units, two rows that are the same differ by at most 1 in every column.
     peaks = [float(np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0)).max(initial=0)) for want in wants]
     scales = [
@@ -79,25 +112,36 @@ def _pair(wants: Sequence[Array], gots: Sequence[Array], ties: Ties) -> tuple[Ar
     ordered = {sign: [c for c in floats if (sign * np.diff(want[:, c]) >= 0).all()] for sign in (1, -1)}
     if len(want) > 3 and any((sign * np.diff(got[:, c]) < -1).any() for sign in ordered for c in ordered[sign]):
         return None
-
-    free = np.ones(len(got), bool)
-    partners = np.full(len(want), -1)
-    for row, values in enumerate(want):
-        distances = np.where(free, np.abs(got - values).max(1), np.inf)
-        if distances.min() <= 1:
-            partners[row] = distances.argmin()
-            free[partners[row]] = False
-    lost = partners < 0
-    if max(lost.sum(), free.sum()) > max(2, _MOST_UNPAIRED * len(want)) or lost.all():
+    if (found := _partners(want, got)) is None:
         return None
-    if lost.any() or free.any():
-        boxes = next(
-            ((w[:, :4], g[:, :4]) for w, g in zip(wants, gots, strict=True) if is_float(w) and w.shape[1] in (4, 5, 6)),
-            None,
-        )
-        if not any(_are_ties(want[:, c], got[:, c], lost, free, boxes, ties) for c in ordered[-1]):
-            return None
-    return np.flatnonzero(~lost), partners[~lost]
+    partners, added = found
+    paired = partners >= 0
+    boxes = next(
+        ((w[:, :4], g[:, :4]) for w, g in zip(wants, gots, strict=True) if is_float(w) and w.shape[1] in (4, 5, 6)),
+        None,
+    )
+    for lost, extra in _unexplained(want, got, ~paired, added, (_table(rows, scales) for rows in nearby)):
+        if not (lost.any() or extra.any()) or any(
+            _are_ties(want[:, c], got[:, c], lost, extra, boxes, ties) for c in ordered[-1]
+        ):
+            return np.flatnonzero(paired), partners[paired]
+    return None
+
+
+def _unexplained(
+    want: Array, got: Array, lost: Array, added: Array, nearby: Iterable[Array]
+) -> Iterator[tuple[Array, Array]]:
+    """The lost and the added rows, and then those that no nudged run so far has lost or added too.
+
+    A tie in an earlier selection, such as a detector's proposals, changes a row anywhere in the result.
+    """
+    yield lost, added
+    for other in nearby:
+        if (found := _partners(want, other)) is not None:
+            partners, gained = found
+            lost, added = lost & (partners >= 0), added.copy()
+            added[added] = ~(np.abs(got[added, None] - other[gained]) <= 1).all(2).any(1)
+            yield lost, added
 
 
 def _are_ties(

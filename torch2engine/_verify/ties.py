@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +24,7 @@ class Ties:
     """`exact` and `near` count elements. `ranks` says that an order or a selection had ties; `rounds`, a rounding.
 
     `overlaps` has the thresholds of NMS, and `rivals` says that it chose between overlapping boxes at one score.
+    `nearby` gives the original's results on nudged inputs, where some of its close choices do turn.
     """
 
     tolerance: float
@@ -32,6 +34,7 @@ class Ties:
     rounds: bool = False
     overlaps: set[float] = field(default_factory=set)
     rivals: bool = False
+    nearby: Sequence[Callable[[], Sequence[Array]]] = ()
 
     def _margin(self, values: Array) -> float:
         finite = values[np.isfinite(values)]
