@@ -11,7 +11,7 @@ from torchvision.models.detection import roi_heads, transform
 import torch2engine as t2e
 from torch2engine._decompositions.detection import scaled_size
 
-from ..helpers import assert_converts, assert_graph_converts, graph, module
+from ..helpers import assert_converts, assert_graph_converts, assert_same, graph, module
 
 
 def boxes(count, reach=40):
@@ -99,6 +99,24 @@ def test_the_resize_in_torchvisions_detectors_gives_their_sizes():
     """Python's doubles make 49 * (64 / 49) come out below 64."""
     images = [torch.rand(3, *size) for size in [(40, 50), (49, 60), (30, 90)]]
     assert_converts(lambda image: transform._resize_image_and_masks(image, 64, 100)[0], *images)
+
+
+def test_the_resize_in_torchvisions_detectors_takes_a_wide_range_of_sizes():
+    model = module(lambda self, image: transform._resize_image_and_masks(image, 80, 133)[0].relu())
+    axes, profile = {"image": {1: "h", 2: "w"}}, {"h": (8, 41, 2000), "w": (8, 65, 2000)}
+    fast = assert_converts(model, torch.rand(3, 41, 65), dynamic_axes=axes, profiles=profile)
+    image = torch.rand(3, 900, 300)
+    assert_same(model(image), fast(image))
+
+
+@pytest.mark.slow
+def test_a_full_size_detector_is_one_engine_for_sides_of_200_to_1400():
+    """With loose bounds on the resized image, those on its anchors overflow."""
+    model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=3).eval()
+    axes, profile = {"images.0": {1: "h", 2: "w"}}, {"h": (200, 417, 1400), "w": (200, 650, 1400)}
+    options = {"dynamic_axes": axes, "profiles": profile, "fallback": "error", "verify": False}
+    fast = t2e.convert(model, [torch.rand(3, 417, 650)], **options)
+    assert (len(fast.engines), fast.report.profiles[0]["h"]) == (1, profile["h"])
 
 
 def regions(channels):

@@ -28,6 +28,7 @@ _UNKNOWN = re.compile(r"plugin|Op type \S+ is not supported", re.IGNORECASE)
 _REMEDIES = {
     "plugin": "Write this step with standard operators, register a rewrite for it, or pass its library in plugins=.",
     "self-consistent": "This layer cannot take some shape in the profile. Narrow the profile, or correct the shapes.",
+    "bound >= 0": "TensorRT's bound on a size overflows. Narrow the profile, or clamp computed sizes to their range.",
     "memory": "Narrow the profile, free GPU memory, or pass a larger workspace.",
     "": "Write this step with other operators, register a rewrite for it, or try a newer TensorRT.",
 }

@@ -81,6 +81,8 @@ def resize_image(
     by_short = self_min_size * long <= self_max_size * short
     wanted = torch.where(by_short, torch.tensor(self_min_size), torch.tensor(self_max_size))
     size = [scaled_size(side, wanted, torch.where(by_short, short, long)) for side in (height, width)]
+    # TensorRT bounds a quotient by its parts alone. It would reserve memory for that, or overflow and not build.
+    size = [side.clamp(1, self_max_size) for side in size]
     return F.interpolate(image[None], size, mode="bilinear", align_corners=False)[0], None
 
 
