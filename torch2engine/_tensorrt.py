@@ -50,7 +50,15 @@ RTX = Flavour(
     "rtx",
     True,
     frozenset(
-        {"NonZero", "NonMaxSuppression", "plugins", "Resize behind control flow", "TF32 switch", "timed kernels"}
+        {
+            "NonZero",
+            "NonMaxSuppression",
+            "plugins",
+            "Resize behind control flow",
+            "TF32 switch",
+            "timed kernels",
+            "steady fused residuals",
+        }
     ),
 )
 FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}

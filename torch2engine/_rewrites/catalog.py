@@ -16,6 +16,7 @@ from . import (
     ranges,
     regions,
     resampling,
+    residuals,
     resizing,
     sampling,
     scatter,
@@ -78,7 +79,6 @@ REWRITES: list[Rewrite] = [
 ]
 
 FOR_REFITTING: list[Rewrite] = [batch_norm.batch_norm_as_scale]
-WITHOUT_TF32: list[Rewrite] = [full_precision.unfused_residual, full_precision.split_products]
 
 _registered: list[Rewrite] = []
 
@@ -106,3 +106,14 @@ def rewrites_for(flavour: Flavour | None, refittable: bool) -> tuple[list[Rewrit
     """Those that tidy, and those that this TensorRT needs."""
     needed = [each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks]
     return [*_registered, *TIDYING], [*_registered, *needed, *(FOR_REFITTING if refittable else ())]
+
+
+def last_rewrites_for(flavour: Flavour | None, tf32: bool, is_dynamic: bool) -> list[Rewrite]:
+    """Those for what is still in float32 once the precision is settled.
+
+    Verification can show that a fused residual is right at one shape, but not at all those of a profile.
+    """
+    lacks = frozenset() if flavour is None else flavour.lacks
+    unfuses = "steady fused residuals" in lacks and (is_dynamic or not tf32)
+    splits = "TF32 switch" in lacks and not tf32
+    return [residuals.unfused_residual] * unfuses + [full_precision.split_products] * splits

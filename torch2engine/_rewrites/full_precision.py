@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from .._graph.analysis import producer
 from .._graph.ops import FLOAT, SETTLED
 from .form import Replacement, Site, rewrite
 
@@ -38,15 +37,3 @@ def split_products(node: ir.Node, site: Site) -> Replacement:
     result = getattr(site, node.op_type)(*factors, *rest, **node.attributes)
     site.nodes[-1].metadata_props[SETTLED] = "yes"
     return result
-
-
-@rewrite("Add")
-def unfused_residual(node: ir.Node, site: Site) -> Replacement:
-    """At some shapes, RTX's float32 kernel for a convolution plus a tensor gives other results from run to run."""
-    left, right = site.operand(0), site.operand(1)
-    if left.dtype != FLOAT or not (producer(left, "Conv") or producer(right, "Conv")):
-        return None
-    if not site.seen_shapes(left) or site.seen_shapes(left) != site.seen_shapes(right):
-        return None
-    pair = site.Concat(site.Unsqueeze(left, axes=[0]), site.Unsqueeze(right, axes=[0]), axis=0)
-    return site.ReduceSum(pair, axes=[0], keepdims=0)
