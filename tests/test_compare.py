@@ -74,21 +74,6 @@ def test_a_row_may_come_or_go_only_if_it_does_so_in_a_nudged_original():
     assert not excused([boxes * 1.01, labels, scores], without(12))
 
 
-def test_a_mask_may_move_by_a_pixel_only_if_it_does_so_in_a_nudged_original():
-    def masks(*edges):
-        """Row 5's mask starts at the first edge, and row 9's at the second."""
-        starts = np.full(20, 3)
-        starts[[5, 9]] = edges
-        return [*detections(20), (np.arange(640) >= starts[:, None]).astype(np.float32)]
-
-    def excused(actual, *nearby):
-        return passes(masks(3, 3), actual, ranks=True, nearby=[lambda outputs=outputs: outputs for outputs in nearby])
-
-    assert excused(masks(4, 2), masks(4, 3), masks(2, 2))
-    assert not excused(masks(4, 2), masks(4, 3), masks(2, 4))
-    assert not excused(masks(4, 3))
-
-
 def test_nan_and_infinity_must_be_in_the_same_places():
     expected = np.array([1, np.nan, np.inf, -np.inf], np.float32)
     assert passes([expected], [expected.copy()])

@@ -13,13 +13,12 @@ from .original import Original, OriginalFailedError
 
 _STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # In tolerances. How much a model amplifies them is not known.
 _DRAWS = 2
-_MOST_KEPT = 32 << 20  # Bytes. Larger results, such as masks, are computed anew each time.
 
 
 def nudged_results(
-    original: Original, arrays: Sequence[Array], expected: Sequence[Array], tolerance: float
+    original: Original, arrays: Sequence[Array], tolerance: float
 ) -> list[Callable[[], Sequence[Array]]]:
-    """Each runs only when it is asked for, and is empty if the original fails.
+    """Each runs when it is first asked for, and is empty if the original fails.
 
     A nudge is also tried in reverse, as one of the two moves any close choice towards turning.
     """
@@ -33,9 +32,8 @@ def nudged_results(
 
     if original.is_random or not any(map(is_float, arrays)):
         return []
-    runs = functools.cache(run) if sum(array.nbytes for array in expected) <= _MOST_KEPT else run
     return [
-        functools.partial(runs, sign * strength, seed)
+        functools.cache(functools.partial(run, sign * strength, seed))
         for seed, (strength, _) in enumerate(itertools.product(_STRENGTHS, range(_DRAWS)))
         for sign in (1, -1)
     ]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +13,7 @@ from .ties import Ties, overlaps
 
 _MOST_ROWS = 6000
 _MOST_COLUMNS = 32  # Enough to tell rows apart. All columns are compared once the rows are paired.
+_MOST_UNPAIRED = 0.1
 _SLACK = 5
 
 
@@ -65,10 +65,7 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
         layout = _Layout(shapes, depth)
         if index not in shapes or not (wants := layout.lists(expected)) or not (gots := layout.lists(actual)):
             continue
-        orders = [
-            _pair(want, got, ties, functools.partial(layout.nearby, ties, item))
-            for item, (want, got) in enumerate(zip(wants, gots, strict=True))
-        ]
+        orders = [_pair(wants[item], gots[item], ties, layout.nearby(ties, item)) for item in range(len(wants))]
         found = [order for order in orders if order is not None]
         if len(found) == len(orders):
             pairs = {
@@ -89,10 +86,6 @@ def _table(arrays: Sequence[Array], scales: Sequence[float]) -> Array:
     return np.nan_to_num(np.hstack([a.astype(np.float64) / scale for a, scale in zip(spaced, scales, strict=True)]))
 
 
-def _most_unpaired(rows: int) -> float:
-    return max(2, 0.1 * rows)
-
-
 def _partners(want: Array, got: Array) -> tuple[Array, Array] | None:
     """The row of `got` for each of `want`, or -1, and which of `got` are left. None if too many have no partner."""
     free = np.ones(len(got), bool)
@@ -103,11 +96,11 @@ def _partners(want: Array, got: Array) -> tuple[Array, Array] | None:
             partners[row] = distances.argmin()
             free[partners[row]] = False
     lost = partners < 0
-    return None if max(lost.sum(), free.sum()) > _most_unpaired(len(want)) or lost.all() else (partners, free)
+    return None if max(lost.sum(), free.sum()) > max(2, _MOST_UNPAIRED * len(want)) or lost.all() else (partners, free)
 
 
 def _pair(
-    wants: Sequence[Array], gots: Sequence[Array], ties: Ties, nearby: Callable[[], Iterable[Sequence[Array]]]
+    wants: Sequence[Array], gots: Sequence[Array], ties: Ties, nearby: Iterable[Sequence[Array]]
 ) -> tuple[Array, Array] | None:
     # In these units, two rows that are the same differ by at most 1 in every column.
     peaks = [float(np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0)).max(initial=0)) for want in wants]
@@ -127,45 +120,12 @@ def _pair(
         ((w[:, :4], g[:, :4]) for w, g in zip(wants, gots, strict=True) if is_float(w) and w.shape[1] in (4, 5, 6)),
         None,
     )
-    for lost, extra in _unexplained(want, got, ~paired, added, (_table(rows, scales) for rows in nearby())):
+    for lost, extra in _unexplained(want, got, ~paired, added, (_table(rows, scales) for rows in nearby)):
         if not (lost.any() or extra.any()) or any(
             _are_ties(want[:, c], got[:, c], lost, extra, boxes, ties) for c in ordered[-1]
         ):
-            paired[paired] = ~_turned(wants, gots, np.flatnonzero(paired), partners[paired], scales, nearby())
             return np.flatnonzero(paired), partners[paired]
     return None
-
-
-def _turned(
-    wants: Sequence[Array],
-    gots: Sequence[Array],
-    rows: Array,
-    partners: Array,
-    scales: Sequence[float],
-    nearby: Iterable[Sequence[Array]],
-) -> Array:
-    """The pairs that differ in a column that the table left out, where a nudged run gives the actual row.
-
-    A mask is pasted into its box's whole pixels, so it moves by one when an edge is rounded the other way.
-    """
-
-    @np.errstate(invalid="ignore")
-    def distance(side: Sequence[Array], row: int, partner: int) -> float:
-        parts = zip(side, gots, scales, strict=True)
-        return max(np.abs(a[row].astype(np.float64) - b[partner]).max(initial=0) / scale for a, b, scale in parts)
-
-    differs = np.array([distance(wants, *pair) > 1 for pair in zip(rows, partners, strict=True)])
-    turned, got = np.zeros(len(rows), bool), _table(gots, scales)
-    if not 0 < differs.sum() <= _most_unpaired(len(wants[0])) or differs.all():
-        return turned
-    for others in nearby:
-        table = _table(others, scales)
-        for pair in np.flatnonzero(differs & ~turned):
-            nearest = int(np.abs(table - got[partners[pair]]).max(1).argmin())
-            turned[pair] = distance(others, nearest, partners[pair]) <= 1 / _SLACK
-        if (turned == differs).all():
-            break
-    return turned
 
 
 def _unexplained(
