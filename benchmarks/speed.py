@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -116,12 +117,12 @@ CONTENDERS = {
 
 
 def unmatched(expected, actual):
-    """The share of the expected boxes that no box of the same label overlaps by 0.9."""
+    """The labels of the expected boxes that no box of the same label overlaps by 0.9."""
     found = [
         (box_iou(want["boxes"], got["boxes"].float()) * (want["labels"][:, None] == got["labels"]) > 0.9).any(1)
         for want, got in zip(expected, actual, strict=True)
     ]
-    return 1 - torch.cat(found).float().mean().item()
+    return torch.cat([want["labels"] for want in expected])[~torch.cat(found)].tolist()
 
 
 def detection_error(name, call, inputs):
@@ -130,9 +131,15 @@ def detection_error(name, call, inputs):
     exact, half = (models.make(name, dtype)[0] for dtype in (torch.float32, torch.half))
     images = [args[0][0] for args in inputs]
     expected, actual = [exact([image.float()])[0] for image in images], [call([image])[0] for image in images]
-    share, allowed = unmatched(expected, actual), unmatched(expected, [half([image.half()])[0] for image in images])
-    fewest = min(len(each["boxes"]) for each in actual)
-    return {"detections": fewest, "unmatched": share, "unmatched_in_pytorch": allowed, "right": share <= allowed}
+    lost, allowed = unmatched(expected, actual), unmatched(expected, [half([image.half()])[0] for image in images])
+    totals = Counter(label for each in expected for label in each["labels"].tolist())
+    return {
+        "detections": min(len(each["boxes"]) for each in actual),
+        "unmatched": len(lost) / totals.total(),
+        "unmatched_by_label": {label: f"{lost.count(label)} of {total}" for label, total in sorted(totals.items())},
+        "unmatched_in_pytorch": len(allowed) / totals.total(),
+        "right": len(lost) <= len(allowed),
+    }
 
 
 def error_of(expected, actual):
