@@ -49,7 +49,6 @@ def _computed_from_input(size: ir.Value | None) -> bool:
 def size_from_data(node: ir.Node, site: Site) -> Replacement:
     """TensorRT wants every input that a size could be computed from to be a host-side integer with a known range.
 
-    A small weight on that path is at risk too: with a float16 bias, a product's last columns came out wrong.
     A layer that only the GPU can run, put between the two, makes it an ordinary input again.
     """
     inputs = list(node.inputs)
