@@ -143,7 +143,9 @@ class Judge:
 
     def _compare(self, trial: Trial, actual: Sequence[Array], contract: Contract, tolerance: float) -> list[Verdict]:
         def find_ties() -> Ties:
-            nearby = nudged_results(self.original, trial.arrays, tolerance) if self.accept is None else ()
+            nearby = (
+                nudged_results(self.original, trial.arrays, trial.expected, tolerance) if self.accept is None else ()
+            )
             return replace(self.original.ties(trial.arrays, tolerance), nearby=nearby)
 
         verdicts = compare_outputs(trial.expected, actual, tolerance, self.tolerance is None, find_ties)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from .._arrays import FLOATS, Array, is_float, numpy_dtype
+from .._arrays import FLOATS, Array, Shape, is_float, numpy_dtype
 from .._calls.contract import Contract, Profile, corner
 
 Sizes = Mapping[str, int]
@@ -62,12 +62,17 @@ def _tiled(array: Array, shape: Sequence[int]) -> Array:
 
 
 def _shaken(array: Array, random: np.random.Generator) -> Array:
+    return with_fractions_scaled(array, lambda shape: 1 - 0.1 * random.random(shape, np.float32))
+
+
+def with_fractions_scaled(array: Array, factors: Callable[[Shape], Array]) -> Array:
+    """Whole numbers may be masks or sizes, and stay."""
     if not is_float(array) or not array.size:
         return array
     values: Array = array.astype(np.float64 if array.dtype == np.float64 else np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
-        shaken = values * (1 - 0.1 * random.random(array.shape, np.float32))
-    return np.where(values == np.round(values), values, shaken).astype(array.dtype)
+        scaled = values * factors(array.shape)
+    return np.where(values == np.round(values), values, scaled).astype(array.dtype)
 
 
 def made_up_call(contract: Contract, sizes: Sizes, like: Sequence[Array] | None = None) -> list[Array]:
