@@ -17,6 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_iou
 
 import torch2engine as t2e
@@ -44,7 +45,7 @@ HELD_OUT = {
 }
 # Sizes in these depend on the data, and no peer converts them whole.
 END_TO_END = {"faster_rcnn-800x1066": ("faster_rcnn", 800, 1066), "vits-100": ("vits", 100)}
-ROUNDS, CALLS, TOLERANCE = 7, 20, 1e-2
+ROUNDS, CALLS, REPEATS, TOLERANCE = 7, 20, 400, 1e-2
 
 
 def ours(model, args):
@@ -151,6 +152,13 @@ def error_of(expected, actual):
     return {"error": error, "right": error < TOLERANCE}
 
 
+def unsteady_calls(call, inputs):
+    """How many calls give another result than an earlier one on the same input, as a race would make them."""
+    known = [tree_leaves(call(*args)) for args in inputs]
+    turns = itertools.islice(itertools.cycle(zip(inputs, known, strict=True)), REPEATS)
+    return sum(not all(map(torch.equal, tree_leaves(call(*args)), result)) for args, result in turns)
+
+
 def milliseconds(call, inputs):
     rounds = []
     for _ in range(ROUNDS + 2):
@@ -177,6 +185,8 @@ def compete(case, contender):
     else:
         result = error_of(model(*inputs[0]), call(*inputs[0]))
     if contender == "torch2engine":
+        result["unsteady_calls"] = unsteady_calls(call, inputs)
+        result["right"] = result.get("right", False) and not result["unsteady_calls"]
         result.update(fp16_share=call.report.reduced_share, rewrites=call.report.rewrites, notes=call.report.notes)
     return lambda: {"ms": milliseconds(call, inputs), **result}
 

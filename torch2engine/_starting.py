@@ -13,6 +13,8 @@ from ._cache import Cache, digest, environment
 from ._execution.executor import Executor
 from ._execution.on_tensorrt import TensorRTExecutor
 from ._files import PathLike, is_plan, opened
+from ._graph.graph import Graph
+from ._graph.overlap import racing_operands
 from ._options import Options
 from ._plans import program_of_plan
 from ._program import Part, Program
@@ -55,6 +57,8 @@ class Starter:
             reason = f"The plan was built with {engine.built_with}, and {lacks} (installed: {here or 'no TensorRT'})."
         elif program.layout is not None and not engine.refittable and part.graph.weights and not part.graph.is_hollow:
             reason = "The plan was built without a GPU, and so cannot be refitted."
+        elif engine.flavour.has_races and _may_race(part.graph):
+            reason = "The plan has kernels that may race, and so give wrong results."
         else:
             try:
                 return part, self.start(part), None
@@ -98,6 +102,11 @@ class Starter:
             executor,
             reason + ("" if checked else " The new engine could not be checked against stored outputs."),
         )
+
+
+def _may_race(graph: Graph) -> bool:
+    """Only a plan from a release without `unfused_operands` can."""
+    return not graph.is_hollow and "unfused_operands" not in graph.rewrites and bool(racing_operands(graph))
 
 
 def read_program(path: PathLike, known: Mapping[str, Any], gpu: int | None, plugins: tuple[str, ...]) -> Program:

@@ -31,6 +31,11 @@ class Flavour:
         return importlib.util.find_spec(self.module) is not None
 
     @property
+    def has_races(self) -> bool:
+        """Those of `_graph/overlap.py`."""
+        return "steady fused operands" in self.lacks
+
+    @property
     def install_hint(self) -> str:
         return f'pip install "torch2engine[{self.extra}]"'
 
@@ -57,7 +62,7 @@ RTX = Flavour(
             "Resize behind control flow",
             "TF32 switch",
             "timed kernels",
-            "steady fused residuals",
+            "steady fused operands",
         }
     ),
 )

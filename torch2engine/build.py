@@ -27,7 +27,7 @@ from ._graph.onnx_files import read_onnx
 from ._options import Options
 from ._precision.reducer import in_float32
 from ._rewrites.apply import apply_rewrites
-from ._rewrites.catalog import last_rewrites_for, rewrites_for
+from ._rewrites.catalog import last_rewrites_for, rewrites_at_build, rewrites_for
 from ._rewrites.form import Limits, Rewrite
 from ._setbacks import Setback
 from ._speedups.catalog import in_phases
@@ -134,12 +134,12 @@ def rewritten(
 
 def finished(graph: Graph, flavour: Flavour | None, calls: Calls, options: Options, tf32: bool) -> Graph:
     """A rewritten graph as TensorRT gets it: with its weights folded and its checks sealed."""
-    last = last_rewrites_for(flavour, tf32, is_dynamic=any(graph.contract.profiles))
-    return seal_checks(fold_weights(_applied(graph, [last], calls, options)))
+    return seal_checks(fold_weights(_applied(graph, [last_rewrites_for(flavour, tf32)], calls, options)))
 
 
 def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:
     """Raises `Setback` if TensorRT refuses the graph."""
+    graph = _applied(graph, [rewrites_at_build(settings.flavour)], calls, Options())
     outcome = run_builder(graph, settings)
     if not isinstance(outcome, Refusal):
         built = graph.with_contract(shape_inputs=outcome.shape_inputs)

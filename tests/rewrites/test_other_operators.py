@@ -5,13 +5,12 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
-from torchvision.ops import FrozenBatchNorm2d
 
 import torch2engine as t2e
 from torch2engine._exporters import decomposing
 from torch2engine._rewrites import catalog, full_precision
 
-from ..helpers import TOLERANCE, assert_converts, assert_graph_converts, assert_same, graph, module, randomize
+from ..helpers import TOLERANCE, assert_converts, assert_graph_converts, assert_same, graph, module
 
 SIZES = st.integers(1, 12)
 DIMS = st.sampled_from([0, 1, -1])
@@ -98,23 +97,8 @@ def test_split_products_compute_the_same(monkeypatch):
         return self.head(y.mean(2)), y @ y.transpose(1, 2)
 
     model = module(forward, head=nn.Linear(6, 2), **layers)
-    fast = assert_converts(model, torch.randn(2, 4, 5), torch.randn(3, 4, 9), rewrite="unfused_residual")
+    fast = assert_converts(model, torch.randn(2, 4, 5), torch.randn(3, 4, 9))
     assert (fast.report.rewrites["split_products"], fast.report.precision) == (5, "float32")
-
-
-@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2d, FrozenBatchNorm2d])
-@pytest.mark.parametrize("sides", [(6,), (6, 9)])
-def test_residuals_are_unfused_where_not_every_shape_can_be_verified(norm, sides):
-    model = module(lambda self, x: self.norm(self.conv(x)) + x, conv=nn.Conv2d(4, 4, 1), norm=norm(4))
-    fast = assert_converts(randomize(model), *(torch.randn(1, 4, side, 5) for side in sides))
-    assert fast.report.rewrites.get("unfused_residual", 0) == len(sides) - 1
-
-
-def test_a_residual_that_is_broadcast_only_beyond_the_samples_stays_a_sum():
-    model = module(lambda self, x: self.conv(x) + x.mean(0, keepdim=True), conv=nn.Conv1d(4, 4, 1))
-    fast = assert_converts(model, torch.randn(1, 4, 5), dynamic_axes={"x": {0: "n"}}, profiles={"n": (1, 1, 4)})
-    x = torch.randn(3, 4, 5)
-    assert_same(model(x), fast(x))
 
 
 def test_truth_values():

@@ -13,10 +13,10 @@ from . import (
     full_precision,
     grids,
     integers,
+    races,
     ranges,
     regions,
     resampling,
-    residuals,
     resizing,
     sampling,
     scatter,
@@ -108,12 +108,11 @@ def rewrites_for(flavour: Flavour | None, refittable: bool) -> tuple[list[Rewrit
     return [*_registered, *TIDYING], [*_registered, *needed, *(FOR_REFITTING if refittable else ())]
 
 
-def last_rewrites_for(flavour: Flavour | None, tf32: bool, is_dynamic: bool) -> list[Rewrite]:
-    """Those for what is still in float32 once the precision is settled.
+def last_rewrites_for(flavour: Flavour | None, tf32: bool) -> list[Rewrite]:
+    """Those for what is still in float32 once the precision is settled."""
+    return [full_precision.split_products] if flavour and "TF32 switch" in flavour.lacks and not tf32 else []
 
-    Verification can show that a fused residual is right at one shape, but not at all those of a profile.
-    """
-    lacks = frozenset() if flavour is None else flavour.lacks
-    unfuses = "steady fused residuals" in lacks and (is_dynamic or not tf32)
-    splits = "TF32 switch" in lacks and not tf32
-    return [residuals.unfused_residual] * unfuses + [full_precision.split_products] * splits
+
+def rewrites_at_build(flavour: Flavour) -> list[Rewrite]:
+    """Those that a graph from a saved file may need too. They take no samples, and make no weights or checks."""
+    return [races.unfused_operands] if flavour.has_races else []

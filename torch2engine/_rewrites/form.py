@@ -16,6 +16,7 @@ from .._graph.analysis import Dependence, Source, constant, dependences
 from .._graph.graph import Graph
 from .._graph.ops import Ops
 from .._graph.origin import Origin
+from .._graph.overlap import racing_operands
 
 ANY_OPERATOR = "*"
 PAIRWISE_ITEMS = 16384
@@ -73,6 +74,10 @@ class Survey:
     def sources(self) -> dict[str | None, Dependence]:
         return {value.name: found for value, found in dependences(self.graph.edit().graph, self.graph.weights).items()}
 
+    @cached_property
+    def races(self) -> dict[str | None, list[int]]:
+        return racing_operands(self.graph)
+
 
 class Site(Ops):
     """Writes the nodes that replace one node, and answers questions about the values around it."""
@@ -125,6 +130,9 @@ class Site(Ops):
     def is_sized_by_data(self, value: ir.Value) -> bool:
         found = self._survey.sources.get(value.name)
         return found is not None and found.shape > Source.INPUT_SHAPES
+
+    def racing_operands(self) -> list[int]:
+        return self._survey.races.get(self._node.outputs[0].name, [])
 
     def bounded(self, items: ir.Value, expected: int) -> ir.Value:
         """Items that will be compared pairwise. A call with more than `max_items` of them fails."""

@@ -1,0 +1,103 @@
+"""Where the kernels of two products may overlap in time, and one needs the other's result.
+
+A product's kernel may start while the kernel before it still writes. It waits before it reads its factors, but in
+TensorRT-RTX not before it reads an operand of what is fused behind it. That operand is safe only if it comes from no
+product, or if another kernel must run in between.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from .analysis import producer, static_values, typed
+from .graph import Graph, bodies, operands
+
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"})
+_BIASED = frozenset({"Conv", "ConvTranspose", "Gemm"})
+_JOINS = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Clip", "PRelu", "Where"})
+# These get a kernel that is no product's. Any other operator may be fused into one, or be a mere view.
+_OWN_KERNEL = frozenset(
+    {
+        *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization", "Softmax"),
+        *("LogSoftmax", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL2", "CumSum"),
+        *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize", "GridSample", "TopK", "ArgMax"),
+        *("ArgMin", "ScatterElements", "ScatterND"),
+    }
+)
+
+
+class _Past(NamedTuple):
+    """The products that a value comes from, by number. `writing` may be the ones to write it. `done` has a bit for each
+    that another kernel has followed on the way.
+    """
+
+    writing: frozenset[int] = frozenset()
+    done: int = 0
+
+    def ended(self) -> _Past:
+        return _Past(done=_union([self.done, *(1 << product for product in self.writing)]))
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
+
+
+def _merged(pasts: Sequence[_Past]) -> _Past:
+    return _Past(frozenset(p for past in pasts for p in past.writing), _union(past.done for past in pasts))
+
+
+def racing_operands(graph: Graph) -> dict[str | None, list[int]]:
+    """By the name of a node's result, the operands to keep out of products' kernels. Later nodes count on that."""
+    model = typed(graph)
+    static = static_values(model, graph.weights)
+    pasts: dict[ir.Value | None, _Past] = {}
+    done_before: list[int] = []  # For each product, those that have ended when it starts.
+    found: dict[str | None, list[int]] = {}
+
+    def may_overlap(one: int, other: int) -> bool:
+        return one != other and not done_before[max(one, other)] >> min(one, other) & 1
+
+    for node in model.graph.all_nodes():
+        if node.op_type in ("Shape", "Size") or node.outputs[0] in static:
+            continue
+        given = [pasts.get(value, _Past()) for value in (operands(node) if bodies(node) else node.inputs)]
+        past = _merged(given)
+        racing = []
+        if node.op_type in _PRODUCTS or bodies(node):  # A subgraph may end in a product.
+            factors, bias = (given[:2], given[2:]) if node.op_type in _BIASED else (given, [])
+            done_before.append(_merged(factors).done)
+            product = len(done_before) - 1
+            racing = [2] if any(may_overlap(product, other) for other in _merged(bias).writing) else []
+            past = _Past(frozenset({product}), past.ended().done)
+        elif node.op_type in _OWN_KERNEL or _is_fence(node):
+            past = past.ended()
+        elif node.op_type in _JOINS and any(
+            may_overlap(*products)
+            for left, right in itertools.combinations(given, 2)
+            for products in itertools.product(left.writing, right.writing)
+        ):
+            racing = [index for index, each in enumerate(given) if each.writing]
+            past = past.ended()
+        else:
+            earlier = _union(done_before[product] for product in past.writing)
+            past = past._replace(writing=frozenset(p for p in past.writing if not earlier >> p & 1))
+        if fractional := [index for index in racing if _is_float(node.inputs[index])]:
+            found[node.outputs[0].name] = fractional
+        pasts.update(dict.fromkeys([*node.outputs, *(value for body in bodies(node) for value in body.inputs)], past))
+    return found
+
+
+def _is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+
+
+def _is_fence(node: ir.Node) -> bool:
+    """What `unfused_operands` writes."""
+    test = producer(node.inputs[0], "IsNaN") if node.op_type == "Where" else None
+    return test is not None and test.inputs[0] is node.inputs[2]
