@@ -117,7 +117,10 @@ def test_two_replicas_give_each_client_its_own_answer_and_a_bad_request_fails_al
                 answers = list(pool.map(post, (bad.get(index, body) for index, body in enumerate(bodies))))
         finally:
             server.send_signal(signal.SIGINT)
-            server.communicate(timeout=60)
+            try:
+                server.communicate(timeout=60)
+            finally:
+                server.kill()
     assert [index for index, (status, _, _) in enumerate(answers) if status != 200] == list(bad)
     assert "axis 1 is fixed at 4" in answers[5][1]["error"]
     good = [index for index in range(len(rows)) if index not in bad]
