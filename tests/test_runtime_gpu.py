@@ -15,6 +15,7 @@ from benchmarks import models
 from torch2engine._execution.kernels import Kernels
 from torch2engine._execution.lane import MAX_GRAPHS
 
+from .cases import architectures
 from .helpers import assert_same, module, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -106,6 +107,14 @@ def test_threads_on_their_own_and_on_shared_streams(pair):
 
     with ThreadPoolExecutor(12) as pool:
         assert max(pool.map(work, range(12))) < 5e-3
+
+
+def test_calls_of_one_pixel_do_not_spoil_other_shapes():
+    model, (example, largest) = architectures.CASES["resnet50"]()
+    fast = t2e.convert(model, example, samples=[largest], verify=False)
+    for shape in [(1, 3, 1, 1), (2, 3, 83, 117)]:
+        x = torch.randn(shape)
+        assert_same([model(x)] * 4, [fast(x) for _ in range(4)], 1e-2)
 
 
 def test_tf32_is_given_up_where_it_does_not_verify():

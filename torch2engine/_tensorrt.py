@@ -134,6 +134,10 @@ class ContextFactory:
                 if not config.set_runtime_cache(self._cache):
                     raise EnvironmentProblem("TensorRT-RTX refused its own kernel cache. Run: torch2engine doctor")
 
+    @property
+    def specializes(self) -> bool:
+        return bool(self._configs)
+
     def create(self, one_shape: bool) -> Any:
         """A context, or None on failure. One that serves `one_shape` may compile kernels for just that shape."""
         if self._configs:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from .. import _cuda
 from .._arrays import Shape, numpy_dtype
+from .._verify.compare import compare_arrays
 from ..errors import BuildError, InputError
 from .context import Context
 from .kernels import returning_memory
@@ -24,6 +25,7 @@ MAX_GRAPH_BYTES = 512 << 20
 _CALLS_BEFORE_CAPTURE = 2
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
+_KERNEL_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,11 +180,22 @@ class Lane:
         for binding, buffer in zip(loaded.inputs, inputs, strict=True):
             if buffer is not None:
                 memory.copy_into(buffer, tensors[binding.index])
-        context = self.new_context(route, one_shape=True)
-        outputs = context.bind(inputs, memory.buffer)
-        self._enqueue(context)  # The first run at a shape does set-up work that must not be captured.
+        for one_shape in (True, False):
+            context = self.new_context(route, one_shape)
+            outputs = context.bind(inputs, memory.buffer)
+            self._enqueue(context)  # The first run at a shape does set-up work that must not be captured.
+            if not one_shape or self._agrees_with_general_kernels(route, tensors, outputs):
+                break
         self._replays[route] = Replay(loaded, memory, context, (inputs, outputs), self._side, size)
         return True
+
+    def _agrees_with_general_kernels(self, route: Route, tensors: Sequence[Tensor], outputs: list[Tensor]) -> bool:
+        """Once RTX has compiled kernels for just one pixel, those that it gives for other shapes can be wrong."""
+        ranges = self._loaded.contract.plan_profiles[route.profile].values()
+        if not self._factory.specializes or all(low == high for low, _, high in ranges):
+            return True
+        pairs, host = zip(self._run_directly(route, tensors), outputs, strict=True), self._memory.to_host
+        return not any(compare_arrays(host(want), host(got), _KERNEL_TOLERANCE).problem for want, got in pairs)
 
     def forget_graphs(self) -> None:
         """Waits for the lane's work. Each shape is captured anew at its next call."""
