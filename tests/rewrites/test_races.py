@@ -67,10 +67,18 @@ def test_a_bias_that_is_a_product_is_unfused():
 
 
 def test_products_in_a_loop_are_unfused():
+    """The state has a name such as an earlier rewrite gives, which a new value must not take."""
     text = """g (float[4,4] x, float[4,4] w) => (float[4,4] y) <int64 n = {3}, bool go = {1}> {
-        y = Loop(n, go, x) <body = step (int64 i, bool c, float[4,4] h) => (bool d, float[4,4] k) {
-            d = Identity(c) p = MatMul(h, w) q = Tanh(p) k = Add(q, h) }> }"""
-    assert_graph_converts(graph(text), {name: torch.randn(4, 4).numpy() for name in "xw"}, rewrite="unfused_operands")
+        y = Loop(n, go, x) <body = step (int64 i, bool c, float[4,4] STATE) => (bool d, float[4,4] k) {
+            d = Identity(c) p = MatMul(STATE, w) q = Tanh(p) k = Add(q, STATE) }> }"""
+    model = graph(text.replace("STATE", '"t2e.0"'))
+    assert_graph_converts(model, {name: torch.randn(4, 4).numpy() for name in "xw"}, rewrite="unfused_operands")
+
+
+def test_a_loop_with_no_product_is_left_alone():
+    model = module(lambda self, x, to: torch.zeros_like(x).scatter_add(0, to, self.a(x)), a=nn.Linear(4, 4))
+    fast = assert_converts(model, (torch.randn(6, 4), torch.randint(6, (6, 4))), rewrite="scatter_elements_reduction")
+    assert "unfused_operands" not in fast.report.rewrites
 
 
 @pytest.mark.gpu

@@ -30,8 +30,8 @@ class OpsetTooOldError(Exception):
 
 def fresh_names(model: ir.Model) -> Iterator[str]:
     taken = {value.name for node in model.graph.all_nodes() for value in node.outputs}
-    taken |= {node.name for node in model.graph.all_nodes()} | {value.name for value in model.graph.inputs}
-    taken |= set(model.graph.initializers)
+    taken |= {node.name for node in model.graph.all_nodes()}
+    taken |= {value.name for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())}
     return (name for number in itertools.count() if (name := f"t2e.{number}") not in taken)
 
 

@@ -89,8 +89,14 @@ def racing_operands(graph: Graph) -> dict[str | None, list[int]]:
             past = past._replace(writing=frozenset(p for p in past.writing if not earlier >> p & 1))
         if fractional := [index for index in racing if _is_float(node.inputs[index])]:
             found[node.outputs[0].name] = fractional
-        pasts.update(dict.fromkeys([*node.outputs, *(value for body in bodies(node) for value in body.inputs)], past))
+        pasts.update(dict.fromkeys([*node.outputs, *_carried_from_products(node)], past))
     return found
+
+
+def _carried_from_products(node: ir.Node) -> list[ir.Value]:
+    """The inputs of a loop's body that a product may have written in the turn before."""
+    multiplying = (body for body in bodies(node) if any(each.op_type in _PRODUCTS for each in body.all_nodes()))
+    return [value for body in multiplying for value in body.inputs]
 
 
 def _is_float(value: ir.Value | None) -> bool:
