@@ -30,8 +30,8 @@ def _with_biases(model):
     return model
 
 
-def _detector():
-    model = _rescaled(models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=11), 1.0)
+def _detector(classes=11):
+    model = _rescaled(models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, num_classes=classes), 1.0)
     _rescaled(model.rpn.head, 0.5)
     _rescaled(model.roi_heads.box_predictor.cls_score, 3.0)
     return model
@@ -39,6 +39,10 @@ def _detector():
 
 def _images(batch):
     return (torch.randn(batch, 3, 224, 224),)
+
+
+def _picture(height, width):
+    return ([torch.rand(3, height, width)],)
 
 
 def _tokens(batch, length, vocabulary=30_000):
@@ -64,7 +68,8 @@ MODELS = {
         lambda: _rescaled(transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig()), 0.7),
         lambda frames: (torch.randn(1, frames, 80),),
     ),
-    "faster_rcnn": (_detector, lambda height, width: ([torch.rand(3, height, width)],)),
+    "faster_rcnn": (_detector, _picture),
+    "faster_rcnn_91": (lambda: _detector(91), _picture),
     "vits": (
         lambda: _rescaled(
             transformers.VitsModel(transformers.VitsConfig(noise_scale=0.0, noise_scale_duration=0.0)), 0.5

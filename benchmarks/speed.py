@@ -44,14 +44,26 @@ HELD_OUT = {
     "whisper_tiny_encoder-1": ("whisper_tiny_encoder", 1),
 }
 # Sizes in these depend on the data, and no peer converts them whole.
-END_TO_END = {"faster_rcnn-800x1066": ("faster_rcnn", 800, 1066), "vits-100": ("vits", 100)}
+END_TO_END = {
+    "faster_rcnn-800x1066": ("faster_rcnn", 800, 1066),
+    "vits-100": ("vits", 100),
+    "faster_rcnn-91-classes": ("faster_rcnn_91", 800, 1066),
+    "faster_rcnn-any-size": ("faster_rcnn", 800, 1066),
+}
+# Every other engine is static.
+DYNAMIC = {
+    "faster_rcnn-any-size": {
+        "dynamic_axes": {"images.0": {1: "height", 2: "width"}},
+        "profiles": {"height": (200, 800, 1400), "width": (200, 1066, 1400)},
+    }
+}
 ROUNDS, CALLS, REPEATS, TOLERANCE = 7, 20, 400, 1e-2
 
 
-def ours(model, args):
+def ours(model, args, **options):
     # In float16, rounding changes which of a detector's random proposals win. `detection_error` judges that.
     chaotic = type(model).__name__ == "FasterRCNN"
-    return t2e.convert(model, args, precision="fp16", fallback="error", verify=not chaotic, cache=False)
+    return t2e.convert(model, args, precision="fp16", fallback="error", verify=not chaotic, cache=False, **options)
 
 
 def eager(model, args):
@@ -177,10 +189,11 @@ def compete(case, contender):
     model, draw = models.make(name, torch.float32 if contender == "torch2engine" else torch.half)
     inputs = [draw(*sizes) for _ in range(4)]
     torch.set_grad_enabled(False)
-    call = CONTENDERS[contender](model, inputs[0])
+    options = DYNAMIC.get(case, {}) if contender == "torch2engine" else {}
+    call = CONTENDERS[contender](model, inputs[0], **options)
     for args in inputs * 2:
         call(*args)
-    if name == "faster_rcnn":
+    if name.startswith("faster_rcnn"):
         result = detection_error(name, call, inputs)
     else:
         result = error_of(model(*inputs[0]), call(*inputs[0]))
@@ -227,7 +240,7 @@ def main():
     for (case, contender), result in in_turn(jobs, arguments.limit):
         results.setdefault(case, {})[contender] = result
         shown = {key: value for key, value in result.items() if key != "rewrites"}
-        print(f"{case:22}{contender:16}{shown}", flush=True)
+        print(f"{case:24}{contender:16}{shown}", flush=True)
         Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
     for group, peer in itertools.product(groups, list(CONTENDERS)[:-1]):
         if ratios := [ratio for case, ratio in speedups(results, peer).items() if case in groups[group]]:
