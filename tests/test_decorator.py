@@ -16,7 +16,7 @@ import torch2engine as t2e
 from torch2engine._training import follower
 from torch2engine._training.fingerprint import Fingerprint
 
-from .helpers import DEVICE, assert_same, module, python, small_cnn
+from .helpers import DEVICE, ROOT, assert_same, module, python, small_cnn
 
 
 @t2e.convert
@@ -187,6 +187,16 @@ def test_a_copy_of_a_decorated_instance_follows_its_own_weights(clone):
     assert_evaluates(twin, x)
     assert t2e.engine_of(twin) not in (None, t2e.engine_of(model))
     assert_same(twin(x), t2e.convert(twin, x)(x))
+
+
+def test_a_pickle_from_an_earlier_release_loads_and_converts():
+    model, x = torch.load(ROOT / "tests/data/decorated-model.pt", weights_only=False), torch.randn(3, 4)
+    expected = model(x)
+    with torch.no_grad():
+        assert_same(expected, model(x))
+    report = t2e.engine_of(model).report
+    assert report.tolerance == 2e-2
+    assert report.profiles[0]["batch"][2] >= 5
 
 
 def test_autocast_gives_the_types_that_pytorch_would():
