@@ -25,6 +25,7 @@ lint: $(READY)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+	$(BIN)/lint-imports
 
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep --jobs 2 --json sweep.json

@@ -23,8 +23,8 @@ from torchvision.ops import box_iou
 import torch2engine as t2e
 from benchmarks import models
 from benchmarks.processes import in_turn
-from torch2engine import _cuda
-from torch2engine._builder.choice import choose_flavour
+from torch2engine._build.builder.choice import choose_flavour
+from torch2engine._core.gpu import cuda as _cuda
 
 CASES = {
     "resnet50-1": ("resnet50", 1),

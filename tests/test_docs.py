@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from torch2engine._build.rewrites import catalog
 from torch2engine._cli.main import main
-from torch2engine._exporters import decomposing
-from torch2engine._rewrites import catalog
+from torch2engine._export import decomposing
 
 from .helpers import ROOT
 

@@ -1,10 +1,12 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import torch2engine as t2e
+from torch2engine._core.paths import PACKAGE_ROOT
 
 from .helpers import ROOT, python
 
@@ -22,13 +24,18 @@ def loaded_after(statement):
 def test_importing_is_light():
     loaded = loaded_after("import torch2engine")
     assert "torch2engine" in loaded
-    assert not loaded & {"torch", "numpy", "onnx", "tensorrt", "tensorrt_rtx", "torch2engine._cuda"}
+    assert not loaded & {"torch", "numpy", "onnx", "tensorrt", "tensorrt_rtx", "torch2engine._core.gpu.cuda"}
 
 
 def test_files_and_execution_need_no_torch_exporter_or_builder():
-    loaded = loaded_after("import torch2engine._archive, torch2engine._execution.on_tensorrt")
-    assert "torch2engine._archive" in loaded
-    assert not loaded & {"torch", "torch2engine._exporters", "torch2engine._builder"}
+    loaded = loaded_after("import torch2engine._core.storage.archive, torch2engine._runtime.on_tensorrt")
+    assert "torch2engine._core.storage.archive" in loaded
+    assert not loaded & {"torch", "torch2engine._export", "torch2engine._build"}
+
+
+def test_the_package_root_is_the_folder_that_holds_all_source():
+    """The cache hashes the source under it, and would otherwise serve stale engines."""
+    assert Path(t2e.__file__).parent == PACKAGE_ROOT
 
 
 def test_the_public_names():

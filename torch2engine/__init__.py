@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._core import moved as _moved
 from .errors import (
     Blocker,
     BuildError,
@@ -19,39 +20,41 @@ from .errors import (
 
 __version__ = "0.1.0"
 
+_moved.install()
+
 if TYPE_CHECKING:
-    from ._calls.call import Call
-    from ._convert import convert
-    from ._engine import Engine
-    from ._exporters.decomposing import register_decomposition
-    from ._graph.graph import Graph
-    from ._load import load
-    from ._numpy_module import NumpyModule, load_numpy
-    from ._report import Report
-    from ._rewrites.catalog import register_rewrite
-    from ._training.decorator import engine_of
-    from ._triton import export_triton
+    from ._api.convert import convert
+    from ._api.load import load
+    from ._api.numpy_module import NumpyModule, load_numpy
+    from ._api.training.decorator import engine_of
+    from ._api.triton import export_triton
+    from ._build.rewrites.catalog import register_rewrite
+    from ._core.calls.call import Call
+    from ._core.engine import Engine
+    from ._core.graph.graph import Graph
+    from ._core.report.report import Report
+    from ._export.decomposing import register_decomposition
     from .build import build_engine
     from .export import export_onnx
     from .runtime import EngineModule
 
 # Imported at first use, as most of them bring in torch or onnx.
 _HOMES = {
-    "Call": "._calls.call",
-    "Engine": "._engine",
+    "Call": "._core.calls.call",
+    "Engine": "._core.engine",
     "EngineModule": ".runtime",
-    "Graph": "._graph.graph",
-    "NumpyModule": "._numpy_module",
-    "Report": "._report",
+    "Graph": "._core.graph.graph",
+    "NumpyModule": "._api.numpy_module",
+    "Report": "._core.report.report",
     "build_engine": ".build",
-    "convert": "._convert",
-    "engine_of": "._training.decorator",
+    "convert": "._api.convert",
+    "engine_of": "._api.training.decorator",
     "export_onnx": ".export",
-    "export_triton": "._triton",
-    "load": "._load",
-    "load_numpy": "._numpy_module",
-    "register_decomposition": "._exporters.decomposing",
-    "register_rewrite": "._rewrites.catalog",
+    "export_triton": "._api.triton",
+    "load": "._api.load",
+    "load_numpy": "._api.numpy_module",
+    "register_decomposition": "._export.decomposing",
+    "register_rewrite": "._build.rewrites.catalog",
 }
 
 __all__ = [

@@ -8,31 +8,31 @@ from typing import Any
 
 import onnx
 
-from ._arrays import Calls
-from ._builder.choice import choose_flavour, require_working
-from ._builder.diagnosis import find_blockers
-from ._builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
-from ._cache import Cache
-from ._calls.axes import Profiles, plan_axes
-from ._calls.contract import Contract, corner
-from ._devices import gpu_index
-from ._engine import Engine
-from ._files import PathLike
-from ._graph.checks import seal_checks, settle_checks
-from ._graph.element_types import mentions, retyped
-from ._graph.folding import fold_weights
-from ._graph.graph import Graph
-from ._graph.normalize import with_inputs
-from ._graph.onnx_files import read_onnx
-from ._options import Options
-from ._precision.reducer import in_float32
-from ._rewrites.apply import apply_rewrites
-from ._rewrites.catalog import last_rewrites_for, rewrites_at_build, rewrites_for
-from ._rewrites.form import Limits, Rewrite
-from ._setbacks import Setback
-from ._speedups.catalog import in_phases
-from ._tensorrt import Flavour
-from ._verify.probes import made_up_call, resized_calls
+from ._build.builder.choice import choose_flavour, require_working
+from ._build.builder.diagnosis import find_blockers
+from ._build.builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
+from ._build.folding import fold_weights
+from ._build.optimizations.catalog import in_phases
+from ._build.precision.mixed import in_float32
+from ._build.rewrites.apply import apply_rewrites
+from ._build.rewrites.catalog import last_rewrites_for, rewrites_at_build, rewrites_for
+from ._build.rewrites.form import Limits, Rewrite
+from ._core.arrays import Calls
+from ._core.calls.axes import Profiles, plan_axes
+from ._core.calls.probes import made_up_call, resized_calls
+from ._core.calls.spec import Contract, corner
+from ._core.engine import Engine
+from ._core.gpu.devices import gpu_index
+from ._core.gpu.tensorrt import Flavour
+from ._core.graph.element_types import mentions, retyped
+from ._core.graph.graph import Graph
+from ._core.graph.guards import seal_checks, settle_checks
+from ._core.graph.normalize import with_inputs
+from ._core.graph.onnx_files import read_onnx
+from ._core.options import Options
+from ._core.retry import Setback
+from ._core.storage.cache import Cache
+from ._core.storage.files import PathLike
 from .errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, InputError
 
 __all__ = ["Engine", "build_engine"]

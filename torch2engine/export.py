@@ -8,20 +8,20 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ._calls.axes import DynamicAxes, Profiles
-from ._clock import Clock
-from ._execution.on_onnxruntime import OnnxRuntimeExecutor
-from ._exporters.job import NotApplicableError
-from ._graph.checks import frozen_values, settle_checks
-from ._graph.graph import Graph
-from ._graph.normalize import at_opset
-from ._graph.simplify import simplified
-from ._options import Options
-from ._setbacks import Setback, final_error, wrong_result
-from ._source import KEEPING_NUMBERS, Source, described
-from ._verify.blame import EXPORT, ONNXSIM
-from ._verify.judge import Judge, MismatchError
+from ._core.calls.axes import DynamicAxes, Profiles
+from ._core.clock import Clock
+from ._core.graph.graph import Graph
+from ._core.graph.guards import frozen_values, settle_checks
+from ._core.graph.normalize import at_opset
+from ._core.options import Options
+from ._core.retry import EXPORT, ONNXSIM, Setback, final_error
+from ._export.describe import KEEPING_NUMBERS, Source, described
+from ._export.job import NotApplicableError
+from ._export.simplify import simplified
+from ._runtime.on_onnxruntime import OnnxRuntimeExecutor
+from ._verify.diagnose import wrong_result
 from ._verify.minimum import lower_minimum
+from ._verify.verifier import Judge, MismatchError
 from .errors import Blocker, EnvironmentProblem, ExportError, VerificationError
 
 __all__ = ["Graph", "export_onnx"]

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from ._archive import save_program
-from ._arrays import Array, Calls
-from ._calls import structure
-from ._calls.contract import BrokenAssumption, TensorSpec
-from ._engine import Engine
-from ._execution.executor import Executor, start_executor
-from ._execution.torch_memory import TorchMemory, from_numpy, is_tensor, to_numpy
-from ._fallback.hosting import ENGINE_CALLS, HostedModel
-from ._files import PathLike
-from ._profile import LayerTime, attributed, table
-from ._program import Part, Program
-from ._report import Report
+from ._core.arrays import Array, Calls
+from ._core.calls import structure
+from ._core.calls.spec import BrokenAssumption, TensorSpec
+from ._core.engine import Engine
+from ._core.program import Part, Program
+from ._core.report.report import Report
+from ._core.storage.archive import save_program
+from ._core.storage.files import PathLike
+from ._runtime.executor import Executor, start_executor
+from ._runtime.profile import LayerTime, attributed, table
+from ._runtime.pytorch.hybrid import ENGINE_CALLS, HostedModel
+from ._runtime.pytorch.memory import TorchMemory, from_numpy, is_tensor, to_numpy
 from .errors import BuildError, EnvironmentProblem, InputError, brief
 
 __all__ = ["EngineModule"]
@@ -153,7 +153,7 @@ class EngineModule(nn.Module):
         `samples` are the calls to verify on, by default the first of the conversion's. After an error, the module
         has its old weights.
         """
-        from ._refitting.refit import refit  # Running an engine needs none of that.
+        from ._pipeline.refit import refit  # Running an engine needs none of that.
 
         refit(self, model, samples)
 

@@ -8,11 +8,11 @@ import time
 import numpy as np
 import torch
 
-from .._calls.contract import corner
-from .._convert import convert
-from .._execution.torch_memory import from_numpy
-from .._load import load
-from .._verify.probes import made_up_call
+from .._api.convert import convert
+from .._api.load import load
+from .._core.calls.probes import made_up_call
+from .._core.calls.spec import corner
+from .._runtime.pytorch.memory import from_numpy
 from ..errors import InputError
 from .main import Result
 from .shapes import parse_shapes

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .._arrays import Array
-from .._builder.choice import choose_flavour, require_working
-from .._devices import gpu_index
-from .._files import opened
-from .._graph.onnx_files import read_onnx
+from .._build.builder.choice import choose_flavour, require_working
+from .._core.arrays import Array
+from .._core.gpu.devices import gpu_index
+from .._core.graph.onnx_files import read_onnx
+from .._core.storage.files import opened
 from ..errors import InputError, LoadError, brief
 from .main import Result
 from .shapes import build_options
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> Result:
         raise InputError(f"{arguments.precision} is calibrated on real inputs. Pass some with --samples FILE.npz.")
     if arguments.saveEngine and choose_flavour(gpu_index(None)) is None:
         require_working(None)
-    from .._convert import convert  # It brings in torch, which the checks above need not wait for.
+    from .._api.convert import convert  # It brings in torch, which the checks above need not wait for.
 
     options.update(precision=arguments.precision, tune=arguments.tune, cache=not arguments.no_cache)
     samples = arguments.samples and map(_sample, arguments.samples)

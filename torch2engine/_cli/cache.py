@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import time
 
-from .._archive import read_report
-from .._cache import Cache
+from .._core.storage.archive import read_report
+from .._core.storage.cache import Cache
 from ..errors import LoadError
 from .main import Result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from .._graph.onnx_files import read_onnx
+from .._core.graph.onnx_files import read_onnx
 from ..build import build_engine
 from ..errors import BuildError
 from .main import Result

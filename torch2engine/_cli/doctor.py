@@ -6,8 +6,9 @@ import argparse
 import importlib
 import platform
 
-from .. import __version__, _cuda
-from .._tensorrt import FLAVOURS, RTX, STANDARD
+from .. import __version__
+from .._core.gpu import cuda as _cuda
+from .._core.gpu.tensorrt import FLAVOURS, RTX, STANDARD
 from ..errors import EnvironmentProblem, brief
 from .main import EXIT_CODES, Result
 
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> Result:
     if not gpus:
         advice.append("No NVIDIA GPU or driver was found. Calls will run on ONNX Runtime's CPU provider.")
     if not problems:
-        from .._builder.choice import problem_with  # It needs the libraries above.
+        from .._build.builder.choice import problem_with  # It needs the libraries above.
 
         if gpus and not importlib.import_module("torch").cuda.is_available():
             problems.append("torch cannot use the GPU. Install a CUDA build of torch that the driver supports.")

@@ -7,12 +7,12 @@ import zipfile
 from collections import Counter
 from typing import Any
 
-from .._archive import load_program
-from .._devices import gpu_index
-from .._files import is_plan, opened
-from .._graph.graph import all_nodes
-from .._graph.onnx_files import read_onnx
-from .._plans import opened_plan
+from .._core.gpu.devices import gpu_index
+from .._core.graph.graph import all_nodes
+from .._core.graph.onnx_files import read_onnx
+from .._core.storage.archive import load_program
+from .._core.storage.files import is_plan, opened
+from .._runtime.plans import opened_plan
 from .main import Result
 
 

@@ -6,7 +6,7 @@ import argparse
 import re
 from typing import Any
 
-from .._arrays import Shape
+from .._core.arrays import Shape
 from ..errors import InputError
 
 _ENTRY = re.compile(r"\s*(?P<name>'.+?'|\".+?\"|.+?):(?P<sizes>\d+(?:x\d+)*|scalar)\s*(?:,|$)")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from .._triton import export_triton
+from .._api.triton import export_triton
 from .main import Result
 
 

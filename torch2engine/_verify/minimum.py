@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from .._calls.conditions import Condition, axes_in
-from .._calls.contract import BrokenAssumption, Contract
-from .._execution.on_onnxruntime import OnnxRuntimeExecutor
-from .._graph.graph import Graph
+from .._core.calls.conditions import Condition, axes_in
+from .._core.calls.spec import BrokenAssumption, Contract
+from .._core.graph.graph import Graph
+from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from ..errors import EnvironmentProblem
-from .judge import Judge, MismatchError, Trial
+from .verifier import Judge, MismatchError, Trial
 
 
 def lower_minimum(graph: Graph, judge: Judge, open_axes: Collection[str]) -> Graph:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._arrays import Array, is_float
+from .._core.arrays import Array, is_float
 from .ties import Ties, overlaps
 
 _MOST_ROWS = 6000

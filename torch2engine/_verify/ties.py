@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._arrays import Array, is_float
+from .._core.arrays import Array, is_float
 
 _NEIGHBOURS = 64
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._execution.torch_memory import to_numpy
+from .._runtime.pytorch.memory import to_numpy
 from .ties import Ties
 
 _ALONG_AN_AXIS = {"gather", "index_select", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}

@@ -1,0 +1,173 @@
+"""Each speed-up is exact. That is checked in float32 on ONNX Runtime, and then on an engine in float16."""
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import torch2engine as t2e
+from torch2engine._build.optimizations.catalog import SPEEDUPS
+from torch2engine._core.options import Options
+from torch2engine._pipeline import convert as _pipeline
+from torch2engine._runtime.on_onnxruntime import OnnxRuntimeExecutor
+from torch2engine.build import rewritten
+
+from ...helpers import assert_same, module, randomize
+
+
+def assert_exact(name, model, *calls):
+    calls = [call if isinstance(call, tuple) else (call,) for call in calls]
+    graph = t2e.export_onnx(model.eval(), samples=calls, verify=False)
+    arrays = [[tensor.numpy() for tensor in call] for call in calls]
+    graph = rewritten(graph, None, arrays, Options(), SPEEDUPS)
+    assert name is None or name in graph.rewrites
+    for call, given_arrays in zip(calls, arrays, strict=True):
+        assert_same(model(*call), list(map(np.array, OnnxRuntimeExecutor(graph).run_arrays(given_arrays))), 1e-5)
+
+
+def assert_used(name, model, *calls):
+    assert_exact(name, model, *calls)
+    fast = t2e.convert(model, samples=calls, precision="fp16", fallback="error")
+    assert name in fast.report.rewrites
+    assert fast.report.reduced_share == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@given(st.tuples(st.integers(4, 6), st.integers(4, 6)), st.integers(12, 19), st.booleans())
+def test_patches(dynamic, window, size, bias):
+    calls = [torch.randn(2, 3, size, 13), torch.randn(3, 3, 21, 24)][: 1 + dynamic]
+    assert_exact("patch_product", nn.Conv2d(3, 5, window, window, bias=bias), *calls)
+
+
+@pytest.mark.parametrize(("side", "padding"), [(7, 3), (5, 2), (6, 2), (7, 2), (5, 1), (8, 3)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_stems(side, padding, dynamic):
+    calls = [torch.randn(2, 3, 15, 18), torch.randn(3, 3, 20, 13)][: 1 + dynamic]
+    name = None if dynamic and side % 2 == 0 else "folded_stem"
+    assert_exact(name, nn.Conv2d(3, 6, side, 2, padding), *calls)
+
+
+@pytest.mark.parametrize(
+    ("side", "stride", "padding", "extra"), [(8, 4, 2, 0), (16, 8, 4, 0), (7, 3, 2, 1), (5, 2, 0, 0), (4, 4, 0, 0)]
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_upsampling(side, stride, padding, extra, dynamic):
+    calls = [torch.randn(2, 16, 7), torch.randn(3, 16, 10)][: 1 + dynamic]
+    assert_exact("polyphase_upsampling", nn.ConvTranspose1d(16, 17, side, stride, padding, extra), *calls)
+
+
+@pytest.mark.parametrize("lengths", [[40], [43], [40, 57]])
+def test_wide_dilation(lengths):
+    layer = nn.Conv1d(64, 5, 11, padding=25, dilation=5)
+    assert_exact("dilation_as_rows", layer, *(torch.randn(2, 64, length) for length in lengths))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("split_depth", [(1, 20)]),
+        ("gelu_apart", [(8, 256)]),
+        ("gelu_apart", [(2, 20), (9, 230)]),
+    ],
+)
+def test_feed_forward_layers(name, sizes):
+    model = nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 8))
+    assert_used(name, model, *(torch.randn(*size, 8) for size in sizes))
+
+
+@pytest.mark.parametrize(("stride", "padding"), [(1, 1), (2, 1), (1, 0)])
+def test_unrolled_window(stride, padding):
+    assert_exact("unrolled_window", nn.Conv2d(512, 8, 3, stride, padding), torch.randn(1, 512, 7, 6))
+
+
+@pytest.mark.parametrize(("shape", "count", "largest"), [((1, 40_800), 1000, True), ((2, 36_000), 300, False)])
+def test_top_k_of_long_rows(shape, count, largest):
+    model = module(lambda self, x: x.topk(count, largest=largest))
+    x = torch.randperm(shape[0] * shape[1]).view(shape).float()
+    assert_exact("top_k_in_parts", model, x)
+    assert_same(model(x), t2e.convert(model, x)(x))
+
+
+def test_convolutions_whose_length_the_data_decides():
+    layers = [nn.Conv1d(4, 16, 5, padding=6, dilation=3), nn.ConvTranspose1d(16, 16, 4, 2, 1), nn.Conv1d(16, 4, 1)]
+    model = module(lambda self, x: self.body(x[:, :, x[0, 0] > -0.5]), body=nn.Sequential(*layers))
+    assert_used("product_behind_data", model, torch.randn(1, 4, 30))
+
+
+def test_a_convolutional_network():
+    stem, excite = nn.Conv2d(3, 16, 7, 2, 3), torchvision.ops.SqueezeExcitation(16, 8)
+    model = nn.Sequential(stem, nn.BatchNorm2d(16), excite, nn.Conv2d(16, 16, 1))
+    assert_used("folded_stem", model, torch.randn(2, 3, 32, 32), torch.randn(3, 3, 37, 40))
+    assert_exact("pooled_product", model, torch.randn(2, 3, 32, 32), torch.randn(3, 3, 37, 40))
+
+
+@pytest.mark.parametrize("batches", [[2], [2, 3]])
+def test_a_vision_transformer(batches):
+    model = randomize(torchvision.models.VisionTransformer(16, 4, 2, 2, 32, 64, num_classes=5))
+    calls = [torch.randn(batch, 3, 16, 16) for batch in batches]
+    assert_exact("transpose_after_product", model, *calls)
+    assert_exact("needless_transposes", model, *calls)
+    assert_used("only_used_rows", model, *calls)
+
+
+def test_rows_that_something_else_reads_are_all_computed():
+    model = module(lambda self, x: ((y := self.layer(x).relu())[:, 0], y.sum(1)), layer=nn.Linear(4, 4))
+    assert_exact(None, model, torch.randn(2, 3, 4))
+
+
+@pytest.mark.parametrize("sizes", [[(3, 6)], [(3, 6), (4, 9)]])
+def test_masked_attention(sizes):
+    config = transformers.BertConfig(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
+    calls = [(torch.randint(50, size), torch.ones(size, dtype=torch.long).tril(-1)) for size in sizes]
+    model = module(lambda self, ids, mask: self.bert(ids, mask)[0], bert=transformers.BertModel(config))
+    assert_exact("fused_projections", randomize(model), *calls)
+    assert_used("row_factor_after_product", model, *calls)
+
+
+def test_a_dynamic_engine_gets_profiles_for_single_shapes(tmp_path):
+    model = nn.Linear(1024, 1024).eval()
+    fast = t2e.convert(model, torch.randn(8, 1024), dynamic_axes={"input": {0: "n"}}, profiles={"n": (1, 8, 32)})
+    assert fast.report.profiles == ({"n": (1, 8, 32)},)
+    assert [sizes["n"] for sizes in fast.report.static_speed_at] == [8, 32, 1]
+    fast.save(tmp_path / "m.t2e")
+    loaded = t2e.load(tmp_path / "m.t2e")
+    for batch, profile in ((1, 3), (2, 0), (8, 1), (32, 2)):
+        x = torch.randn(batch, 1024)
+        assert loaded._program.contract.admit([x.shape], ["float32"]) == profile
+        assert_same(model(x), loaded(x))
+
+
+def test_profile_names_submodules(capsys):
+    model = module(lambda self, x: self.head(self.body(x).relu()), body=nn.Conv2d(8, 64, 3), head=nn.Conv2d(64, 8, 3))
+    x = torch.randn(4, 8, 32, 32)
+    layers = t2e.convert(model, x).profile(x)
+    assert {"body", "head"} <= {name for layer in layers for name in layer.submodules}
+    assert all(layer.milliseconds >= 0 for layer in layers) and sum(layer.milliseconds for layer in layers) > 0
+    assert "head" in capsys.readouterr().out
+
+
+@pytest.mark.no_gpu
+def test_tuning_without_a_gpu_says_so():
+    with pytest.warns(t2e.ConversionWarning, match="Nothing was tuned"):
+        assert t2e.convert(nn.Linear(2, 2), torch.ones(1, 2), tune=True).report.speedup is None
+
+
+@pytest.mark.gpu
+def test_tuning_times_both_forms_and_the_report_has_the_speed_up():
+    model, x = nn.Conv2d(3, 64, 7, 2, 3).cuda(), torch.randn(8, 3, 64, 64).cuda()
+    fast = t2e.convert(model, x, precision="fp16", tune=True)
+    assert any("ms with folded_stem" in note for note in fast.report.notes)
+    assert fast.report.speedup == fast.report.milliseconds["PyTorch"] / fast.report.milliseconds["converted"]
+    assert_same(model(x), fast(x), 1e-2)
+
+
+@pytest.mark.gpu
+def test_a_slower_conversion_warns_and_names_layers(monkeypatch):
+    monkeypatch.setattr(_pipeline, "time_both", lambda *_: {"PyTorch": 1.0, "converted": 2.0})
+    model = module(lambda self, x: self.body(x), body=nn.Conv2d(8, 8, 3))
+    with pytest.warns(t2e.ConversionWarning, match="slower than PyTorch.*Conv in body"):
+        t2e.convert(model, torch.randn(2, 8, 9, 9))

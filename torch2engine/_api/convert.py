@@ -1,0 +1,101 @@
+"""The one entry point: a conversion, or a decorator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, overload
+
+import onnx
+from torch import nn
+
+from .._core.calls.axes import DynamicAxes, Profiles
+from .._core.calls.call import collect_calls
+from .._core.options import Options
+from .._core.storage.files import PathLike
+from .._pipeline.convert import convert_now
+from ..runtime import EngineModule
+from .training.decorator import decorated
+
+_Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
+
+
+@overload
+def convert(model: nn.Module | PathLike | onnx.ModelProto, example: Any, **options: Any) -> EngineModule: ...
+@overload
+def convert(model: nn.Module, *, samples: Iterable[Any], **options: Any) -> EngineModule: ...
+@overload
+def convert(model: PathLike | onnx.ModelProto, **options: Any) -> EngineModule: ...
+@overload
+def convert(model: _Decorated, **options: Any) -> _Decorated: ...
+@overload
+def convert(**options: Any) -> Callable[[_Decorated], _Decorated]: ...
+def convert(  # type: ignore[misc]
+    model: Any = None,
+    example: Any = None,
+    *,
+    samples: Iterable[Any] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
+    profiles: Profiles | None = None,
+    opset: int | None = None,
+    simplify: bool = True,
+    exporter: str = "auto",
+    precision: str | None = None,
+    fallback: str = "torch",
+    verify: bool | Callable[[Any, Any], bool] = True,
+    tolerance: float | None = None,
+    backend: str = "auto",
+    max_loop_steps: int = 1000,
+    max_items: int | None = None,
+    refittable: bool | None = None,
+    cuda_graphs: bool = True,
+    tune: bool = False,
+    workspace: int | None = None,
+    cache: bool | PathLike = True,
+    timeout: float | None = None,
+    device: Any = None,
+    progress: bool | None = None,
+    plugins: Sequence[PathLike] = (),
+) -> Any:
+    """Exports a model to ONNX, builds a TensorRT engine, verifies it, and returns it as an `EngineModule`.
+
+    As a decorator, on a module class or a function that returns a module, or on a module with neither `example` nor
+    `samples`, it returns that same trainable model, which converts itself at its first eval call without gradients.
+
+    Args:
+        model: An `nn.Module`, which is left unchanged; or an ONNX file's path or `onnx.ModelProto`.
+        example: One call: a tensor, a tuple of arguments, a mapping of keyword arguments, or a `Call`.
+        samples: More calls. Axes whose sizes differ among the calls become dynamic.
+        dynamic_axes: Such as `{"x": {0: "batch"}}`, by the names of `forward`'s parameters.
+        profiles: Such as `{"batch": (1, 8, 32)}` for min, opt and max, or a list of those.
+        opset: The ONNX opset of the graph.
+        simplify: Whether to run onnxsim.
+        exporter: "torchscript", "dynamo", or "auto" for the first of them that gives a verified engine.
+        precision: "fp16", "bf16", "int8" or "fp8"; "fp32" for no TF32; by default the model's own types.
+        fallback: "torch" leaves in PyTorch what cannot be converted; "error" wants the whole model in one engine.
+        verify: Whether to compare with the original, or a function `(expected, actual) -> bool` that does.
+        tolerance: The relative L2 error allowed for each output.
+        backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
+        max_loop_steps: The bound on a loop that stops by itself.
+        max_items: The bound on sizes that depend on the data.
+        refittable: Whether `refit` can give the engine new weights. By default, only for a decorator.
+        cuda_graphs: Whether to replay often-used shapes as CUDA graphs.
+        tune: Whether to time each rewrite for speed on this GPU, and keep the best choice.
+        workspace: The most scratch memory that one layer may use, in bytes.
+        cache: Whether to reuse engines from earlier conversions, or the folder to keep them in.
+        timeout: Seconds allowed for each export and each build.
+        device: The GPU. By default the model's, else the current one.
+        progress: Whether to show a progress bar. By default, on a terminal.
+        plugins: Paths of TensorRT plugin libraries.
+    """
+    given = locals()
+    is_graph = isinstance(model, (str, os.PathLike, onnx.ModelProto))
+    decorates = example is None and (model is None or (samples is None and not is_graph))
+    chosen = {name: given[name] for name in Options.names()}
+    options = Options(**{**chosen, "refittable": decorates if refittable is None else refittable})
+    if not decorates:
+        return convert_now(model, example, samples, options)
+    if model is not None:
+        return decorated(model, options, ())
+    calls = list(collect_calls(None, samples))
+    return lambda target: decorated(target, options, calls)

@@ -1,0 +1,117 @@
+"""From a saved file to a module."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree
+
+from .._core.calls import structure
+from .._core.calls.probes import made_up_call
+from .._core.calls.signature import Signature
+from .._core.gpu.devices import execution_device
+from .._core.options import Options
+from .._core.program import Host, Program
+from .._core.storage.files import PathLike
+from .._pipeline.loading import Starter, read_program
+from .._runtime.pytorch.hybrid import private_copy
+from .._runtime.pytorch.memory import TORCH_DTYPES, from_numpy, is_tensor
+from .._runtime.pytorch.model_state import borrowed, owned_tensors
+from ..errors import InputError, LoadError, brief
+from ..runtime import Basis, EngineModule, executor_for, on_arrays, torch_device
+
+
+def load(
+    path: PathLike,
+    *,
+    model: nn.Module | None = None,
+    device: Any = None,
+    backend: str = "auto",
+    plugins: Sequence[PathLike] = (),
+    cache: bool | PathLike = True,
+) -> EngineModule:
+    """Opens a .t2e file or a raw plan. A plan is executable code: load only files that you trust.
+
+    Args:
+        path: The file.
+        model: Supplies the classes of the outputs, and the code of parts that stayed in PyTorch. Not the weights.
+        device: The GPU. By default the current one.
+        backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
+        plugins: Paths of the TensorRT plugin libraries that the engine was built with.
+        cache: Whether, or in which folder, to keep an engine that had to be rebuilt for this machine.
+    """
+    options = Options(backend=backend, plugins=plugins, cache=cache)
+    if model is not None and not isinstance(model, nn.Module):
+        raise InputError(f"model must be the nn.Module that was converted, not {model!r:.80}.")
+    known: dict[str, Any] = {structure.class_name(cls): cls for cls in _pytree.SUPPORTED_NODES if isinstance(cls, type)}
+    known.update({repr(dtype): dtype for dtype in TORCH_DTYPES.values()})
+    gpu = execution_device(backend, device)
+    program = read_program(path, known, gpu, options.plugin_paths)
+    if program.host is not None and model is None:
+        raise LoadError(f"Part of {path} runs in PyTorch, and a file holds no code. Pass load(path, model=the_model).")
+    if model is not None and not program.signature.takes_feeds:
+        program = _with_classes(program, model, known)
+    start = functools.partial(executor_for, gpu=gpu, cuda_graphs=program.cuda_graphs, plugins=options.plugin_paths)
+    starter = Starter(path, gpu, options, start, lambda executor, arrays: on_arrays(executor)(arrays))
+    program, executors = starter.start_all(program)
+    host = _restored(model, program.host, torch_device(gpu)) if program.host and model is not None else None
+    module = EngineModule(program, executors, gpu, host)
+    module._basis = Basis(on_cpu=program.host.on_cpu if program.host else (), plugins=options.plugin_paths)
+    return module
+
+
+def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> Program:
+    """Runs the model once, if the file names classes that are not at hand, and takes them from what it gives."""
+    signatures = [program.signature, *(part.signature for part in program.parts)]
+    trees = [tree for signature in signatures for tree in signature.result.walk()]
+    if not any((tree.class_name and tree.cls is None) or isinstance(tree.value, structure.Text) for tree in trees):
+        return program
+    contract = program.contract
+    reference = program.parts[0].reference if program.host is None else None
+    sizes = {axis: opt for axis, (_, opt, _) in contract.profiles[0].items()}
+    arrays = [stored.read() for stored in reference.inputs] if reference else made_up_call(contract, sizes)
+    home = next((tensor.device for tensor in owned_tensors(model).values()), torch.device("cpu"))
+    call = program.signature.call([from_numpy(array).to(home) for array in arrays])
+
+    def learn(_module: nn.Module, _args: Any, result: Any) -> None:
+        for tree in structure.describe(result, "", is_tensor).walk():
+            known.update({tree.class_name: tree.cls} if tree.cls else {repr(tree.value): tree.value})
+
+    with borrowed(model):
+        for module in model.modules():
+            module.register_forward_hook(learn)  # Borrowing takes the hooks off again.
+        try:
+            model(*call.args, **call.kwargs)
+        except Exception as error:
+            raise LoadError(
+                f"model= does not take the saved call, so it is not the one converted: {brief(error)}"
+            ) from error
+
+    def completed(signature: Signature) -> Signature:
+        return Signature.from_json(signature.to_json(), known)
+
+    parts = [replace(part, signature=completed(part.signature)) for part in program.parts]
+    host = program.host and replace(program.host, signature=completed(program.host.signature))
+    return replace(program, parts=parts, host=host)
+
+
+def _restored(model: nn.Module, host: Host, device: torch.device) -> nn.Module:
+    """A copy of the model with the file's weights."""
+    with borrowed(model):
+        twin = private_copy(model, device)
+    tensors = {**dict(twin.named_buffers()), **dict(twin.named_parameters())}
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    saved = {name: stored.shape for name, stored in host.state.items()}
+    if odd := sorted(name for name in {*shapes, *saved} if shapes.get(name) != saved.get(name)):
+        raise LoadError(
+            f"model= is not the architecture that was saved: its {odd[0]!r} has shape {shapes.get(odd[0])}, "
+            f"and the file's has {saved.get(odd[0])}."
+        )
+    for name, tensor in tensors.items():
+        tensor.data = from_numpy(host.state[name].read()).to(device)
+    return twin

@@ -1,0 +1,89 @@
+"""A saved model without PyTorch."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.arrays import Array
+from .._core.calls import structure
+from .._core.calls.spec import TensorSpec
+from .._core.engine import Engine
+from .._core.gpu.devices import execution_device
+from .._core.options import Options
+from .._core.program import Part, Program
+from .._core.report.report import Report
+from .._core.storage.files import PathLike
+from .._pipeline.loading import Starter, read_program
+from .._runtime.executor import Executor, start_executor
+from .._runtime.numpy_memory import NumpyMemory
+from ..errors import LoadError
+
+
+def load_numpy(
+    path: PathLike,
+    *,
+    device: Any = None,
+    backend: str = "auto",
+    plugins: Sequence[PathLike] = (),
+    cache: bool | PathLike = True,
+) -> NumpyModule:
+    """Like `load`, for NumPy arrays and pycuda's `GPUArray`s. It imports no torch, and needs pycuda on a GPU."""
+    options = Options(backend=backend, plugins=plugins, cache=cache)
+    gpu = execution_device(backend, device, for_torch=False)
+    program = read_program(path, {}, gpu, options.plugin_paths)
+    if program.host is not None:
+        raise LoadError(f"Part of {path} runs in PyTorch, so it needs torch2engine.load(path, model=the_model).")
+    module = NumpyModule(gpu)
+
+    def start(part: Part) -> Executor:
+        return start_executor(part, module._memory, gpu, program.cuda_graphs, options.plugin_paths)
+
+    module._program, executors = Starter(path, gpu, options, start, module._run).start_all(program)
+    module._executors += executors
+    return module
+
+
+class NumpyModule:
+    """Takes the model's own arguments, from any thread. Results are `GPUArray`s if an input is one, else NumPy's."""
+
+    _program: Program
+
+    def __init__(self, gpu: int | None) -> None:
+        self.backend = "onnxruntime" if gpu is None else "tensorrt"
+        self._executors: list[Executor] = []
+        self._memory: Any = NumpyMemory()
+        if gpu is not None:
+            from .._runtime.pycuda_memory import PycudaMemory
+
+            self._memory = PycudaMemory(gpu)
+            weakref.finalize(self, self._memory.close, self._executors)
+
+    @property
+    def report(self) -> Report:
+        return self._program.report
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each has a `name`, a `dtype`, and a `shape` with names for its dynamic axes."""
+        return self._program.contract.inputs
+
+    @property
+    def engines(self) -> tuple[Engine, ...]:
+        return tuple(part.engine for part in self._program.parts if part.engine is not None)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self._program.signature
+        # pycuda would need a CUDA compiler to take complex numbers apart, so those come as NumPy arrays only.
+        is_tensor = NumpyMemory().is_tensor if signature.complex_parts else self._memory.is_tensor
+        tensors = signature.flatten(args, kwargs, is_tensor)
+        return structure.assemble(signature.result, iter(self._run(self._executors[0], tensors)))
+
+    def _run(self, executor: Executor, tensors: Sequence[Any]) -> list[Array]:
+        with self._memory.call():
+            outputs = executor(tensors)
+            on_host = all(isinstance(tensor, np.ndarray) for tensor in tensors)
+            return list(map(self._memory.to_host, outputs)) if on_host else outputs

@@ -1,0 +1,134 @@
+"""Whether a call of a decorated model runs on an engine, and on which."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..._core.calls.call import Call
+from ..._core.calls.spec import BrokenAssumption
+from ..._core.options import Options
+from ..._runtime.pytorch.model_state import IS_UNDECORATED, borrowed
+from ...errors import BuildError, ConversionWarning, ExportError, InputError, VerificationError, brief
+from ...runtime import EngineModule
+from .attributes import obstacle
+from .tracked_engine import MOST_WIDENINGS, Follower, autocast_state
+
+MOST_ENGINES = 8
+IN_PYTORCH: Any = object()
+_OWN_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def wants_an_engine(model: nn.Module) -> bool:
+    if model.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return not (torch.jit.is_tracing() or IS_UNDECORATED.get() or "_is_replica" in vars(model))
+
+
+def _view(model: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    """The same weights, submodules and attributes, with this function for `forward`, and no hooks of its own."""
+    view = object.__new__(type(model))
+    vars(view).update(vars(model), **{name: OrderedDict() for name in _OWN_HOOKS}, _compiled_call_impl=None)
+    vars(view).pop("forward", None)
+    if forward is not type(model).forward:
+        vars(view)["forward"] = types.MethodType(forward, view)
+    return view
+
+
+class Dispatcher:
+    """The engines of one model. It holds no reference to the model."""
+
+    def __init__(self, forward: Callable[..., Any], options: Options, samples: Sequence[Call]) -> None:
+        self._forward, self._options, self._samples = forward, options, samples
+        self._followers: list[Follower] = []
+        self._warned: set[str] = set()
+        self._lock = threading.RLock()
+
+    @property
+    def module(self) -> EngineModule | None:
+        return self._followers[0].module if self._followers else None
+
+    def __call__(self, model: nn.Module, call: Call) -> Any:
+        """The result, or `IN_PYTORCH` if the model must compute it."""
+        if any(dtypes := autocast_state()):  # Earlier layers give 16-bit tensors, which only autocast lets it take.
+            own = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
+            args, kwargs = tree_map_only(
+                Tensor, lambda t: t.to(own) if t.dtype in dtypes else t, (call.args, call.kwargs)
+            )
+            given, call = call, Call(*args, **kwargs)
+        else:
+            given = call
+        view = functools.partial(_view, model, self._forward)
+        with self._lock:
+            follower, tensors = self._follower_for(model, view, call)
+            if follower is None:
+                return IN_PYTORCH
+            # The engine starts at once, and the model is checked while it runs. A stale result is thrown away.
+            aside = follower.side_stream()
+            result = self._try(follower, tensors)
+            with aside:
+                is_current = follower.is_current(model)
+            if not is_current:
+                if reason := obstacle(model):
+                    return self._in_pytorch(model, reason)
+                follower.catch_up(model, view(), call)
+                result = self._try(follower, tensors)
+            if isinstance(result, InputError):
+                result = self._widened(model, view(), follower, call, result)
+            return result if result is IN_PYTORCH else follower.as_pytorch_gives(result, view, given, tensors)
+
+    def _follower_for(
+        self, model: nn.Module, view: Callable[[], nn.Module], call: Call
+    ) -> tuple[Follower | None, Sequence[Tensor]]:
+        for index, follower in enumerate(self._followers):
+            if (tensors := follower.tensors(call)) is not None:
+                self._followers.insert(0, self._followers.pop(index))
+                return follower, tensors
+        if any(isinstance(leaf, Tensor) and not leaf.numel() for leaf in tree_leaves((call.args, call.kwargs))):
+            return None, ()
+        full = len(self._followers) >= MOST_ENGINES
+        reason = f"it has been called in more than {MOST_ENGINES} ways that differ in more than sizes" * full
+        if reason := reason or obstacle(model) or "":
+            self._in_pytorch(model, reason)
+            return None, ()
+        # Samples are calls of one kind, which is taken to be the first.
+        follower = Follower(model, view(), [call, *(() if self._followers else self._samples)], self._options)
+        self._followers.insert(0, follower)
+        return follower, follower.tensors(call) or ()
+
+    def _try(self, follower: Follower, tensors: Sequence[Tensor]) -> Any:
+        try:
+            return follower.module._run(tensors)
+        except InputError as refusal:
+            return refusal
+
+    def _widened(self, model: nn.Module, view: nn.Module, follower: Follower, call: Call, refusal: InputError) -> Any:
+        tensors = follower.tensors(call) or ()
+        if not all(tensor.numel() for tensor in tensors):
+            return IN_PYTORCH
+        if not isinstance(refusal, BrokenAssumption) and follower.widenings < MOST_WIDENINGS:
+            with borrowed(view):
+                view(*call.args, **call.kwargs)  # A call that the model itself refuses gets the model's own error.
+            try:
+                follower.widen(model, view, call)
+            except (ExportError, BuildError, VerificationError, InputError) as error:
+                return self._in_pytorch(model, "its engine could not be widened for some calls", error.summary)
+            if not isinstance(result := self._try(follower, tensors), InputError):
+                return result
+        return self._in_pytorch(model, "its engine does not cover some calls", refusal.summary)
+
+    def _in_pytorch(self, model: nn.Module, reason: str, detail: str = "") -> Any:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            message = f"{type(model).__name__} runs in PyTorch, as {reason}. {brief(detail)}"
+            warnings.warn(message.strip(), ConversionWarning, stacklevel=2)
+        return IN_PYTORCH

@@ -1,0 +1,190 @@
+"""A model repository for Triton Inference Server's TensorRT backend. Imports no torch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._core.arrays import Array, Shape
+from .._core.calls.conditions import Condition, axes_in
+from .._core.calls.probes import made_up_call
+from .._core.calls.spec import SEED, Contract, corner
+from .._core.gpu.tensorrt import STANDARD
+from .._core.graph.analysis import Source, dependences, typed
+from .._core.graph.element_types import type_name
+from .._core.graph.graph import Graph
+from .._core.program import Part, Program
+from .._core.storage.archive import load_program
+from .._core.storage.files import PathLike, replacing
+from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
+from .._verify.compare import compare_arrays
+from .._verify.verifier import default_tolerance
+from ..errors import ConversionWarning, EnvironmentProblem, Error, InputError, brief
+
+_TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
+_MOST_SIZES_TRIED = 200_000
+
+
+def export_triton(model: Any, repository: PathLike, *, name: str | None = None, overwrite: bool = False) -> Path:
+    """Writes `repository/name/config.pbtxt` and `1/model.plan`, and gives that model's folder.
+
+    Args:
+        model: A converted module, or the path of a .t2e file.
+        repository: The folder that the server is started on.
+        name: The model's name there. By default the file's, or else "model".
+        overwrite: Whether to replace a model of that name.
+    """
+    try:
+        from google.protobuf import text_format
+        from tritonclient.grpc import model_config_pb2 as schema
+    except (ImportError, RuntimeError) as error:
+        raise EnvironmentProblem(
+            f'Triton\'s schema does not import ({brief(error)}). Run: pip install "torch2engine[triton]"'
+        ) from error
+    is_path = isinstance(model, str) or hasattr(model, "__fspath__")
+    program = load_program(model, {}) if is_path else getattr(model, "_program", None)
+    if not isinstance(program, Program):
+        raise InputError(f"model must be a converted module or the path of a .t2e file, not {model!r:.80}.")
+    name = (Path(model).stem if is_path else "model") if name is None else name
+    if not re.fullmatch(r"\w[\w. -]*", name):
+        raise InputError(f"The name {name!r} is not a plain folder name. Pass one of letters, digits, _, - and dots.")
+    if reason := _objection(program):
+        raise InputError(f"Triton's TensorRT backend cannot serve this model as it is: {reason}")
+    folder, part = Path(repository, name), program.parts[0]
+    if folder.exists() and not overwrite:
+        raise InputError(f"{folder} exists already. Choose another name, or overwrite it (--overwrite).")
+    config = _config(schema, name, part)
+    text = text_format.MessageToString(config)
+    if text_format.Parse(text, schema.ModelConfig()) != config:
+        raise EnvironmentProblem("Triton's schema does not read its own config back. Upgrade tritonclient.")
+    try:
+        (folder / "1").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write {folder}: {error.strerror}.") from error
+    assert part.engine is not None
+    part.engine.save(folder / "1" / "model.plan")
+    with replacing(folder / "config.pbtxt") as file:
+        file.write(text.encode())
+    if part.engine.flavour != STANDARD:
+        warnings.warn(
+            f"The plan is {part.engine.built_with}'s, which NVIDIA's Triton images do not load. Run this again "
+            "beside the server's own TensorRT, on the module that torch2engine.load gives there.",
+            ConversionWarning,
+            stacklevel=2,
+        )
+    return folder
+
+
+def _objection(program: Program) -> str | None:
+    part, contract = program.parts[0], program.contract
+    edges = (*part.graph.skeleton.graph.input, *part.graph.skeleton.graph.output)
+    types = {value.name: type_name(value.type.tensor_type.elem_type) for value in edges}
+    if program.host is not None:
+        return "part of it runs in PyTorch."
+    if part.engine is None:
+        return "it has no TensorRT plan. Convert it with TensorRT installed."
+    if part.graph.is_hollow:
+        return "its graph is needed for the outputs' shapes, and was not saved."
+    if SEED in types:
+        return "it draws random numbers, and needs a new seed at each call."
+    if contract.checks:
+        return f"the server would not test its assumptions. {contract.checks[0].message}"
+    if condition := next((each for each in contract.conditions if not _always_holds(each, contract)), None):
+        return f"it holds only where {condition}, which the server would not test."
+    for spec in (*contract.inputs, *contract.outputs):
+        if types.get(spec.name, spec.dtype) != spec.dtype:
+            return f"{spec.name!r} is {spec.dtype}, but {types[spec.name]} in the plan."
+    if scalar := next(
+        (value.name for value in edges if value.name not in part.graph.weights and _is_scalar(value)), None
+    ):
+        return f"{scalar!r} is a scalar. Give it one axis."
+    return None
+
+
+def _is_scalar(value: Any) -> bool:
+    return value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim
+
+
+def _always_holds(condition: Condition, contract: Contract) -> bool:
+    for profile in contract.profiles:
+        ranges = {axis: range(profile[axis][0], profile[axis][2] + 1) for axis in axes_in(condition.expression)}
+        if math.prod(map(len, ranges.values())) > _MOST_SIZES_TRIED:
+            return False
+        if not all(
+            condition.holds(dict(zip(ranges, sizes, strict=True))) for sizes in itertools.product(*ranges.values())
+        ):
+            return False
+    return True
+
+
+def _config(schema: Any, name: str, part: Part) -> Any:
+    graph, contract = part.graph, part.graph.contract
+    like = [stored.read() for stored in part.reference.inputs] if part.reference else None
+    used = {value.name for value in graph.skeleton.graph.input}
+    inputs = [spec for spec in contract.inputs if spec.name in used]
+    outputs, by_data = _output_dims(graph, like)
+    batch = _batch_axis(graph, like) if not by_data and all(dims[0] == -1 for dims in outputs) else None
+    config = schema.ModelConfig(name=name, platform="tensorrt_plan")
+    if batch is not None:
+        config.max_batch_size = max(profile[batch][2] for profile in contract.profiles)
+        config.dynamic_batching.SetInParent()
+    shapes = [tuple(-1 if isinstance(size, str) else size for size in spec.shape) for spec in inputs]
+    for entries, specs, all_dims in ((config.input, inputs, shapes), (config.output, contract.outputs, outputs)):
+        for spec, dims in zip(specs, all_dims, strict=True):
+            kind = schema.DataType.Value(f"TYPE_{_TYPES.get(spec.dtype, spec.dtype.upper())}")
+            entry = entries.add(name=spec.name, data_type=kind, dims=dims[batch is not None :] or [1])
+            entry.is_shape_tensor = spec.name in contract.shape_inputs
+            if batch is not None and len(dims) == 1:  # One number for each request.
+                entry.reshape.SetInParent()
+    profiles = [str(index) for index in range(len(contract.plan_profiles))]
+    config.instance_group.add(count=1, kind=schema.ModelInstanceGroup.KIND_GPU, profile=profiles)
+    return config
+
+
+def _output_dims(graph: Graph, like: Sequence[Array] | None) -> tuple[list[Shape], bool]:
+    """With -1 where a size differs among the profiles' corners or data may decide it; and whether data may at all."""
+    contract, executor = graph.contract, OnnxRuntimeExecutor(graph)
+    points = [corner(profile, 1) for profile in contract.profiles]
+    points += [{**corner(p, 1), axis: p[axis][end]} for p in contract.profiles for axis in p for end in (0, 2)]
+    distinct = {tuple(sizes.values()): sizes for sizes in points}.values()
+    seen = [[array.shape for array in executor.run_arrays(made_up_call(contract, sizes, like))] for sizes in distinct]
+    model = typed(graph)
+    sources, values = dependences(model.graph, graph.weights), {value.name: value for value in model.graph.outputs}
+    found = []
+    for spec, shapes in zip(contract.outputs, zip(*seen, strict=True), strict=True):
+        value = values[spec.name]
+        by_data = sources[value].shape > Source.INPUT_SHAPES
+        proven = [isinstance(size, int) for size in value.shape or [None] * len(shapes[0])]
+        sizes = zip(zip(*shapes, strict=True), proven, strict=True)
+        found.append(tuple(each[0] if len(set(each)) == 1 and (fixed or not by_data) else -1 for each, fixed in sizes))
+    return found, any(sources[value].shape > Source.INPUT_SHAPES for value in values.values())
+
+
+def _batch_axis(graph: Graph, like: Sequence[Array] | None) -> str | None:
+    """The axis along which requests may be joined: it leads every tensor, and each row has a result of its own."""
+    contract = graph.contract
+    axis, profile = next(iter(contract.inputs[0].shape), None), contract.profiles[0]
+    leads = all(spec.shape[:1] == (axis,) and axis not in spec.shape[1:] for spec in contract.inputs)
+    if not isinstance(axis, str) or not leads or contract.shape_inputs:
+        return None
+    served = {size for each in contract.profiles for size in range(each[axis][0], min(each[axis][2], 1 << 16) + 1)}
+    others = {repr({name: sizes[::2] for name, sizes in each.items() if name != axis}) for each in contract.profiles}
+    if not served >= set(range(1, max(served) + 1)) or max(served) < 2 or len(others) > 1:
+        return None
+    executor, tolerance = OnnxRuntimeExecutor(graph), default_tolerance(graph, tf32=False) / 10
+    together = made_up_call(contract, {**corner(profile, 1), axis: min(3, max(served))}, like)
+    try:
+        rows = [executor.run_arrays([array[row : row + 1] for array in together]) for row in range(len(together[0]))]
+        joined = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
+        pairs = list(zip(executor.run_arrays(together), joined, strict=True))
+    except (Error, ValueError):
+        return None
+    alike = all(len(a) == len(rows) and not compare_arrays(a, b, tolerance).problem for a, b in pairs)
+    return axis if alike else None

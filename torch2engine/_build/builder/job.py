@@ -1,0 +1,106 @@
+"""One run of the worker, as the parent process sees it."""
+
+from __future__ import annotations
+
+import logging
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._core.arrays import FLOATS
+from ..._core.calls.spec import SEED, SEED_SHAPE, corner
+from ..._core.child import ChildDiedError, Message, run_in_child
+from ..._core.clock import log
+from ..._core.gpu.tensorrt import Flavour
+from ..._core.graph.graph import Graph
+from ..._core.storage.spool import Chunk, Spool, blocks
+from ...errors import brief
+from .progress import progress_bar
+
+BUILD_TIME_LIMIT = 3600.0
+# TensorRT's own source positions and error codes, and what it says of a missing GPU.
+_NOISE = re.compile(
+    r"\[checkMacros\S*\] .*|(\[?\w+[.:]\S+ )?Error Code \d+: | In \w+ at /_src[^\s)]+|^Assertion failed: .*?: "
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    flavour: Flavour
+    device: int | None = None
+    workspace: int | None = None
+    plugins: tuple[str, ...] = ()
+    timeout: float = BUILD_TIME_LIMIT
+    progress: bool | None = False
+    tf32: bool = True
+    refittable: bool = False
+    timings: Path | None = None  # The file in which TensorRT keeps its timings from build to build.
+
+
+@dataclass(frozen=True)
+class Built:
+    version: str
+    plan: Chunk
+    kernels: Chunk
+    shape_inputs: tuple[str, ...]
+    refittable: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`stage` is "start", "parse", "build", "load" or "timeout". `node` is the node that TensorRT named, if any."""
+
+    stage: str
+    reason: str
+    node: str = ""
+
+
+def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
+    contract = graph.contract
+    stage = "start"
+    with tempfile.TemporaryDirectory(prefix="torch2engine-") as name, progress_bar(settings.progress) as show:
+
+        def listen(event: Message) -> None:
+            nonlocal stage
+            stage = event.get("stage", stage)
+            show(event)
+
+        folder = Path(name)
+        graph.write(folder / "graph.onnx", external=graph.weight_bytes > 64 << 20)
+        job = {
+            "flavour": settings.flavour.module,
+            "device": settings.device,
+            "workspace": settings.workspace,
+            "large": graph.weight_bytes > 1 << 30,
+            "tf32": settings.tf32,
+            # Other weights may decide shapes, and must be constants. TensorRT-RTX needs a GPU for a refittable plan.
+            "refittable": [name for name, weight in graph.weights.items() if weight.dtype in FLOATS]
+            if settings.refittable and settings.device is not None
+            else [],
+            "timings": settings.timings and str(settings.timings),
+            "plugins": settings.plugins,
+            "verbose": log.isEnabledFor(logging.DEBUG),
+            "graph": str(folder / "graph.onnx"),
+            "plan": str(folder / "plan"),
+            "kernels": str(folder / "kernels"),
+            "values": dict(contract.values),
+            "profiles": [
+                {spec.name: [spec.sized(corner(profile, which)) for which in range(3)] for spec in contract.inputs}
+                | {SEED: [SEED_SHAPE] * 3}
+                for profile in contract.plan_profiles
+            ],
+        }
+        try:
+            result = run_in_child("torch2engine._build.builder.worker", job, settings.timeout, listen)
+        except ChildDiedError as death:
+            return Refusal("timeout" if death.timed_out else stage, f"{settings.flavour.title} {death}")
+        if "problems" in result:
+            texts = dict.fromkeys(_NOISE.sub("", brief(problem["text"], 2000)) for problem in result["problems"][:3])
+            node = next((problem["node"] for problem in result["problems"] if problem.get("node")), "")
+            return Refusal(result["stage"], brief(" ".join(texts), 600), node)
+        spool = Spool()
+        (folder / "kernels").touch()
+        with (folder / "plan").open("rb") as plan, (folder / "kernels").open("rb") as kernels:
+            stored = spool.add(blocks(plan)), spool.add(blocks(kernels))
+        return Built(result["version"], *stored, tuple(result["shape_inputs"]), tuple(result["refittable"]))

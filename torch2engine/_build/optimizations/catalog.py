@@ -1,0 +1,48 @@
+"""Every speed-up. Of those that match a node, the first is used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..._core.gpu.tensorrt import Flavour
+from ..rewrites.form import Rewrite
+from . import convolutions, pyramids, ranking, rows, transformers
+from .padding.rules import padded_rows
+
+# These save work in any type.
+ANY_TYPE: list[Rewrite] = [
+    padded_rows,
+    convolutions.folded_stem,
+    convolutions.patch_product,
+    convolutions.pooled_product,
+    pyramids.levels_in_one_gather,
+    ranking.top_k_in_parts,
+    rows.needless_transposes,
+    rows.only_used_rows,
+    rows.row_factor_after_product,
+    rows.transpose_after_product,
+]
+# These steer around TensorRT-RTX's choice of 16-bit kernels.
+HALF_TYPES: list[Rewrite] = [
+    convolutions.product_behind_data,
+    convolutions.dilation_as_rows,
+    convolutions.polyphase_upsampling,
+    convolutions.unrolled_window,
+    transformers.fused_projections,
+    transformers.gelu_apart,
+    transformers.split_depth,
+]
+SPEEDUPS = [*ANY_TYPE, *HALF_TYPES]
+
+
+def speedups_for(flavour: Flavour | None, precision: str) -> list[Rewrite]:
+    """Those that were measured to be faster, which is only on TensorRT-RTX. Tuning tries them all anywhere."""
+    if flavour is None or "timed kernels" not in flavour.lacks or precision in ("int8", "fp8"):
+        return []
+    return SPEEDUPS if precision in ("fp16", "bf16", "float16", "bfloat16") else ANY_TYPE
+
+
+def in_phases(chosen: Sequence[Rewrite]) -> list[list[Rewrite]]:
+    """Padding makes shapes static for the rest. Those for 16 bits would hide the patterns that the others look for."""
+    phases = ([padded_rows], [each for each in ANY_TYPE if each is not padded_rows], HALF_TYPES)
+    return [[each for each in phase if each in chosen] for phase in phases]

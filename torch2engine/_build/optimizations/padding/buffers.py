@@ -1,0 +1,80 @@
+"""A buffer with its count, and the cut to size that stands for both in the graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ...rewrites.form import NotHereError, Site
+from .counts import Count, Size
+
+_KEY = "t2e.rows"
+_MOST_FILLER = 1 << 24  # Elements. Working on more takes longer than waiting for the count.
+
+Sizes = Sequence[int | None]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Along `axis`, the buffer has `length` real rows, and then filler of any value.
+
+    `shape` has None there, and for each other size that is not fixed.
+    """
+
+    buffer: ir.Value
+    axis: int
+    count: Count
+    length: ir.Value
+    shape: Sizes
+
+    def are_real(self, site: Site) -> ir.Value:
+        return site.along(site.Less(numbers(site, self.count.room(site)), self.length), self.axis, len(self.shape))
+
+    def filled(self, site: Site, filler: float) -> ir.Value:
+        """The buffer, with this value as its filler."""
+        if self.buffer.dtype == ir.DataType.BOOL and not filler:
+            return site.And(self.are_real(site), self.buffer)
+        return site.Where(self.are_real(site), self.buffer, filler)
+
+    def size(self, site: Site, axis: int) -> Size:
+        """The buffer's own."""
+        known = self.count.room(site) if axis == self.axis else self.shape[axis]
+        return site.size(self.buffer, axis) if known is None else known
+
+
+def numbers(site: Site, length: Size) -> ir.Value:
+    return site.Range(0, site.constant(length), 1) if isinstance(length, int) else site.count(length)
+
+
+def rows_of(value: ir.Value | None) -> Rows | None:
+    return None if value is None else value.meta.get(_KEY)
+
+
+def buffer_of(value: ir.Value | None) -> ir.Value | None:
+    return rows.buffer if (rows := rows_of(value)) else value
+
+
+def shape_of(site: Site, value: ir.Value) -> Sizes:
+    return rows.shape if (rows := rows_of(value)) else [site.static_size(value, n) for n in range(site.rank(value))]
+
+
+def cut_to_size(site: Site, replaced: ir.Value, rows: Rows) -> ir.Value:
+    """What takes a value's place. It goes away if all its readers work on the buffer."""
+    seen = site.seen_shapes(replaced)
+    if not seen or not rows.count.is_never_negative:
+        raise NotHereError
+    fullest = max(seen, key=lambda shape: shape[rows.axis])
+    row = math.prod(size for axis, size in enumerate(fullest) if axis != rows.axis)
+    if (rows.count.usual - fullest[rows.axis]) * row > _MOST_FILLER:
+        raise NotHereError
+    if replaced.is_graph_output() and any(rows.shape):  # Through a Slice, ONNX would lose the sizes that are fixed.
+        cut = site.Gather(
+            rows.buffer, site.cut(numbers(site, rows.count.room(site)), 0, 0, rows.length), axis=rows.axis
+        )
+    else:
+        cut = site.cut(rows.buffer, rows.axis, 0, rows.length)
+    cut.meta[_KEY] = rows
+    return cut

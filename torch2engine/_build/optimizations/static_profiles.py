@@ -1,0 +1,39 @@
+"""The shapes at which a dynamic engine is made as fast as a static one.
+
+TensorRT fuses less where it cannot prove that two sizes are equal. A profile of a single shape has no such doubt.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from ..._core.arrays import Calls
+from ..._core.calls.spec import corner
+from ..._core.graph.graph import Graph
+
+MOST_PINNED = 4
+MOST_PINNED_WHEN_TUNING = 12
+# Each profile is a build of its own, which a tiny model does not repay and a huge one cannot afford.
+WEIGHT_BYTES = range(4 << 20, 1 << 30)
+
+
+def pinned_sizes(graph: Graph, calls: Calls, tune: bool) -> tuple[Mapping[str, int], ...]:
+    """Each profile's `opt`; its ends, if one axis varies; the samples' commonest sizes; if tuning, powers of two."""
+    contract = graph.contract
+    if graph.weight_bytes not in WEIGHT_BYTES or any(check.on_data for check in contract.checks):
+        return ()
+    ranged = [(p, [axis for axis, (low, _, high) in p.items() if low < high]) for p in contract.profiles]
+    lines = [(profile, axes[0]) for profile, axes in ranged if len(axes) == 1]
+    points = [corner(profile, 1) for profile, axes in ranged if axes]
+    if not points:
+        return ()
+    points += [corner(profile, which) for profile, _ in lines for which in (2, 0)]
+    seen = Counter(tuple(contract.sizes_of(call).items()) for call in calls)
+    points += [dict(sizes) for sizes, _ in seen.most_common()]
+    for profile, axis in lines if tune else ():
+        low, _, high = profile[axis]
+        points += [{**corner(profile, 1), axis: 1 << n} for n in range(high.bit_length()) if 1 << n >= low]
+    valid = [sizes for sizes in points if all(sizes.values()) and all(c.holds(sizes) for c in contract.conditions)]
+    distinct = {tuple(sorted(sizes.items())): sizes for sizes in valid}
+    return tuple(distinct.values())[: MOST_PINNED_WHEN_TUNING if tune else MOST_PINNED]

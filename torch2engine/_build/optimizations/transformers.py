@@ -1,0 +1,114 @@
+"""The projections and feed-forward layers of transformers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ..._core.graph.analysis import constant, producer, static_shape
+from ..rewrites.form import NotHereError, Replacement, Site, rewrite
+from .matching import length, private_producer, usual_shape, weight_shape
+
+_FEW_ROWS = 256
+_MANY_ROWS = 2048
+_PARTS = 4
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """`scale * (source @ weight + bias)`, split into `heads`, which then lead."""
+
+    source: ir.Value
+    weight: ir.Value
+    bias: ir.Value | None
+    scale: float
+    heads: int
+
+    @classmethod
+    def of(cls, site: Site, value: ir.Value | None, order: list[int]) -> _Projection:
+        scale = 1.0
+        if (product := private_producer(value, "Mul")) and (factor := constant(product.inputs[1])) is not None:
+            value, scale = (product.inputs[0], float(factor.item())) if factor.size == 1 else (None, 1.0)
+        transpose = private_producer(value, "Transpose")
+        reshape = transpose and private_producer(transpose.inputs[0], "Reshape")
+        if not (transpose and reshape) or list(transpose.attributes.get_ints("perm", [])) != order:
+            raise NotHereError
+        linear, bias = reshape.inputs[0], None
+        if addition := private_producer(linear, "Add"):
+            linear, bias = addition.inputs if producer(addition.inputs[0], "MatMul") else addition.inputs[::-1]
+        matmul = private_producer(linear, "MatMul")
+        if matmul is None or matmul.inputs[0] is None or matmul.inputs[1] is None:
+            raise NotHereError
+        shape, split = weight_shape(site, matmul.inputs[1]), usual_shape(site, reshape.outputs[0])
+        whole = len(shape) == 2 and usual_shape(site, matmul.outputs[0]) == (*split[:2], math.prod(split[2:]))
+        if not whole or (bias is not None and weight_shape(site, bias) != shape[1:]):
+            raise NotHereError
+        return cls(matmul.inputs[0], matmul.inputs[1], bias, scale, split[2])
+
+    def by_head(self, site: Site, value: ir.Value | None, *lead: int) -> ir.Value:
+        scaled = value if self.scale == 1 else site.Mul(value, self.scale)
+        split: ir.Value = site.Reshape(scaled, [*lead, self.heads, -1])
+        return split
+
+
+@rewrite("MatMul")
+def fused_projections(node: ir.Node, site: Site) -> Replacement:
+    """Self-attention's query, key and value come from one product, laid out so that one kernel splits the heads."""
+    softmax = private_producer(site.operand(0), "Softmax")
+    masking = softmax and private_producer(softmax.inputs[0], "Add")
+    scores = softmax and private_producer((masking or softmax).inputs[0], "MatMul")
+    if softmax is None or scores is None:
+        return None
+    roles = zip((*scores.inputs, site.operand(1)), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+    parts = [_Projection.of(site, value, order) for value, order in roles]
+    if len({(p.source, p.heads, static_shape(p.weight), p.bias is None) for p in parts}) > 1:
+        return None
+    (depth, width), heads = weight_shape(site, parts[0].weight), parts[0].heads
+    weight = site.Concat(*(part.by_head(site, part.weight, depth) for part in parts), axis=-1)
+    joined = site.MatMul(parts[0].source, site.Reshape(weight, [depth, 3 * width]))
+    if parts[0].bias is not None:
+        joined = site.Add(joined, site.Reshape(site.Concat(*(p.by_head(site, p.bias) for p in parts), axis=-1), [-1]))
+    size = width // heads
+    by_head = site.Transpose(site.Reshape(joined, [0, 0, heads, 3 * size]), perm=[0, 2, 1, 3])
+    query, key, value = (site.cut(by_head, 3, index * size, (index + 1) * size) for index in range(3))
+    result = site.MatMul(query, site.Transpose(key, perm=[0, 1, 3, 2]))
+    result = site.Add(result, masking.inputs[1]) if masking else result
+    return site.MatMul(site.Softmax(result, **softmax.attributes), value)
+
+
+@rewrite("MatMul")
+def split_depth(node: ir.Node, site: Site) -> Replacement:
+    """A deep product of few rows keeps few of the GPU's cores busy. In parts, it uses more."""
+    data, shape = site.operand(0), weight_shape(site, site.operand(1))
+    sizes = static_shape(data)  # With many rows the parts are slower, so the number must be known.
+    if sizes is None or len(sizes) != 3 or not 16 <= sizes[0] * sizes[1] <= _FEW_ROWS:
+        return None
+    if len(shape) != 2 or shape[0] < max(2048, 2 * shape[1]) or shape[0] % (8 * _PARTS):
+        return None
+    each, width = shape[0] // _PARTS, shape[1]
+    left = site.Transpose(site.reshape(data, sizes[0] * sizes[1], _PARTS, each), perm=[1, 0, 2])
+    partial = site.MatMul(left, site.reshape(site.operand(1), _PARTS, each, width))
+    return site.reshape(site.ReduceSum(partial, axes=[0], keepdims=0), *sizes[:2], width)
+
+
+@rewrite("Gelu")
+def gelu_apart(node: ir.Node, site: Site) -> Replacement:
+    """Fused into a large product, the error function halves its speed. A reshape keeps the two apart."""
+    data = site.operand(0)
+    addition = producer(data, "Add")
+    product = addition and next(filter(None, (producer(value, "MatMul") for value in addition.inputs)), None)
+    if product is None or site.attribute("approximate", "none") != "none" or site.rank(data) != 3:
+        return None
+    width, sizes = weight_shape(site, product.inputs[1])[-1], static_shape(data)
+    if width < 1024 or width % (8 * _PARTS) or (sizes is not None and sizes[0] * sizes[1] < _MANY_ROWS):
+        return None
+    batch, rows = (length(site, data, axis) for axis in (0, 1))
+    if sizes is not None:
+        narrow = site.reshape(data, batch, sizes[1] * _PARTS, width // _PARTS)
+    else:  # With few rows the shape stays as it is. TensorRT works that out for each profile of a single shape.
+        beyond = site.Sub(site.Div(site.Reshape(site.Size(data), [1]), width), _MANY_ROWS - 1)
+        parts = site.Add(site.Mul(site.Min(site.Max(beyond, 0), 1), _PARTS - 1), 1)
+        narrow = site.reshape(data, batch, site.Mul(site.vector(rows), parts), site.Div(width, parts))
+    return site.reshape(site.Gelu(narrow), batch, rows, width)

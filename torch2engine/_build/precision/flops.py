@@ -1,0 +1,45 @@
+"""The arithmetic in a graph's matrix products and convolutions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from ..._core.arrays import Array, Shape
+from ..._core.graph.analysis import static_shape, typed
+from ..._core.graph.graph import Graph
+from ..._runtime.observation import observe_shapes
+from .operators import PRODUCTS
+
+
+def measure_work(graph: Graph, call: Sequence[Array]) -> dict[str, int]:
+    """The FLOPs of each product on this call, by the name of its result, in the graph's order."""
+    nodes = [node for node in typed(graph).graph.all_nodes() if node.op_type in PRODUCTS and len(node.inputs) > 1]
+    known = all(static_shape(value) for node in nodes for value in (*node.inputs[:2], node.outputs[0]) if value)
+    seen = {} if known else next(iter(observe_shapes(graph, [call])), {})
+    return {product_name(node): _flops(node, lambda v: static_shape(v) or seen.get(str(v.name))) for node in nodes}
+
+
+def product_name(node: ir.Node) -> str:
+    return next(str(value.name) for value in node.outputs if value.name)
+
+
+def _flops(node: ir.Node, shape_of: Callable[[ir.Value], Shape | None]) -> int:
+    """Where the shapes are unknown, as in a loop's body, each weight counts once."""
+    left, right, result = (shape_of(value) if value else None for value in (*node.inputs[:2], node.outputs[0]))
+    weights = math.prod(right or (1,))
+    if not (left and right and result):
+        return 2 * weights
+    if node.op_type == "Conv":
+        return 2 * math.prod(result) * math.prod(right[1:])
+    if node.op_type == "ConvTranspose":
+        return 2 * math.prod(left) * math.prod(right[1:])
+    if node.op_type in ("LSTM", "GRU", "RNN"):
+        return 2 * math.prod(left[:2]) * math.prod(right[:2]) * (right[2] + result[-1])
+    if node.op_type == "Attention":
+        return 4 * math.prod(left) * right[-2]
+    if node.op_type == "Einsum":  # Exact where every index is in two of the three tensors.
+        return 2 * math.isqrt(math.prod(left) * weights * math.prod(result))
+    return 2 * math.prod(result) * left[0 if node.attributes.get_int("transA") else -1]

@@ -1,0 +1,98 @@
+"""Applying rewrites until none matches."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ..._core.arrays import Calls
+from ..._core.graph.analysis import typed
+from ..._core.graph.graph import Graph, discard
+from ..._core.graph.normalize import at_opset, forget_shapes
+from ..._core.graph.ops import OpsetTooOldError, fresh_names
+from ...errors import BuildError, Error, brief
+from .form import ANY_OPERATOR, Limits, NotHereError, Rewrite, Site, Survey
+
+_WORKING_OPSET = 20
+_MOST_SWEEPS = 12
+
+
+def apply_rewrites(
+    graph: Graph,
+    rewrites: Sequence[Rewrite],
+    calls: Calls,
+    largest: Callable[[], Calls],
+    limits: Limits,
+    keep_opset: bool,
+) -> Graph:
+    """`calls` are sample inputs, the example first, and `largest` gives some at the profiles' largest shapes.
+
+    A rewrite may use operators that other rewrites replace.
+    """
+    for _ in range(_MOST_SWEEPS):
+        try:
+            changed = _sweep(graph, calls, largest, limits, rewrites)
+        except OpsetTooOldError as lack:
+            if keep_opset or graph.opset >= _WORKING_OPSET:
+                raise BuildError(
+                    f"To suit TensorRT the graph needs a form of {lack.operator} that opset {graph.opset} lacks. "
+                    f"Leave opset out, or choose {_WORKING_OPSET}."
+                ) from None
+            changed = at_opset(graph, _WORKING_OPSET)
+        if changed is None:
+            return graph
+        graph = changed
+    raise BuildError(f"The rewrites {list(graph.rewrites)} keep changing the graph. One must match its own result.")
+
+
+def _sweep(
+    graph: Graph, calls: Calls, largest: Callable[[], Calls], limits: Limits, rewrites: Sequence[Rewrite]
+) -> Graph | None:
+    model = typed(graph)
+    survey = Survey(graph, calls, largest, limits)
+    names = fresh_names(model)
+    counts: Counter[str] = Counter()
+    for node in list(model.graph.all_nodes()):
+        for candidate in rewrites:
+            if {node.op_type, ANY_OPERATOR} & set(candidate.operators) and _try(candidate, node, model, survey, names):
+                counts[candidate.name] += 1
+                break
+    if not counts:
+        return None
+    model.graph.outputs.extend(value for _, value in survey.checks)
+    forget_shapes(model)
+    contract = replace(graph.contract, checks=(*graph.contract.checks, *(check for check, _ in survey.checks)))
+    return graph.edited(model, contract=contract, rewrites=dict(Counter(graph.rewrites) + counts))
+
+
+def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, survey: Survey, names: Iterator[str]) -> bool:
+    owner = node.graph
+    discarded = owner is None or (node.inputs and not any(node.inputs))
+    if discarded or owner is None or not any(value.uses() or value.is_graph_output() for value in node.outputs):
+        return False
+    site = Site(node, survey, names, model.graph)
+    try:
+        result = candidate.apply(node, site)
+    except NotHereError:
+        return False
+    except (OpsetTooOldError, Error):
+        raise
+    except Exception as error:
+        raise BuildError(f"The rewrite {candidate.name} failed on node {node.name!r}: {brief(error)}") from error
+    if result is None:
+        return False
+    for old, new in zip(node.outputs, [result] if isinstance(result, ir.Value) else result, strict=False):
+        if new is not None:
+            # The new value takes over the old one's name, by which steps are compared and outputs are bound.
+            fresh = new.producer() in site.nodes and not new.is_graph_output() and str(new.name).startswith("t2e.")
+            heir = new if fresh and not any(new is flag for _, flag in site.checks) else site.Identity(new)
+            heir.name, old.name = old.name, next(names)
+            heir.shape, heir.type = old.shape, old.type or heir.type
+            old.replace_all_uses_with(heir, replace_graph_outputs=True)
+    owner.insert_before(node, site.nodes)
+    discard(node)
+    survey.checks.extend(site.checks)
+    return True

@@ -1,0 +1,118 @@
+"""Every rewrite. Of those that match a node, the first is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..._core.gpu.tensorrt import Flavour
+from ...errors import InputError
+from . import (
+    arithmetic,
+    batch_norm,
+    control_flow,
+    full_precision,
+    grids,
+    integers,
+    races,
+    ranges,
+    regions,
+    resampling,
+    resizing,
+    sampling,
+    scatter,
+    selection,
+    sequences,
+    signal,
+    suppression,
+    top_k,
+)
+from .form import Apply, Rewrite, rewrite
+
+# These tidy the graph, and are done with before the others begin.
+TIDYING: list[Rewrite] = [
+    arithmetic.add_of_filled_tensor,
+    batch_norm.batch_norm_into_conv,
+    control_flow.if_of_two_ranks,
+    control_flow.squeeze_without_axes,
+    scatter.shape_of_scatter,
+    selection.repeated_nonzero,
+    sequences.joined_sequence,
+    sequences.sequence_item,
+    sequences.sequence_length,
+]
+REWRITES: list[Rewrite] = [
+    arithmetic.identity_matrix,
+    control_flow.bounded_loop,
+    grids.affine_grid,
+    grids.deformable_convolution,
+    integers.bit_shift,
+    integers.narrow_integers,
+    integers.truth_values_as_integers,
+    integers.bitwise_logic,
+    integers.bitwise_not,
+    ranges.bounded_range,
+    ranges.size_from_data,
+    regions.roi_align,
+    regions.roi_pool,
+    resampling.dilated_max_pool,
+    resampling.fold,
+    resampling.max_pool_indices,
+    resizing.antialiased_resize,
+    resizing.resize_by_gathers,
+    sampling.active_dropout,
+    sampling.bernoulli,
+    sampling.fresh_noise,
+    sampling.multinomial,
+    scatter.scatter_elements_reduction,
+    scatter.scatter_nd_reduction,
+    scatter.masked_assignment,
+    scatter.scatter_of_many,
+    scatter.copy_of_scatter,
+    selection.compress,
+    selection.nonzero,
+    selection.stored_reduction,
+    selection.unique,
+    signal.fourier_transform,
+    signal.short_time_fourier_transform,
+    suppression.non_max_suppression,
+    top_k.large_top_k,
+]
+
+FOR_REFITTING: list[Rewrite] = [batch_norm.batch_norm_as_scale]
+
+_registered: list[Rewrite] = []
+
+
+def register_rewrite(*operators: str) -> Callable[[Apply], Apply]:
+    """Applies the decorated function, `(node, ops)`, to each ONNX node of these operators in every later build.
+
+    It returns the values that replace the node's outputs, written with `ops`, or None to leave the node.
+    """
+    if not operators or not all(isinstance(operator, str) for operator in operators):
+        raise InputError('Name the ONNX operators to match: @register_rewrite("Det").')
+
+    def register(apply: Apply) -> Apply:
+        _registered.insert(0, rewrite(*operators)(apply))
+        return apply
+
+    return register
+
+
+def has_registered_rewrites() -> bool:
+    return bool(_registered)
+
+
+def rewrites_for(flavour: Flavour | None, refittable: bool) -> tuple[list[Rewrite], list[Rewrite]]:
+    """Those that tidy, and those that this TensorRT needs."""
+    needed = [each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks]
+    return [*_registered, *TIDYING], [*_registered, *needed, *(FOR_REFITTING if refittable else ())]
+
+
+def last_rewrites_for(flavour: Flavour | None, tf32: bool) -> list[Rewrite]:
+    """Those for what is still in float32 once the precision is settled."""
+    return [full_precision.split_products] if flavour and "TF32 switch" in flavour.lacks and not tf32 else []
+
+
+def rewrites_at_build(flavour: Flavour) -> list[Rewrite]:
+    """Those that a graph from a saved file may need too. They take no samples, and make no weights or checks."""
+    return [races.unfused_operands] if flavour.has_races else []

@@ -1,0 +1,185 @@
+"""The form that every rewrite has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+
+from ..._core.arrays import Array, Calls, Shape
+from ..._core.calls.spec import SEED, SEED_SHAPE, Check
+from ..._core.graph.analysis import Dependence, Source, constant, dependences
+from ..._core.graph.graph import Graph
+from ..._core.graph.ops import Ops
+from ..._core.graph.origin import Origin
+from ..._core.graph.overlap import racing_operands
+from ..._runtime.observation import observe_shapes, observe_values
+
+ANY_OPERATOR = "*"
+PAIRWISE_ITEMS = 16384
+
+Replacement = ir.Value | Sequence[ir.Value | None] | None
+Apply = Callable[[ir.Node, "Site"], Replacement]
+
+
+class NotHereError(Exception):
+    """The rewrite lacks something that it needs at this node, and leaves the node as it is."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`apply(node, site)` gives the values that replace the node's outputs, or None to leave it.
+
+    With `lacking`, it is used only for a TensorRT flavour that lacks that feature.
+    """
+
+    name: str
+    operators: tuple[str, ...]
+    apply: Apply
+    lacking: str | None = None
+
+
+def rewrite(*operators: str, lacking: str | None = None) -> Callable[[Apply], Rewrite]:
+    return lambda apply: Rewrite(apply.__name__, operators, apply, lacking)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_loop_steps: int = 1000
+    max_items: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """What one sweep over a graph knows of it, and the checks that the sweep adds."""
+
+    graph: Graph
+    calls: Calls
+    largest: Callable[[], Calls]
+    limits: Limits
+    checks: list[tuple[Check, ir.Value]] = field(default_factory=list)
+
+    @cached_property
+    def shapes(self) -> list[dict[str, Shape]]:
+        return observe_shapes(self.graph, self.calls)
+
+    @cached_property
+    def largest_shapes(self) -> list[dict[str, Shape]]:
+        return observe_shapes(self.graph, self.largest()) or self.shapes
+
+    @cached_property
+    def sources(self) -> dict[str | None, Dependence]:
+        return {value.name: found for value, found in dependences(self.graph.edit().graph, self.graph.weights).items()}
+
+    @cached_property
+    def races(self) -> dict[str | None, list[int]]:
+        return racing_operands(self.graph)
+
+
+class Site(Ops):
+    """Writes the nodes that replace one node, and answers questions about the values around it."""
+
+    def __init__(self, node: ir.Node, survey: Survey, names: Iterator[str], root: ir.Graph) -> None:
+        super().__init__(survey.graph.opset, names, node.doc_string)
+        self.limits = survey.limits
+        self.checks: list[tuple[Check, ir.Value]] = []
+        self._node = node
+        self._survey = survey
+        self.can_check = node.graph is root
+        self._root = root
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        attribute = self._node.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+    def operand(self, index: int) -> Any:
+        """An input of the node, or None where it is left out."""
+        return self._node.inputs[index] if index < len(self._node.inputs) else None
+
+    def known(self, value: ir.Value | None) -> Array:
+        """The contents of a constant."""
+        array = constant(value)
+        if array is None:
+            raise NotHereError
+        return array
+
+    def seed(self) -> ir.Value:
+        """The input that has new random numbers at each call."""
+        if not any(value.name == SEED for value in self._root.inputs):
+            self._root.inputs.append(ir.val(SEED, ir.DataType.INT64, SEED_SHAPE))
+        return next(value for value in self._root.inputs if value.name == SEED)
+
+    def is_weight(self, value: ir.Value) -> bool:
+        return value.name in self._survey.graph.weights or constant(value) is not None
+
+    def seen_shapes(self, value: ir.Value) -> list[Shape]:
+        """The value's shape on each sample."""
+        return [shapes[value.name] for shapes in self._survey.shapes if value.name in shapes]
+
+    def largest_shapes(self, value: ir.Value) -> list[Shape]:
+        """The value's shape at each profile's largest inputs."""
+        return [shapes[value.name] for shapes in self._survey.largest_shapes if value.name in shapes]
+
+    def source(self, value: ir.Value) -> Source:
+        found = self._survey.sources.get(value.name)
+        return Source.DATA if found is None else found.value
+
+    def is_sized_by_data(self, value: ir.Value) -> bool:
+        found = self._survey.sources.get(value.name)
+        return found is not None and found.shape > Source.INPUT_SHAPES
+
+    def racing_operands(self) -> list[int]:
+        return self._survey.races.get(self._node.outputs[0].name, [])
+
+    def bounded(self, items: ir.Value, expected: int) -> ir.Value:
+        """Items that will be compared pairwise. A call with more than `max_items` of them fails."""
+        limit = self.limits.max_items or max(PAIRWISE_ITEMS, min(2 * expected, 2 * PAIRWISE_ITEMS))
+        message = f"has more than max_items={limit} items to compare pairwise. Filter them first, or raise max_items"
+        self.check(self.Less(self.size(items, 0), limit + 1), "bound", message)
+        return self.cut(items, 0, 0, limit)
+
+    def seen_value(self, value: ir.Value) -> Array:
+        """The value on the example."""
+        found = observe_values(self._survey.graph, self._survey.calls[0], [str(value.name)])
+        if value.name not in found:
+            raise NotHereError
+        return found[value.name]
+
+    def rank(self, value: ir.Value) -> int:
+        if value.shape is not None:
+            return len(value.shape)
+        if not (seen := self.seen_shapes(value)):
+            raise NotHereError
+        return len(seen[0])
+
+    def static_size(self, value: ir.Value, axis: int) -> int | None:
+        size = None if value.shape is None else value.shape[axis]
+        return size if isinstance(size, int) else None
+
+    def fixed_size(self, value: ir.Value, axis: int) -> int:
+        """A size that the rewrite needs as a number. Where only the samples tell it, each call checks it."""
+        if (size := self.static_size(value, axis)) is not None:
+            return size
+        seen = {shape[axis] for shape in self.seen_shapes(value)}
+        if len(seen) != 1:
+            raise NotHereError
+        (size,) = seen
+        self.check(
+            self.Equal(self.size(value, axis), size), "branch", f"was converted for a size of {size} on axis {axis}"
+        )
+        return size
+
+    def check(self, holds: ir.Value, kind: str, message: str) -> None:
+        """Makes each call fail unless `holds`, one truth value, is true. `message` continues the node's description."""
+        if not self.can_check:
+            raise NotHereError
+        location = Origin.parse(self._node.doc_string).location
+        subject = (
+            f"{self._node.op_type} at {location}" if location else f"{self._node.op_type} node {self._node.name!r}"
+        )
+        flag = self.Reshape(holds, [1])
+        flag.shape = ir.Shape([1])
+        self.checks.append((Check(flag.name, kind, f"{subject} {message}."), flag))

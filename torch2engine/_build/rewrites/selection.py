@@ -1,0 +1,130 @@
+"""Operators whose result's size depends on the data. TensorRT can cut a buffer to a count that it has computed."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ..._core.graph.analysis import producer
+from ..._core.graph.ops import BOOL, INT32, INT64, Ops
+from .form import NotHereError, Replacement, Site, rewrite
+
+_MOST_COLUMNS = 16
+_LONG, _ROW = 8192, 1024
+_STORED = "t2e.stored"
+
+
+def placed(ops: Ops, values: ir.Value, positions: ir.Value, chosen: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """A vector with each chosen value at its position and zeros behind them, and their count.
+
+    The positions of the chosen ones are 0, 1, ... in some order.
+    """
+    length = ops.Shape(values)
+    targets = ops.Where(chosen, ops.cast(positions, INT32), ops.cast(length, INT32))  # The others land on a spare slot.
+    buffer = ops.ScatterElements(ops.full(ops.Add(length, 1), 0, values.dtype), targets, values)
+    return ops.cut(buffer, 0, 0, length), ops.cast(ops.ReduceSum(ops.cast(chosen, INT32)), INT64)
+
+
+def _hits_before(ops: Ops, mask: ir.Value, usual_length: int) -> ir.Value:
+    """One core sums a whole row, so a long mask is folded into many."""
+    ones, length = ops.cast(mask, INT32), ops.Shape(mask)
+    if usual_length <= _LONG:
+        return ops.CumSum(ones, 0, exclusive=1)
+    rows = ops.Reshape(ops.Pad(ones, ops.vector(0, ops.Sub(_ROW, ops.Mod(length, _ROW)))), [-1, _ROW])
+    earlier = ops.CumSum(ops.ReduceSum(rows, axes=[1]), 0, exclusive=1)
+    return ops.cut(ops.Reshape(ops.Add(ops.CumSum(rows, 1, exclusive=1), earlier), [-1]), 0, 0, length)
+
+
+def hits(ops: Ops, data: ir.Value, rank: int, usual_size: int) -> tuple[ir.Value, ir.Value]:
+    """NonZero's result with zeros behind it, a column for each of the data's elements, and the count."""
+    mask = ops.cast(data if rank == 1 else ops.reshape(data, ops.Reshape(ops.Size(data), [1])), BOOL)
+    flat, count = placed(ops, ops.cast(ops.count(ops.Shape(mask)), INT32), _hits_before(ops, mask, usual_size), mask)
+    flat, rows = ops.cast(flat, INT64), []
+    for axis in range(rank - 1, 0, -1):
+        size = ops.Max(ops.size(data, axis), 1)
+        rows.append(ops.Mod(flat, size))
+        flat = ops.Div(flat, size)
+    return ops.Concat(*(ops.Unsqueeze(row, axes=[0]) for row in (flat, *reversed(rows))), axis=0), count
+
+
+@rewrite("NonZero")
+def repeated_nonzero(node: ir.Node, site: Site) -> Replacement:
+    """Each NonZero makes the GPU wait for the host, and exporters write one for every use of a mask."""
+    mask = site.operand(0)
+    if (expand := producer(mask, "Expand")) and (source := expand.inputs[0]) is not None:
+        seen = site.seen_shapes(source)
+        if seen and seen == site.seen_shapes(mask):
+            changed = site.any(site.Not(site.Equal(site.Shape(source), site.Shape(mask))))
+            site.check(site.Not(changed), "branch", "was converted for a mask that is not broadcast")
+            return site.NonZero(source)
+    twins = {user for user in mask.consumers() if user.op_type == "NonZero" and user.graph is node.graph}
+    first = next(each for each in node.graph or () if each in twins) if len(twins) > 1 else node
+    return None if first is node else first.outputs[0]
+
+
+@rewrite("NonZero", lacking="NonZero")
+def nonzero(node: ir.Node, site: Site) -> Replacement:
+    """A running count gives each hit its place."""
+    data = site.operand(0)
+    if (rank := site.rank(data)) == 0:
+        return None
+    columns, count = hits(site, data, rank, max(map(math.prod, site.seen_shapes(data)), default=0))
+    return site.cut(columns, 1, 0, count)
+
+
+@rewrite("Compress")
+def compress(node: ir.Node, site: Site) -> Replacement:
+    """A Gather at the condition's NonZero."""
+    data, axis = site.operand(0), site.attribute("axis")
+    source = site.Reshape(data, [-1]) if axis is None else data
+    return site.Gather(source, site.Gather(site.NonZero(site.operand(1)), 0), axis=axis or 0)
+
+
+@rewrite("Unique")
+def unique(node: ir.Node, site: Site) -> Replacement:
+    """Every item is compared with every other, so their number is bounded by `max_items`."""
+    data, axis = site.operand(0), site.attribute("axis")
+    if axis is None:
+        items = site.Reshape(data, [-1])
+        bounded = site.bounded(items, max((math.prod(shape) for shape in site.largest_shapes(data)), default=0))
+        columns = [bounded]
+    else:
+        if site.rank(data) != 2 or (width := site.fixed_size(data, 1 - axis % 2)) > _MOST_COLUMNS:
+            raise NotHereError
+        items = data if axis % 2 == 0 else site.Transpose(data, perm=[1, 0])
+        bounded = site.bounded(items, max((shape[axis] for shape in site.largest_shapes(data)), default=0))
+        columns = [site.Gather(bounded, column, axis=1) for column in range(width)]
+    # In these matrices, row j and column i tell how item j stands to item i.
+    same, less = site.constant(True), site.constant(False)
+    for column in (site.cast(column, INT32) if column.dtype == BOOL else column for column in columns):
+        down = site.Unsqueeze(column, axes=[1])
+        less = site.Or(less, site.And(same, site.Less(down, column)))
+        same = site.And(same, site.Equal(down, column))
+    index = site.cast(site.count(site.size(bounded, 0)), INT32)
+    rows = site.Unsqueeze(index, axes=[1])
+    first = site.ReduceMin(site.Where(same, rows, 2**30), axes=[0], keepdims=0)
+    is_first = site.Equal(first, index)
+    before = less if site.attribute("sorted", 1) else site.Less(rows, first)
+
+    def tally(matrix: ir.Value) -> ir.Value:
+        return site.ReduceSum(site.cast(matrix, INT32), axes=[0], keepdims=0)
+
+    inverse = tally(site.And(before, site.Unsqueeze(is_first, axes=[1])))
+    chosen, count = placed(site, index, inverse, is_first)
+    chosen = site.cut(chosen, 0, 0, count)
+    values = site.Gather(items, chosen) if axis is None else site.Gather(data, chosen, axis=axis)
+    return [values, *(site.cast(part, INT64) for part in (chosen, inverse, site.Gather(tally(same), chosen)))]
+
+
+@rewrite("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", lacking="NonZero")
+def stored_reduction(node: ir.Node, site: Site) -> Replacement:
+    """Over a size that data decides, a reduction that is fused with the gathers before it can take 0.2 s."""
+    data, result = site.operand(0), node.outputs[0]
+    if _STORED in node.metadata_props or data.dtype is None or not data.dtype.is_floating_point():
+        return None
+    if not site.is_sized_by_data(data) or {math.prod(shape) for shape in site.seen_shapes(result)} != {1}:
+        return None
+    reduced = site.add(node.op_type, site.apart(data), *node.inputs[1:], results=[data.dtype], **node.attributes)
+    site.nodes[-1].metadata_props[_STORED] = "yes"
+    return site.apart(reduced)

@@ -1,0 +1,1 @@
+"""Data and formats that all layers share. Imports no torch."""

@@ -1,0 +1,215 @@
+"""The tensors that an engine takes and gives, and the checks made on each call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ...errors import InputError
+from ..arrays import DTYPES, Array, Shape, is_shape
+from .conditions import Condition
+
+Range = tuple[int, int, int]
+Profile = Mapping[str, Range]
+ValueRange = tuple[Shape, Shape, Shape]
+
+# Two outputs report which of a graph's checks failed, counting from 1. The first tells by its length, which
+# TensorRT works out on the host before running; the second by its value.
+SHAPE_CHECK = "t2e.shape_check"
+DATA_CHECK = "t2e.data_check"
+
+# A graph that draws random numbers has one more input: three int64 below a prime, new at each call.
+SEED = "t2e.seed"
+SEED_SHAPE = (3,)
+SEED_PRIME = 2**24 - 3
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor as the user sees it. A string in `shape` names a dynamic axis."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] = ()
+
+    def sized(self, sizes: Mapping[str, int]) -> Shape:
+        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Check:
+    """An assumption that the graph itself tests.
+
+    `kind` is "branch" for a path that Python took, "value" for a number that Python read, and "bound" for a limit.
+    It is waived while one of the axes in `unless_one` has size 1.
+    """
+
+    name: str
+    kind: str
+    message: str
+    on_data: bool = False
+    submodule: str = ""
+    unless_one: Sequence[str] = ()
+
+
+class BrokenAssumption(InputError):
+    """A call fits the profiles, but not something else that the graph assumes."""
+
+    def __init__(self, message: str, check: Check | None = None) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+@dataclass(frozen=True)
+class Contract:
+    """`values` holds the range of each small integer input; it binds those in `shape_inputs`.
+
+    Each of `pinned` is one point of the profiles. The plan has a further profile for it, compiled as if static.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    profiles: tuple[Profile, ...] = ({},)
+    values: Mapping[str, ValueRange] = field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
+    checks: tuple[Check, ...] = ()
+    shape_inputs: tuple[str, ...] = ()
+    pinned: tuple[Mapping[str, int], ...] = ()
+
+    @property
+    def plan_profiles(self) -> list[Profile]:
+        return [*self.profiles, *({axis: (size,) * 3 for axis, size in sizes.items()} for sizes in self.pinned)]
+
+    def sizes(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> dict[str, int]:
+        """The size of each dynamic axis in a call."""
+        sizes: dict[str, int] = {}
+        owners: dict[str, str] = {}
+        for spec, shape, dtype in zip(self.inputs, shapes, dtypes, strict=True):
+            if dtype != spec.dtype:
+                raise InputError(f"{spec.name!r} has dtype {dtype}, but the engine takes {spec.dtype}. Cast it first.")
+            came = f"{spec.name!r} has shape {tuple(shape)}"
+            if len(shape) != len(spec.shape):
+                raise InputError(f"{came}, of rank {len(shape)}, but the engine takes rank {len(spec.shape)}: {spec}.")
+            for axis, (size, wanted) in enumerate(zip(shape, spec.shape, strict=True)):
+                if isinstance(wanted, str):
+                    owner = owners.setdefault(wanted, f"axis {axis} of {spec.name!r}")
+                    if sizes.setdefault(wanted, size) != size:
+                        raise InputError(
+                            f"{came}, but its axis {axis} ({wanted}) must equal {owner}, which is {sizes[wanted]}. "
+                            "To let them differ, give them different names in dynamic_axes."
+                        )
+                elif size != wanted:
+                    raise InputError(
+                        f"{came}, but its axis {axis} is fixed at {wanted} ({spec}). "
+                        "To let it vary, convert with samples that differ there, or with dynamic_axes."
+                    )
+        return sizes
+
+    def sizes_of(self, arrays: Sequence[Array]) -> dict[str, int]:
+        return self.sizes([array.shape for array in arrays], [array.dtype.name for array in arrays])
+
+    def choose_profile(self, sizes: Mapping[str, int]) -> int:
+        """Of the profiles that hold these sizes, the one tuned nearest to them."""
+
+        def distance(index: int) -> float:
+            return sum(
+                abs(math.log((sizes[axis] + 1) / (opt + 1))) for axis, (_, opt, _) in self.profiles[index].items()
+            )
+
+        fitting = [index for index, profile in enumerate(self.profiles) if not _outside(profile, sizes)]
+        if not fitting:
+            axes = {axis for profile in self.profiles for axis in _outside(profile, sizes)}
+            came = [f"{spec.name!r} has shape {spec.sized(sizes)}" for spec in self.inputs if axes & set(spec.shape)]
+            allowed = "; or ".join(map(show_profile, self.profiles))
+            raise InputError(
+                f"{' and '.join(came)}, so {show_sizes(sizes)}, but the engine takes {allowed}. "
+                "Convert with profiles or samples that cover this size."
+            )
+        return min(fitting, key=distance)
+
+    def admit(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> int:
+        """Checks a call's shapes and types, and gives the plan's profile to run it on."""
+        sizes = self.sizes(shapes, dtypes)
+        profile = self.choose_profile(sizes)
+        self.check_conditions(sizes)
+        return len(self.profiles) + self.pinned.index(sizes) if sizes in self.pinned else profile
+
+    def check_conditions(self, sizes: Mapping[str, int]) -> None:
+        for condition in self.conditions:
+            if not condition.holds(sizes):
+                call = self.show_call([spec.sized(sizes) for spec in self.inputs])
+                raise BrokenAssumption(f"{call}, but the graph holds only where {condition}.")
+
+    def admit_values(self, name: str, values: Sequence[int]) -> None:
+        low, _, high = self.values[name]
+        if not all(a <= value <= b for a, value, b in zip(low, values, high, strict=True)):
+            raise InputError(
+                f"{name!r} sets a shape and holds {list(values)}, but the engine takes {list(low)} to {list(high)}. "
+                f"Convert with samples that cover it, or with profiles={{{name!r}: (min, opt, max values)}}."
+            )
+
+    def raise_if_failed(self, number: int, shapes: Sequence[Shape]) -> None:
+        """Takes what one of the two check outputs reports."""
+        if number > len(self.checks):  # A raw plan has its checks, but not their descriptions.
+            raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks assumption {number} of the graph.")
+        if number:
+            check = self.checks[number - 1]
+            raise BrokenAssumption(
+                f"{self.show_call(shapes)}, and breaks an assumption of the graph. {check.message}", check
+            )
+
+    def show_call(self, shapes: Sequence[Shape]) -> str:
+        parts = [f"{spec.name!r} of shape {tuple(shape)}" for spec, shape in zip(self.inputs, shapes, strict=False)]
+        return f"The call has {', '.join(parts)}"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Contract:
+        def specs(items: Sequence[Mapping[str, Any]]) -> tuple[TensorSpec, ...]:
+            if unknown := [item["dtype"] for item in items if item["dtype"] not in DTYPES]:
+                raise ValueError(f"unknown element type {unknown[0]!r}")
+            return tuple(TensorSpec(item["name"], item["dtype"], tuple(item["shape"])) for item in items)
+
+        contract = cls(
+            specs(data["inputs"]),
+            specs(data["outputs"]),
+            tuple({axis: (a, b, c) for axis, (a, b, c) in profile.items()} for profile in data["profiles"]),
+            {name: (tuple(a), tuple(b), tuple(c)) for name, (a, b, c) in data["values"].items()},
+            tuple(Condition(**item) for item in data["conditions"]),
+            tuple(Check(**item) for item in data["checks"]),
+            tuple(data["shape_inputs"]),
+            tuple(map(dict, data.get("pinned", ()))),
+        )
+        if not contract.profiles or not set(contract.shape_inputs) <= set(contract.values):
+            raise ValueError("a profile is missing")
+        for sizes in (corner(profile, which) for profile in contract.plan_profiles for which in range(3)):
+            if not is_shape(list(sizes.values())) or not all(is_shape(spec.sized(sizes)) for spec in contract.inputs):
+                raise ValueError("a shape is malformed")
+            for condition in contract.conditions:
+                condition.holds(sizes)  # Raises if it is malformed.
+        return contract
+
+
+def _outside(profile: Profile, sizes: Mapping[str, int]) -> list[str]:
+    return [axis for axis, (low, _, high) in profile.items() if not low <= sizes[axis] <= high]
+
+
+def corner(profile: Profile, which: int) -> dict[str, int]:
+    """The profile's smallest (0), tuned (1) or largest (2) sizes."""
+    return {axis: sizes[which] for axis, sizes in profile.items()}
+
+
+def show_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in sizes.items())
+
+
+def show_profile(profile: Profile) -> str:
+    ranges = [f"{axis} {low} to {high} (tuned for {opt})" for axis, (low, opt, high) in profile.items()]
+    return ", ".join(ranges) or "static shapes"

@@ -1,0 +1,1 @@
+"""The CUDA driver, the choice of a GPU, and the TensorRT variants."""

@@ -1,0 +1,181 @@
+"""An ONNX graph with its weights kept beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ...errors import InputError
+from ..arrays import StoredArray, numpy_dtype
+from ..calls.spec import Contract
+from ..storage.files import PathLike, replacing
+
+RANDOM_OPERATORS = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+_PROTOBUF_LIMIT = 2**31 - (64 << 20)
+_ALIGNMENT = 64 << 10  # The coarsest granularity at which any system maps files.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """An ONNX graph: `model` is the `onnx.ModelProto`, and `save` writes it as a standard file.
+
+    In `skeleton` the weights are inputs without data. So the passes work on a small object, and none can merge two
+    weights because their values are equal. A weight is named by its `state_dict` key, or else is an output of
+    `derivation`, the graph that computes it from weights that are.
+    """
+
+    skeleton: onnx.ModelProto
+    weights: Mapping[str, StoredArray]
+    contract: Contract
+    derivation: onnx.ModelProto | None = None
+    rewrites: Mapping[str, int] = field(default_factory=dict)
+    is_prepared: bool = False  # Rewritten, folded and with its checks sealed, as TensorRT gets it.
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        model = self._without_weight_inputs()
+        for tensor in model.graph.initializer:
+            if tensor.name in self.weights:
+                tensor.raw_data = self.weights[tensor.name].data.read()
+        return model
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether only the contract is known, as of a raw plan."""
+        return not self.skeleton.graph.output
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.operators & RANDOM_OPERATORS)
+
+    @property
+    def opset(self) -> int:
+        return next(entry.version for entry in self.skeleton.opset_import if entry.domain in ("", "ai.onnx"))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.data.size for weight in self.weights.values())
+
+    @property
+    def operators(self) -> set[str]:
+        return {node.op_type for node in all_nodes(self.skeleton.graph)}
+
+    def save(self, path: PathLike) -> None:
+        """Writes an ONNX file. Weights that come to 2 GB go into a second one, named like it plus ".data"."""
+        self.write(Path(path), external=self.weight_bytes + self.skeleton.ByteSize() > _PROTOBUF_LIMIT)
+
+    def write(self, path: Path, external: bool) -> None:
+        with replacing(path) as file:
+            model = self._write_weights(path.with_name(path.name + ".data")) if external else self.model
+            file.write(model.SerializeToString())
+
+    def _write_weights(self, path: Path) -> onnx.ModelProto:
+        model = self._without_weight_inputs()
+        with replacing(path) as file:
+            for tensor in model.graph.initializer:
+                weight = self.weights.get(tensor.name)
+                if weight is not None and weight.data.size < 1024:
+                    tensor.raw_data = weight.data.read()
+                elif weight is not None:
+                    file.write(bytes(-file.tell() % (_ALIGNMENT if weight.data.size > 1 << 20 else 64)))
+                    tensor.data_location = onnx.TensorProto.EXTERNAL
+                    for key, value in {
+                        "location": path.name,
+                        "offset": file.tell(),
+                        "length": weight.data.size,
+                    }.items():
+                        tensor.external_data.add(key=key, value=str(value))
+                    file.writelines(weight.data)
+        return model
+
+    def _without_weight_inputs(self) -> onnx.ModelProto:
+        if self.is_hollow:
+            raise InputError("There is no graph: this engine is a raw plan, or was saved with graph=False.")
+        model = onnx.ModelProto()
+        model.CopyFrom(self.skeleton)
+        del model.graph.input[:]
+        model.graph.input.extend(value for value in self.skeleton.graph.input if value.name not in self.weights)
+        for name, weight in self.weights.items():
+            kind = onnx.helper.np_dtype_to_tensor_dtype(numpy_dtype(weight.dtype))
+            model.graph.initializer.add(name=name, data_type=kind, dims=weight.shape)
+        return model
+
+    def edit(self) -> ir.Model:
+        """A copy of the skeleton to change, and then to hand to `edited`."""
+        return ir.from_proto(self.skeleton)
+
+    def edited(self, model: ir.Model, **changes: Any) -> Graph:
+        """The graph with a new skeleton, less the nodes and weights that nothing uses any more."""
+        weights = changes.pop("weights", self.weights)
+        remove_unused(model.graph)
+        for value in list(model.graph.inputs):
+            if value.name in weights and not value.uses() and not value.is_graph_output():
+                model.graph.inputs.remove(value)
+        names = {value.name for value in model.graph.inputs}
+        used = {name: weight for name, weight in weights.items() if name in names}
+        return replace(self, skeleton=ir.to_proto(model), weights=used, **changes)
+
+    def with_contract(self, **changes: Any) -> Graph:
+        return replace(self, contract=replace(self.contract, **changes))
+
+    def __repr__(self) -> str:
+        inputs = "; ".join(map(str, self.contract.inputs))
+        if self.is_hollow:
+            return f"Graph({inputs}; not stored)"
+        return f"Graph({inputs}; opset {self.opset}, {len(self.skeleton.graph.node)} nodes)"
+
+    def __deepcopy__(self, memo: object) -> Graph:
+        return self
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_graphs(attribute.g)
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (node for part in all_graphs(graph) for node in part.node)
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The values that a node reads, those that its subgraphs take from outside included."""
+    values = [value for value in node.inputs if value is not None]
+    for body in bodies(node):
+        inner = [value for child in body for value in operands(child)] + list(body.outputs)
+        values += [value for value in inner if value.graph is not body]
+    return values
+
+
+def remove_unused(graph: ir.Graph) -> None:
+    for node in reversed(graph):
+        if any(value.uses() or value.is_graph_output() for value in node.outputs):
+            for body in bodies(node):
+                remove_unused(body)
+        else:
+            discard(node)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            del graph.initializers[name]
+
+
+def discard(node: ir.Node) -> None:
+    """Removes a node, and lets go of everything that it and its subgraphs read."""
+    for part in [node, *(child for body in bodies(node) for child in body.all_nodes())]:
+        for index in range(len(part.inputs)):
+            part.replace_input_with(index, None)
+    assert node.graph is not None
+    node.graph.remove(node)

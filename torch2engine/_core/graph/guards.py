@@ -1,0 +1,145 @@
+"""A graph's checks, each an extra output that must be one true value, and where they end up being tested."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ..calls.conditions import Condition, Expression, axes_in, evaluate
+from ..calls.spec import DATA_CHECK, SHAPE_CHECK, Check
+from .analysis import Source, constant, dependences, producer, typed
+from .graph import Graph
+from .ops import INT32, INT64, Ops, fresh_names
+
+_SYMBOLS = {
+    **{"Add": "+", "Sub": "-", "Mul": "*", "Mod": "%", "Div": "/", "Min": "min", "Max": "max", "Abs": "abs"},
+    **{"Equal": "==", "Less": "<", "Greater": ">", "LessOrEqual": "<=", "GreaterOrEqual": ">="},
+    **{"Not": "not", "And": "and", "Or": "or"},
+}
+_CARRIERS = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Cast")
+
+
+def settle_checks(graph: Graph) -> Graph:
+    """Drops the checks that cannot fail, and turns those on axis sizes alone into conditions of the contract."""
+    contract = graph.contract
+    if not contract.checks:
+        return graph
+    model = typed(graph)
+    sources = dependences(model.graph, graph.weights)
+    outputs = {value.name: value for value in model.graph.outputs}
+    axes = set(contract.profiles[0])
+    conditions = {repr(condition.expression): condition for condition in contract.conditions}
+    kept = []
+    for check in contract.checks:
+        value = outputs[check.name]
+        source = sources[value].value
+        expression = _expression(value, axes)
+        # Each check held when it was made, so one that depends on nothing holds always.
+        if source == Source.CONSTANT or (
+            expression is not None and not axes_in(expression) and evaluate(expression, {})
+        ):
+            model.graph.outputs.remove(value)
+        elif expression is not None:
+            conditions.setdefault(repr(expression), Condition(expression, check.message.rstrip(".")))
+            model.graph.outputs.remove(value)
+        else:
+            kept.append(replace(check, on_data=source > Source.INPUT_SHAPES))
+    return graph.edited(model).with_contract(checks=tuple(kept), conditions=tuple(conditions.values()))
+
+
+def frozen_values(graph: Graph) -> list[Check]:
+    """The checks that would refuse almost every call.
+
+    They pin a number read from the inputs' data, or a line that the data sent both ways, as it does a `while`.
+    """
+    if not _suspects(graph.contract.checks):
+        return []
+    model = graph.edit()
+    sources = dependences(model.graph, graph.weights)
+    on_data = {value.name for value in model.graph.outputs if sources[value].value == Source.DATA}
+    return _suspects([check for check in graph.contract.checks if check.name in on_data])
+
+
+def _suspects(checks: Sequence[Check]) -> list[Check]:
+    said = {check.message for check in checks}
+    return [
+        check
+        for check in checks
+        if check.kind == "value"
+        or ("was True" in check.message and check.message.replace("was True", "was False") in said)
+    ]
+
+
+def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:
+    """A single integer or truth value in terms of axis sizes, if it can be written so."""
+    if value is None or value.dtype is None or value.dtype.is_floating_point():
+        return None
+    if (array := constant(value)) is not None:
+        return array.item() if array.size == 1 else None
+    node = value.producer()
+    if node is None:
+        return None
+    if node.op_type == "Gather" and (shape := producer(node.inputs[0], "Shape")) and not shape.attributes:
+        index, measured = constant(node.inputs[1]), shape.inputs[0]
+        if index is None or index.size != 1 or measured is None or measured.shape is None:
+            return None
+        size = measured.shape[index.item()]
+        return size if isinstance(size, int) else size.value if size.value in axes else None
+    if node.op_type == "Equal" and node.inputs[0] is node.inputs[1]:
+        return True
+    if node.op_type not in (*_CARRIERS, *_SYMBOLS) or node.attributes.get_int("fmod"):
+        return None
+    parts = [_expression(part, axes) for part in (node.inputs[:1] if node.op_type in _CARRIERS else node.inputs)]
+    if any(part is None for part in parts):
+        return None
+    if node.op_type in _CARRIERS:
+        to_truth = (
+            value.dtype == ir.DataType.BOOL and node.inputs[0] is not None and node.inputs[0].dtype != value.dtype
+        )
+        return ["!=", parts[0], 0] if to_truth else parts[0]
+    expression = [_SYMBOLS[node.op_type], *parts]
+    return ["trunc", expression] if node.op_type == "Div" else expression
+
+
+def seal_checks(graph: Graph) -> Graph:
+    """Replaces the checks' outputs by the two that an engine reports through."""
+    checks = graph.contract.checks
+    if graph.is_prepared or not checks:
+        return replace(graph, is_prepared=True)
+    model = graph.edit()
+    ops = Ops(graph.opset, fresh_names(model))
+    outputs = {value.name: value for value in model.graph.outputs}
+    inputs = {value.name: value for value in model.graph.inputs}
+    places = {
+        size: (spec.name, axis)
+        for spec in graph.contract.inputs
+        if spec.name in inputs
+        for axis, size in enumerate(spec.shape)
+    }
+
+    def holds(check: Check) -> ir.Value:
+        flag = outputs[check.name]
+        for name, axis in (places[axis] for axis in check.unless_one if axis in places):
+            flag = ops.Or(flag, ops.Equal(ops.size(inputs[name], axis), 1))
+        return flag
+
+    for on_data, name in ((True, DATA_CHECK), (False, SHAPE_CHECK)):
+        numbered = [(number, holds(check)) for number, check in enumerate(checks, 1) if check.on_data == on_data]
+        if numbered:
+            first = _first_failure(ops, numbered)
+            report = ops.Identity(first) if on_data else ops.full(ops.cast(first, INT64), 0, INT32)
+            report.name, report.shape = name, ir.Shape([1 if on_data else None])
+            model.graph.outputs.append(report)
+    for check in checks:
+        model.graph.outputs.remove(outputs[check.name])
+    model.graph.extend(ops.nodes)
+    return graph.edited(model, is_prepared=True)
+
+
+def _first_failure(ops: Ops, numbered: Sequence[tuple[int, ir.Value]]) -> ir.Value:
+    first = ops.constant([0], INT32)
+    for number, holds in reversed(numbered):
+        first = ops.Where(ops.Reshape(holds, [1]), first, [number])
+    return first

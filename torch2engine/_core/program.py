@@ -1,0 +1,65 @@
+"""A converted model as plain data: what a file holds, and what a runtime is made from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from .arrays import StoredArray
+from .calls.signature import Signature
+from .calls.spec import Contract
+from .engine import Engine
+from .graph.graph import Graph
+from .report.report import Report
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Made-up inputs, and what the original gave for them."""
+
+    inputs: Sequence[StoredArray]
+    outputs: Sequence[StoredArray]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A submodule as one graph. `path` is "" for the whole model, and `engine` is None where none was built."""
+
+    path: str
+    signature: Signature
+    graph: Graph
+    engine: Engine | None
+    reference: Reference | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    """The model that calls the parts, where some of it stayed in PyTorch. `on_cpu` names inputs that it wants there."""
+
+    signature: Signature
+    contract: Contract
+    on_cpu: tuple[str, ...]
+    state: Mapping[str, StoredArray]
+
+
+@dataclass(frozen=True)
+class Program:
+    """`layout` has the type and shape of each of the model's tensors, where it can be refitted.
+
+    `checksum` identifies the file that the program came from.
+    """
+
+    parts: Sequence[Part]
+    report: Report
+    cuda_graphs: bool = True
+    host: Host | None = None
+    layout: Mapping[str, str] | None = None
+    checksum: str = ""
+
+    @property
+    def signature(self) -> Signature:
+        return (self.host or self.parts[0]).signature
+
+    @property
+    def contract(self) -> Contract:
+        return (self.host or self.parts[0].graph).contract

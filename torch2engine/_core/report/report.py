@@ -1,0 +1,94 @@
+"""What a conversion did, and what it proved."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from ..calls.spec import Profile, show_profile, show_sizes
+
+
+@dataclass(frozen=True)
+class Report:
+    """Print it, or take `to_dict()`. `errors` has each output's largest error, on what `verified_on` names.
+
+    `reduced_share` is the share of FLOPs in the precision asked for. `speedup` is over PyTorch, on the example.
+    """
+
+    exporter: str
+    opset: int
+    simplified: bool
+    precision: str
+    inputs: Sequence[str]
+    profiles: Sequence[Profile]
+    built_with: str | None = None
+    rewrites: Mapping[str, int] = field(default_factory=dict)
+    conditions: Sequence[str] = ()
+    verified_on: str | None = None
+    verified_against: str | None = None
+    tolerance: float | None = None
+    errors: Mapping[str, float] = field(default_factory=dict)
+    checked: Sequence[str] = ()
+    unchecked: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    engine_share: float = 1.0
+    left_in_torch: Sequence[Mapping[str, str]] = ()
+    reduced_share: float | None = None
+    kept_in_float32: Sequence[Mapping[str, str]] = ()
+    static_speed_at: Sequence[Mapping[str, int]] = ()
+    milliseconds: Mapping[str, float] = field(default_factory=dict)
+    speedup: float | None = None
+    from_cache: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain lists, mappings and numbers, as JSON holds them."""
+        return dict(json.loads(json.dumps(asdict(self))))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Report:
+        return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data})
+
+    def __str__(self) -> str:
+        proof = f"against {self.verified_against}, on {self.verified_on}, tolerance {self.tolerance or 0:g}"
+        share = "" if self.reduced_share is None else f" for {self.reduced_share:.1%} of the FLOPs"
+        times = ", ".join(f"{name} {milliseconds:.3g} ms" for name, milliseconds in self.milliseconds.items())
+        kept: dict[str, list[str]] = {}
+        for layer in self.kept_in_float32:
+            kept.setdefault(layer["reason"], []).append(layer["submodule"] or layer["operator"])
+        rows: dict[str, Sequence[str]] = {
+            "engine": [f"{self.built_with or 'none built'}, {self.precision}{share}{', cached' * self.from_cache}"],
+            "in float32": _shortened([_layers(reason, layers) for reason, layers in kept.items()]),
+            "graph": [f"{self.exporter}, opset {self.opset}, {'simplified' if self.simplified else 'not simplified'}"],
+            "rewrites": [f"{name} ({count})" for name, count in self.rewrites.items()],
+            "inputs": self.inputs,
+            "profiles": [show_profile(profile) for profile in self.profiles],
+            "static at": ["; ".join(map(show_sizes, self.static_speed_at))] * bool(self.static_speed_at),
+            "conditions": _shortened(self.conditions),
+            "verified": [proof if self.verified_on else "no"],
+            "errors": _shortened([f"{name}: {error:.1e}" for name, error in self.errors.items()]),
+            "checked": _shortened(self.checked),
+            "not checked": self.unchecked,
+            "in PyTorch": _shortened(
+                [f"{part['submodule'] or 'the model'}: {part['reason']}" for part in self.left_in_torch]
+            ),
+            "engine share": [f"{self.engine_share:.0%}"],
+            "speed-up": [] if self.speedup is None else [f"{self.speedup:.2f} on the example ({times})"],
+            "notes": self.notes,
+            "time": [", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in self.seconds.items())],
+        }
+        lines = (
+            f"{'' if number else title:<13}{line}" for title, row in rows.items() for number, line in enumerate(row)
+        )
+        return "\n".join(lines)
+
+
+def _layers(reason: str, names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    return f"{reason}: {', '.join(distinct[:3])}" + (f" and {len(distinct) - 3} more" if len(distinct) > 3 else "")
+
+
+def _shortened(lines: Sequence[str], most: int = 8) -> Sequence[str]:
+    return lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more, in to_dict()"]

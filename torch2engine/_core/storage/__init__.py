@@ -1,0 +1,1 @@
+"""Saved files, the cache and temporary storage."""

@@ -1,0 +1,284 @@
+"""The .t2e file: a zip of a JSON manifest and the data that it lists. docs/file-format.md describes it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import IO, Any
+
+import onnx
+
+from ... import __version__
+from ...errors import InputError, LoadError, brief
+from ..arrays import DTYPES, StoredArray, is_shape, numpy_dtype
+from ..calls.signature import Signature
+from ..calls.spec import SEED, Contract
+from ..engine import Engine
+from ..gpu.tensorrt import FLAVOURS
+from ..graph.graph import Graph, all_graphs, all_nodes
+from ..program import Host, Part, Program, Reference
+from ..report.report import Report
+from .files import PathLike, explain_file, opened, replacing
+from .spool import Chunk, Spool, blocks
+
+FORMAT = 2
+_MARK = "torch2engine"  # An empty first member, so that a file's kind shows in its first bytes.
+_MANIFEST = "torch2engine.json"
+_MANIFEST_CHECKSUM = "torch2engine.sha256"
+_LARGEST_MANIFEST = 64 << 20
+_MEMBER = re.compile(r"torch2engine|state|engines/\d+/[a-z-]+(\.onnx)?")
+_READERS = 4
+
+
+def save_program(program: Program, path: PathLike, graphs: bool = True) -> None:
+    if not graphs and any(part.engine is None for part in program.parts):
+        raise InputError("No engine was built, so without its graph the file would hold nothing. Leave graph= out.")
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        writer = _Writer(archive)
+        writer.member(_MARK, [])
+        manifest = {
+            "format": FORMAT,
+            "written_by": __version__,
+            "report": program.report.to_dict(),
+            "cuda_graphs": program.cuda_graphs,
+            "layout": program.layout,
+            "host": program.host and writer.host(program.host),
+            "engines": [writer.part(f"engines/{number}", part, graphs) for number, part in enumerate(program.parts)],
+            "checksums": writer.checksums,
+        }
+        text = json.dumps(manifest, indent=1).encode()
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
+        archive.writestr(zipfile.ZipInfo(_MANIFEST_CHECKSUM), hashlib.sha256(text).hexdigest())
+
+
+class _Writer:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self.checksums: dict[str, str] = {}
+
+    def member(self, name: str, pieces: Iterable[bytes]) -> str:
+        digest = hashlib.sha256()
+        with self._archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as file:
+            for piece in pieces:
+                digest.update(piece)
+                file.write(piece)
+        self.checksums[name] = digest.hexdigest()
+        return name
+
+    def arrays(self, name: str, arrays: Mapping[str, StoredArray]) -> dict[str, Any]:
+        return {
+            "data": self.member(name, (piece for array in arrays.values() for piece in array.data)),
+            "arrays": [{"name": key, "dtype": array.dtype, "shape": array.shape} for key, array in arrays.items()],
+        }
+
+    def model(self, name: str, model: onnx.ModelProto | None) -> str | None:
+        return model and self.member(name, [model.SerializeToString()])
+
+    def host(self, host: Host) -> dict[str, Any]:
+        return {
+            "signature": host.signature.to_json(),
+            "contract": host.contract.to_json(),
+            "on_cpu": host.on_cpu,
+            "state": self.arrays("state", host.state),
+        }
+
+    def part(self, folder: str, part: Part, with_graph: bool) -> dict[str, Any]:
+        graph, engine, reference = part.graph, part.engine, part.reference
+        if not with_graph:
+            graph, reference = replace(graph, skeleton=onnx.ModelProto(), weights={}, derivation=None), None
+        return {
+            "submodule": part.path,
+            "signature": part.signature.to_json(),
+            "contract": graph.contract.to_json(),
+            "graph": self.model(f"{folder}/graph.onnx", None if graph.is_hollow else graph.skeleton),
+            "derivation": self.model(f"{folder}/derivation.onnx", graph.derivation),
+            "rewrites": dict(graph.rewrites),
+            "weights": self.arrays(f"{folder}/weights", graph.weights),
+            "plan": engine
+            and {
+                "flavour": engine.flavour.module,
+                "version": engine.version,
+                "tf32": engine.tf32,
+                "refittable": engine.refittable,
+                "data": self.member(f"{folder}/plan", engine.stored_plan),
+                "kernels": self.member(f"{folder}/kernels", engine.kernels),
+            },
+            "reference": reference
+            and {
+                side: self.arrays(
+                    f"{folder}/reference-{side}", {str(n): a for n, a in enumerate(getattr(reference, side))}
+                )
+                for side in ("inputs", "outputs")
+            },
+        }
+
+
+def load_program(path: PathLike, known: Mapping[str, Any]) -> Program:
+    """`known` has the classes and values that outputs may be built from."""
+    with _reading(path, known) as reader:
+        return reader.program()
+
+
+def read_report(path: PathLike) -> Report:
+    with _reading(path, {}) as reader:
+        return reader.report()
+
+
+@contextmanager
+def _reading(path: PathLike, known: Mapping[str, Any]) -> Iterator[_Reader]:
+    with opened(path) as file:
+        try:
+            yield _Reader(file, known)
+        except _NewerFormatError as error:
+            raise LoadError(
+                f"{path} has format {error}, but torch2engine {__version__} reads up to {FORMAT}. Upgrade torch2engine."
+            ) from None
+        except Exception as error:  # Whatever a damaged file trips over, it is the file's fault.
+            cause = explain_file(file)
+            if cause and ".t2e" not in cause:
+                raise LoadError(f"{path} is not a .t2e file: it is {cause}") from error
+            raise LoadError(
+                f"{path} is cut short, altered or not a .t2e file ({brief(error, 200)}). "
+                "Copy or convert it again. ONNX files go to torch2engine.convert."
+            ) from error
+
+
+class _NewerFormatError(Exception):
+    pass
+
+
+class _Reader:
+    def __init__(self, file: IO[bytes], known: Mapping[str, Any]) -> None:
+        self._archive = archive = zipfile.ZipFile(file)
+        self._known = known
+        self._members: dict[str, Chunk] = {}
+        self._shared = Spool()
+        self._size = file.seek(0, 2)
+        if archive.getinfo(_MANIFEST).file_size > min(_LARGEST_MANIFEST, self._size):
+            raise ValueError("the manifest is too large")
+        text = archive.read(_MANIFEST)
+        self._manifest = json.loads(text)
+        if self._manifest["format"] > FORMAT:
+            raise _NewerFormatError(self._manifest["format"])
+        self._checksum = hashlib.sha256(text).hexdigest()
+        with archive.open(_MANIFEST_CHECKSUM) as stored:
+            if stored.read(65).decode() != self._checksum:
+                raise ValueError("the manifest's checksum is wrong")
+
+    def read_members(self) -> None:
+        names = list(self._manifest["checksums"])
+        if odd := next((name for name in names if not _MEMBER.fullmatch(name)), None):
+            raise ValueError(f"it names a member {odd!r:.80}")
+        # Members are stored, not compressed, so together they cannot be larger than the file.
+        if sum(self._archive.getinfo(name).file_size for name in names) > self._size:
+            raise ValueError("its members claim more bytes than the file has")
+        # In some versions of Python, opening a member while another thread reads one finds the wrong place.
+        files = [self._archive.open(name) for name in names]
+        with ThreadPoolExecutor(_READERS) as pool:
+            self._members = dict(zip(names, pool.map(self._read, names, files), strict=True))
+
+    def _read(self, name: str, file: IO[bytes]) -> Chunk:
+        digest = hashlib.sha256()
+
+        def pieces() -> Iterator[bytes]:
+            with file:
+                for piece in blocks(file):
+                    digest.update(piece)
+                    yield piece
+
+        chunk = self._spool_for(name).add(pieces())
+        if digest.hexdigest() != self._manifest["checksums"][name]:
+            raise ValueError(f"the checksum of {name} is wrong")
+        return chunk
+
+    def _spool_for(self, name: str) -> Spool:
+        """Large members are read side by side. The others share one temporary file."""
+        return Spool() if self._archive.getinfo(name).file_size > 16 << 20 else self._shared
+
+    def arrays(self, entry: Mapping[str, Any]) -> dict[str, StoredArray]:
+        data, offset, arrays = self._members[entry["data"]], 0, {}
+        for item in entry["arrays"]:
+            if item["dtype"] not in DTYPES or not is_shape(item["shape"]) or not isinstance(item["name"], str):
+                raise ValueError(f"the array {item['name']!r} is malformed")
+            size = math.prod(item["shape"]) * numpy_dtype(item["dtype"]).itemsize
+            arrays[item["name"]] = StoredArray(
+                item["dtype"], tuple(item["shape"]), Chunk(data.spool, data.offset + offset, size)
+            )
+            offset += size
+        if offset != data.size:
+            raise ValueError(f"{entry['data']} has the wrong size")
+        return arrays
+
+    def model(self, name: str) -> onnx.ModelProto:
+        model = onnx.load_model_from_string(self._members[name].read())
+        tensors = [tensor for graph in all_graphs(model.graph) for tensor in graph.initializer]
+        tensors += [attribute.t for node in all_nodes(model.graph) for attribute in node.attribute]
+        if any(tensor.external_data for tensor in tensors):
+            raise ValueError(f"{name} refers to other files")
+        return model
+
+    def part(self, entry: Mapping[str, Any]) -> Part:
+        derivation = entry["derivation"] and self.model(entry["derivation"])
+        contract = Contract.from_json(entry["contract"])
+        skeleton = self.model(entry["graph"]) if entry["graph"] else onnx.ModelProto()
+        graph = Graph(
+            skeleton, self.arrays(entry["weights"]), contract, derivation or None, {**entry["rewrites"]}, True
+        )
+        engine = reference = None
+        if plan := entry["plan"]:
+            stored = self._members[plan["data"]], self._members[plan["kernels"]]
+            engine = Engine(
+                graph,
+                FLAVOURS[plan["flavour"]],
+                plan["version"],
+                *stored,
+                plan["tf32"],
+                tuple(plan.get("refittable", ())),
+            )
+        if sides := entry["reference"]:
+            reference = Reference(*(list(self.arrays(sides[side]).values()) for side in ("inputs", "outputs")))
+        part = Part(entry["submodule"], Signature.from_json(entry["signature"], self._known), graph, engine, reference)
+        _require_consistent(part)
+        return part
+
+    def report(self) -> Report:
+        report = Report.from_dict(self._manifest["report"])
+        str(report)  # Raises if a field has the wrong type.
+        return report
+
+    def program(self) -> Program:
+        self.read_members()
+        manifest = self._manifest
+        parts = [self.part(entry) for entry in manifest["engines"]]
+        if not parts:
+            raise ValueError("it lists no engine")
+        host = None
+        if entry := manifest["host"]:
+            call = Signature.from_json(entry["signature"], self._known), Contract.from_json(entry["contract"])
+            host = Host(*call, tuple(entry["on_cpu"]), self.arrays(entry["state"]))
+        return Program(parts, self.report(), manifest["cuda_graphs"], host, manifest.get("layout"), self._checksum)
+
+
+def _require_consistent(part: Part) -> None:
+    graph, contract, signature = part.graph, part.graph.contract, part.signature
+    if signature.tensor_names != [spec.name for spec in contract.inputs]:
+        raise ValueError("its signature and its inputs disagree")
+    if len(signature.result.tensor_names) != len(contract.outputs) or not isinstance(part.path, str):
+        raise ValueError("its signature and its outputs disagree")
+    if graph.is_hollow:
+        if part.engine is None:
+            raise ValueError("it has neither a graph nor a plan")
+        return
+    given = {*signature.tensor_names, *graph.weights, SEED}
+    wanted, made = (
+        {value.name for value in side} for side in (graph.skeleton.graph.input, graph.skeleton.graph.output)
+    )
+    if not (given >= wanted >= set(graph.weights) and made >= {spec.name for spec in contract.outputs}):
+        raise ValueError("its graph and its manifest disagree")

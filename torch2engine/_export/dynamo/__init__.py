@@ -1,0 +1,1 @@
+"""The exporter built on torch.export."""

@@ -1,0 +1,108 @@
+"""What an exporter is given, and the care taken around it."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import logging
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from .._core.calls.signature import Signature
+from .._core.calls.spec import Contract
+from .._core.graph.graph import Graph
+from .._core.graph.origin import Origin
+from .._runtime.pytorch.model_state import Snapshot
+from ..errors import Blocker, Error, ExportError, brief
+
+NO_OPERATOR_REMEDY = "Write it with other operators, in the model or through torch2engine.register_decomposition."
+_one_at_a_time = threading.RLock()  # The exporters keep global state.
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    model: nn.Module
+    signature: Signature
+    contract: Contract
+    tensors: Sequence[torch.Tensor]
+    opset: int
+
+
+class NotApplicableError(ExportError):
+    """This way of exporting does not suit the model, and is not worth a mention."""
+
+    def __init__(self) -> None:
+        super().__init__("This exporter does not apply.")
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that the exporters' own handlers let it through."""
+
+
+def run_exporter(name: str, export: Callable[[ExportJob], Graph], job: ExportJob, time_limit: float | None) -> Graph:
+    snapshot = Snapshot(job.model)
+    try:
+        with _one_at_a_time, _quiet(), _limited(time_limit):
+            return export(job)
+    except _OutOfTime:
+        raise ExportError(
+            f"The {name} exporter did not finish within {time_limit:g} s. Pass a larger timeout."
+        ) from None
+    except Exception as error:
+        if isinstance(error, ExportError):
+            raise
+        raise ExportError(f"The {name} exporter failed:", [_blocker(error, job.model)]) from error
+    finally:
+        snapshot.restore()
+
+
+def _blocker(error: BaseException, model: nn.Module) -> Blocker:
+    """The first cause of an exporter's error, and the place in the model where it arose."""
+    while error.__cause__ is not None and not isinstance(error, Error):
+        error = error.__cause__
+    paths = {id(module): path for path, module in model.named_modules()}
+    origin = Origin.of_frames(list(traceback.walk_tb(error.__traceback__))[::-1], paths)
+    remedy = "Write this step with tensor operators (torch.where for a branch on values), or try the other exporter."
+    return Blocker(
+        "Python code" if origin.location else "Translation", brief(error), remedy, origin.submodule, origin.location
+    )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)
+
+
+@contextmanager
+def _limited(seconds: float | None) -> Iterator[None]:
+    """Interrupts this thread's Python code when the time is up, on any system and in any thread."""
+    thread, finished, lock = ctypes.c_ulong(threading.get_ident()), threading.Event(), threading.Lock()
+
+    def watch() -> None:
+        wait = seconds
+        while not finished.wait(wait):
+            with lock:
+                if not finished.is_set():
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_OutOfTime))
+            wait = 5  # In case a bare `except` swallowed it.
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        with lock:
+            finished.set()

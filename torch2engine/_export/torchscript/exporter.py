@@ -1,0 +1,159 @@
+"""torch's older exporter, which traces. It is quick, and `tracing` makes it safe."""
+
+from __future__ import annotations
+
+import io
+import re
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from ..._core.graph.graph import Graph
+from ..._core.graph.origin import Origin, user_location
+from ..._runtime.pytorch.model_state import Snapshot
+from ...errors import Blocker, ExportError
+from ..decomposing import decomposing
+from ..flat import PREFIX, Flat, as_graph
+from ..job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
+from .cells import swap_cells
+from .numbers import rounding_allowed
+from .tracing import Guards
+from .views import Views
+
+Scopes = Sequence[dict[str, Any]]
+NEWEST_OPSET = 20
+_FRAME = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
+
+
+def is_available() -> bool:
+    return hasattr(torch.onnx, "OperatorExportTypes") and hasattr(torch._C, "_jit_pass_onnx")
+
+
+def export(job: ExportJob) -> Graph:
+    return _finish(*_trace(job, ())[:3])
+
+
+def export_keeping_numbers(job: ExportJob) -> Graph:
+    """Traces again, with stand-ins for `int`, `min`, `range` and their like where the model reads tensors by them.
+
+    This is not the first choice, as the code after such a call may need a plain number.
+    """
+    snapshot = Snapshot(job.model)
+    try:
+        readers = _trace(job, ())[3]
+        snapshot.restore()
+        if readers:
+            return _finish(*_trace(job, readers)[:3])
+    except Exception:  # The first choice's error is the one to show.
+        raise NotApplicableError from None
+    raise NotApplicableError
+
+
+def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, Scopes]:
+    with warnings.catch_warnings(record=True) as log:
+        warnings.simplefilter("always")
+        guards = Guards(job.model, log)
+
+        @contextmanager
+        def around() -> Iterator[Sequence[torch.Tensor]]:
+            torch._C._jit_set_onnx_log_enabled(False)  # `verbose` keeps source lines, but would print the graph too.
+            with Views(), guards, decomposing(job.model, readers), rounding_allowed():
+                yield guards.flags
+
+        flat = Flat(job.model, job.signature, around)
+        model = _run(flat, job, verbose=True)
+    checked = replace(job, contract=replace(job.contract, checks=tuple(guards.checks)))
+    return model, flat, checked, list(guards.readers.values())
+
+
+def export_scripted(job: ExportJob) -> Graph:
+    """Compiles the model's source instead of tracing it, which turns a Python loop into a Loop."""
+    if not job.signature.is_plain or any(tree.kind == "value" for tree in job.signature.result.walk()):
+        raise NotApplicableError
+    try:
+        swap_cells(job.model)
+        scripted = torch.jit.script(job.model)
+        graph = _finish(_run(scripted, job, verbose=False), job.model, job)
+    except Exception:  # Most models are not written in the subset of Python that compiles.
+        raise NotApplicableError from None
+    if "Loop" not in graph.operators:  # TensorRT's If is no gain on a guard, as it cannot change a shape.
+        raise NotApplicableError
+    return graph
+
+
+def _input_names(job: ExportJob) -> list[str]:
+    return [f"t2e_input_{index}" for index in range(len(job.tensors))]
+
+
+def _run(module: torch.nn.Module, job: ExportJob, verbose: bool) -> ir.Model:
+    if not is_available():
+        raise ExportError(f"torch {torch.__version__} no longer has the TorchScript exporter. Leave exporter out.")
+    if job.opset > NEWEST_OPSET:
+        raise ExportError(f"The TorchScript exporter stops at opset {NEWEST_OPSET}. Leave exporter or opset out.")
+    axes = {
+        name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        for name, spec in zip(_input_names(job), job.contract.inputs, strict=True)
+    }
+    file = io.BytesIO()
+    torch.onnx.export(
+        module,
+        tuple(job.tensors),
+        file,  # type: ignore[arg-type]
+        dynamo=False,
+        verbose=verbose,
+        opset_version=job.opset,
+        input_names=_input_names(job),
+        dynamic_axes=axes,
+        export_params=False,
+        keep_initializers_as_inputs=True,
+        do_constant_folding=False,
+        autograd_inlining=False,
+        operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
+    )
+    return ir.from_proto(onnx.load_model_from_string(file.getvalue()))
+
+
+def _finish(model: ir.Model, owner: torch.nn.Module, job: ExportJob) -> Graph:
+    """The graph's inputs are the call's tensors, and the weights under the names that `owner` has for them."""
+    paths = dict(owner.named_modules(remove_duplicate=False))
+    for node in model.graph.all_nodes():
+        location = user_location(_FRAME.findall(node.doc_string or ""))
+        node.doc_string = Origin(_submodule(node.name or "", paths), location).doc
+    _refuse_foreign_operators(model)
+    found, names = {str(value.name): value for value in model.graph.inputs}, _input_names(job)
+    state = {**dict(owner.named_buffers(remove_duplicate=False)), **owner.state_dict(keep_vars=True)}
+    weights = {value: state[name] for name, value in found.items() if name not in names}
+    return as_graph(model, [found.get(name) for name in names], weights, job.contract)
+
+
+def _submodule(node_name: str, paths: Collection[str]) -> str:
+    """From "/model/layer1/layer1.0/relu_2/Relu" to "layer1.0.relu". Names overlap, and later calls are numbered."""
+    path = ""
+    for scope in node_name.split("/")[1:-1]:
+        parents = [path.rsplit(".", depth)[0] for depth in range(path.count(".") + 1)] + [""]
+        options = (
+            f"{parent}.{name}".lstrip(".") for parent in parents for name in (scope, scope.rpartition("_")[0]) if name
+        )
+        path = next((option for option in options if option in paths), path)
+    return "" if path == "model" else path.removeprefix(PREFIX)
+
+
+def _refuse_foreign_operators(model: ir.Model) -> None:
+    blockers = {}
+    for node in model.graph.all_nodes():
+        if node.domain in ("aten", "prim", "torchvision", "org.pytorch.aten", "quantized"):
+            origin = Origin.parse(node.doc_string)
+            operator = f"{node.domain.removeprefix('org.pytorch.')}::{node.op_type}"
+            reason = "the exporter has no ONNX form for it"
+            blockers[operator, origin] = Blocker(
+                operator, reason, NO_OPERATOR_REMEDY, origin.submodule, origin.location
+            )
+    if blockers:
+        real = [blocker for blocker in blockers.values() if not blocker.operator.startswith("prim::")]
+        raise ExportError("The TorchScript exporter cannot express these operators:", real or list(blockers.values()))

@@ -1,1 +1,0 @@
-"""From a PyTorch module to a raw ONNX graph."""

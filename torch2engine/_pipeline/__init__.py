@@ -1,0 +1,1 @@
+"""The steps of a conversion, a load and a refit, put together."""

@@ -1,0 +1,241 @@
+"""Finding the largest submodules that convert."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from ..._core.arrays import Array, Calls
+from ..._core.calls import structure
+from ..._core.calls.spec import Contract, corner
+from ..._core.clock import Clock
+from ..._core.options import Options
+from ..._core.program import Host, Program
+from ..._core.report.report import Report
+from ..._export.describe import Source, described
+from ..._runtime.pytorch.hybrid import private_copy, run_path, stored_state, submodule
+from ..._runtime.pytorch.memory import from_numpy, is_tensor, to_numpy
+from ..._verify.reference import OriginalFailedError
+from ..._verify.torch_reference import TorchOriginal
+from ..._verify.verifier import Findings, MismatchError
+from ...errors import BuildError, Error, ExportError, InputError, VerificationError, brief
+from ...runtime import EngineModule, torch_device
+from ..attempt import Converted, Target, with_findings
+from ..whole import convert_whole
+from .inner_axes import inner_axes
+from .recording import Recording, Work, record
+
+_FAILURES = (ExportError, BuildError, VerificationError, InputError)
+_WORTH_IT = 0.5  # Below this share, an engine for just the example's path through the model is tried instead.
+
+
+def convert_in_parts(source: Source, target: Target, options: Options, failure: Error) -> EngineModule:
+    """`failure` is why the whole does not convert. It is raised again if no part does."""
+    original = source.judge.original
+    assert isinstance(original, TorchOriginal)
+    contract = _down_to_one(source)
+    search = _Search(original, _calls(source, contract), target, options)
+    one_path = _samples_path(source, target, options, search.clock, failure)
+    if one_path is None:
+        search.descend("", original.model, failure)
+        one_path = _one_path(source, target, options, search.clock) if sum(search.shares) < _WORTH_IT else None
+    if one_path is not None:
+        search.parts, search.shares = [one_path], [1.0]
+        search.left = [{"submodule": "", "reason": f"Calls that leave the example's path. {_reason(failure)}"}]
+    if not search.parts:
+        failure.args = (f"{failure}\nNo submodule converts by itself either, so nothing would run in an engine.",)
+        raise failure
+
+    twin = private_copy(original.model, torch_device(target.gpu))
+    host = Host(source.signature, contract, original.inputs_on_cpu, stored_state(twin))
+    program = Program([each.part for each in search.parts], _merged(search, contract), options.cuda_graphs, host)
+    executors = [each.executor for each in search.parts]
+    findings = None
+    if options.verify:
+        with search.clock("verify"):
+            findings = _verify(EngineModule(program, executors, target.gpu, twin), source, program, target)
+    report = replace(with_findings(program.report, findings, source.judge, target), seconds=search.clock.seconds)
+    return EngineModule(replace(program, report=report), executors, target.gpu, twin)
+
+
+def _down_to_one(source: Source) -> Contract:
+    contract = source.contract
+    for axis in source.open_minimum:
+        if not isinstance(source.judge.probe(contract, [{**corner(contract.profiles[0], 0), axis: 1}], ""), str):
+            lowered = tuple({**each, axis: (min(1, each[axis][0]), *each[axis][1:])} for each in contract.profiles)
+            contract = replace(contract, profiles=lowered)
+    return contract
+
+
+def _calls(source: Source, contract: Contract) -> list[Sequence[Array]]:
+    """The samples and the profiles' corners, which together show the range of each inner size."""
+    corners = [corner(profile, which) for profile in contract.profiles for which in (0, 2) if profile]
+    trials = [source.judge.probe(contract, [sizes], "") for sizes in corners]
+    return [*source.judge.calls, *(trial.arrays for trial in trials if not isinstance(trial, str))]
+
+
+def _reason(failure: Error) -> str:
+    causes = [f"{b.operator}{f' at {b.location}' if b.location else ''}: {b.reason}" for b in failure.blockers]
+    return brief("; ".join(dict.fromkeys(causes)) or failure.summary)
+
+
+@dataclass
+class _Search:
+    original: TorchOriginal
+    calls: Sequence[Sequence[Array]]
+    target: Target
+    options: Options
+    clock: Clock = field(default_factory=Clock)
+    parts: list[Converted] = field(default_factory=list)
+    left: list[dict[str, str]] = field(default_factory=list)
+    shares: list[float] = field(default_factory=list)
+    seen: set[int] = field(default_factory=set)
+
+    def descend(self, path: str, module: nn.Module, failure: Error | None, prefix: str | None = None) -> None:
+        """Tries what is inside a module. The blockers of `failure`, named from `prefix` on, say what to skip."""
+        prefix = path if prefix is None else prefix
+        blamed = [_joined(prefix, blocker.submodule) for blocker in (failure.blockers if failure else ())]
+        inside = {_joined(path, name): child for name, child in module.named_children() if id(child) not in self.seen}
+        self.seen.update(map(id, inside.values()))
+        guilty = {child for child in inside if any(f"{name}.".startswith(child + ".") for name in blamed)}
+        if failure and (path in blamed or not guilty):
+            self.left.append({"submodule": path, "reason": _reason(failure)})
+        groups = dict(_groups(path, module, list(inside), guilty))
+        recordings, total = record(self.original, [name for name in groups if name not in guilty], self.calls)
+        for name, members in groups.items():
+            if name in guilty:
+                self.descend(name, inside[name], failure, prefix)
+            elif not recordings[name].calls:  # A container, or a module that is not called as one.
+                self.descend(name, inside[members[0]], None)
+            elif (error := self.attempt(name, recordings[name], total)) and len(members) == 1:
+                self.descend(name, inside[name], error)
+            elif error:
+                singles, _ = record(self.original, members, self.calls)
+                for member in members:
+                    if error := self.attempt(member, singles[member], total):
+                        self.descend(member, inside[member], error)
+
+    def attempt(self, path: str, recording: Recording, total: Work) -> Error | None:
+        """Converts one submodule, or gives the error. One without heavy work is quicker in PyTorch, and is left."""
+        module = submodule(self.original.model, path)
+        self.original.restore()
+        if not recording.calls or (
+            total.flops and not recording.work.flops and not any(True for _ in module.parameters())
+        ):
+            return None
+        tolerant = replace(self.options, verify=bool(self.options.verify), dynamic_axes=None, profiles=None)
+        failure = None
+        for options in inner_axes(module, recording, tolerant):
+            try:
+                with described(module, None, recording.calls, options) as source:
+                    converted = convert_whole(source, self.target, options, self.clock)
+            except _FAILURES as error:
+                failure = error
+            else:
+                self.parts.append(replace(converted, part=replace(converted.part, path=path)))
+                self.shares.append(recording.work.share_of(total))
+                return None
+        return failure
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}.{name}".strip(".")
+
+
+def _groups(path: str, module: nn.Module, children: list[str], guilty: set[str]) -> Iterator[tuple[str, list[str]]]:
+    """The children one by one, or for a Sequential, in the runs between its guilty layers."""
+    if not (guilty and type(module).forward is nn.Sequential.forward and len(children) == len(module._modules)):
+        yield from ((child, [child]) for child in children)
+        return
+    for is_guilty, run in itertools.groupby(children, guilty.__contains__):
+        members = list(run)
+        if is_guilty or len(members) == 1:
+            yield from ((child, [child]) for child in members)
+        else:
+            yield run_path(path, children.index(members[0]), children.index(members[-1]) + 1), members
+
+
+def _samples_path(source: Source, target: Target, options: Options, clock: Clock, failure: Error) -> Converted | None:
+    """The whole model, if samples of several sizes all take one path, as multiples of a stride do past padding code."""
+    seen = [source.contract.sizes_of(call) for call in source.judge.calls]
+    if not failure._right_on_the_samples or any(len({sizes[axis] for sizes in seen}) < 2 for axis in seen[0]):
+        return None
+    hosted = replace(options, exporter=failure._right_on_the_samples, _may_decline=True)
+    return _whole_again(source, source.judge.calls, target, hosted, clock)
+
+
+def _one_path(source: Source, target: Target, options: Options, clock: Clock) -> Converted | None:
+    """The whole model for the example alone: across the profile if its data picks the path, else at its shapes."""
+    axes = {
+        spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in source.contract.inputs
+    }
+    ranges = replace(options, dynamic_axes=axes, profiles=list(_down_to_one(source).profiles))
+    for narrowed in (ranges, replace(options, dynamic_axes=None, profiles=None))[
+        : 2 if source.contract.profiles[0] else 1
+    ]:
+        if converted := _whole_again(source, source.judge.calls[:1], target, narrowed, clock):
+            return converted
+    return None
+
+
+def _whole_again(source: Source, calls: Calls, target: Target, options: Options, clock: Clock) -> Converted | None:
+    original = source.judge.original
+    assert isinstance(original, TorchOriginal)
+    samples = [source.signature.call(original.tensors(call)) for call in calls]
+    try:
+        with described(original.model, None, samples, options) as again:
+            return convert_whole(again, target, options, clock)
+    except _FAILURES:
+        return None
+
+
+def _merged(search: _Search, contract: Contract) -> Report:
+    reports = [each.report for each in search.parts]
+    names = ", ".join(each.part.path or "the example's path" for each in search.parts)
+    reduced = [(report.reduced_share, share) for report, share in zip(reports, search.shares, strict=True)]
+    return Report(
+        exporter=" and ".join(dict.fromkeys(report.exporter for report in reports)),
+        opset=max(report.opset for report in reports),
+        simplified=all(report.simplified for report in reports),
+        precision=reports[0].precision,
+        inputs=[str(spec) for spec in contract.inputs],
+        profiles=contract.profiles,
+        built_with=reports[0].built_with,
+        rewrites=dict(sum((Counter(report.rewrites) for report in reports), Counter[str]())),
+        notes=[f"In engines: {names}. A call that one of them does not cover runs that part in PyTorch."],
+        engine_share=min(sum(search.shares), 1.0),
+        reduced_share=sum((own or 0) * share for own, share in reduced)
+        if any(own is not None for own, _ in reduced)
+        else None,
+        kept_in_float32=[
+            {**layer, "submodule": _joined(each.part.path.partition("[")[0], layer["submodule"])}
+            for each in search.parts
+            for layer in each.report.kept_in_float32
+        ],
+        from_cache=all(report.from_cache for report in reports),
+        left_in_torch=search.left,
+    )
+
+
+def _verify(module: EngineModule, source: Source, program: Program, target: Target) -> Findings:
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        call = source.signature.call([from_numpy(array) for array in arrays])
+        try:
+            result = module(*call.args, **call.kwargs)
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise BuildError(f"the model failed around its engines: {brief(error)}") from error
+        return [to_numpy(leaf) for leaf in structure.flatten(source.signature.result, result, is_tensor)]
+
+    judge = source.judge
+    loosest = max((part.graph for part in program.parts), key=lambda graph: judge.tolerance_for(graph, False))
+    try:
+        return judge.verify(run, replace(loosest, contract=program.contract), target.gpu is not None)
+    except (MismatchError, OriginalFailedError) as error:
+        raise VerificationError(
+            f"Each part converted, but together they differ from PyTorch. {error} "
+            "If rounding explains it, pass a larger tolerance."
+        ) from error

@@ -1,0 +1,116 @@
+"""From a file to running parts, with a plan that fits this machine. Imports no torch."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._core.arrays import Array
+from .._core.gpu.tensorrt import FLAVOURS
+from .._core.graph.graph import Graph
+from .._core.graph.overlap import racing_operands
+from .._core.options import Options
+from .._core.program import Part, Program
+from .._core.storage.archive import load_program
+from .._core.storage.cache import Cache, digest, environment
+from .._core.storage.files import PathLike, is_plan, opened
+from .._core.storage.spool import spooled
+from .._runtime.executor import Executor
+from .._runtime.on_tensorrt import TensorRTExecutor
+from .._runtime.plans import program_of_plan
+from ..errors import BuildError, ConversionWarning, LoadError
+
+
+@dataclass(frozen=True)
+class Starter:
+    """`start` makes a part's executor on `gpu`, and `run` calls one with NumPy arrays."""
+
+    path: PathLike
+    gpu: int | None
+    options: Options
+    start: Callable[[Part], Executor]
+    run: Callable[[Executor, Sequence[Array]], Sequence[Array]]
+
+    def start_all(self, program: Program) -> tuple[Program, list[Executor]]:
+        started = [self._start(program, number) for number in range(len(program.parts))]
+        if rebuilt := next((reason for _, _, reason in started if reason), None):
+            warnings.warn(f"{rebuilt} It was rebuilt from the graph in {self.path}.", ConversionWarning, 3)
+        if self.gpu is None and self.options.backend == "auto":
+            warnings.warn(
+                "No GPU was found, so calls run the graph on ONNX Runtime's CPU provider.", ConversionWarning, 3
+            )
+        return replace(program, parts=[part for part, _, _ in started]), [executor for _, executor, _ in started]
+
+    def _start(self, program: Program, number: int) -> tuple[Part, Executor, str | None]:
+        """The part, what runs it, and why it had to be rebuilt, if it had."""
+        part = program.parts[number]
+        engine = part.engine
+        if self.gpu is None and not part.graph.is_hollow:
+            return part, self.start(part), None
+        here = " and ".join(f"{f.title} {f.load().__version__}" for f in FLAVOURS.values() if f.installed)
+        if engine is None:
+            reason = "The file holds no plan."
+        elif self.gpu is None or not engine.flavour.installed:
+            lacks = "no GPU is in use" if self.gpu is None else "that is not installed"
+            reason = f"The plan was built with {engine.built_with}, and {lacks} (installed: {here or 'no TensorRT'})."
+        elif program.layout is not None and not engine.refittable and part.graph.weights and not part.graph.is_hollow:
+            reason = "The plan was built without a GPU, and so cannot be refitted."
+        elif engine.flavour.has_races and _may_race(part.graph):
+            reason = "The plan has kernels that may race, and so give wrong results."
+        else:
+            try:
+                return part, self.start(part), None
+            except LoadError as error:
+                reason = f"{str(error).rstrip('.')}."
+        if part.graph.is_hollow:
+            raise LoadError(
+                f"{reason} {self.path} has no graph to run or rebuild instead. "
+                "Load it where it was built, or save it with its graph."
+            )
+        return self._rebuilt(program, number, reason)
+
+    def _rebuilt(self, program: Program, number: int, reason: str) -> tuple[Part, Executor, str | None]:
+        from .._build.builder.choice import choose_flavour  # Only now is the builder needed.
+
+        part, cache = program.parts[number], Cache.of(self.options.cache)
+        setting = environment(choose_flavour(self.gpu), self.gpu, self.options.plugin_paths)
+        key = digest([], [program.checksum, number, setting])
+        cached = cache and cache.get(key)
+        if cached and (engine := cached.parts[0].engine):
+            graph = replace(part.graph, contract=engine.graph.contract)
+            revived = replace(part, graph=graph, engine=replace(engine, graph=graph))
+            try:
+                return revived, self.start(revived), None
+            except LoadError:
+                pass  # It is replaced below.
+        from .rebuild import check_reference, rebuild
+
+        try:
+            part = rebuild(part, self.gpu, replace(self.options, refittable=program.layout is not None))
+        except BuildError as error:
+            raise LoadError(f"{reason} Rebuilding it failed too: {error.summary}", error.blockers) from error
+        executor = self.start(part)
+        assert isinstance(executor, TensorRTExecutor) and part.engine is not None
+        checked = check_reference(part, lambda arrays: self.run(executor, arrays), program.report.tolerance)
+        part = replace(part, engine=replace(part.engine, kernels=spooled(executor.kernels)))
+        if cache is not None:
+            cache.put(key, Program([replace(part, reference=None)], program.report), graph=False)
+        return (
+            part,
+            executor,
+            reason + ("" if checked else " The new engine could not be checked against stored outputs."),
+        )
+
+
+def _may_race(graph: Graph) -> bool:
+    """Only a plan from a release without `unfused_operands` can."""
+    return not graph.is_hollow and "unfused_operands" not in graph.rewrites and bool(racing_operands(graph))
+
+
+def read_program(path: PathLike, known: Mapping[str, Any], gpu: int | None, plugins: tuple[str, ...]) -> Program:
+    """A .t2e file, or a raw plan."""
+    with opened(path) as file:
+        plan = file.read() if is_plan(file) else None
+    return load_program(path, known) if plan is None else program_of_plan(path, plan, gpu, plugins)

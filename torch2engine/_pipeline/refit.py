@@ -1,0 +1,168 @@
+"""Putting a model's present weights into a converted module, and verifying it again."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from .._core.arrays import Array, StoredArray
+from .._core.calls import structure
+from .._core.calls.call import collect_calls
+from .._core.calls.probes import made_up_call
+from .._core.engine import Engine
+from .._core.graph.graph import Graph
+from .._core.options import Options
+from .._core.program import Part, Program, Reference
+from .._core.storage.spool import Bytes, Deferred, Spool, spooled
+from .._export.describe import judge_for, unwrapped
+from .._runtime.executor import Executor
+from .._runtime.on_tensorrt import TensorRTExecutor
+from .._runtime.pytorch.hybrid import private_copy, stored_state
+from .._runtime.pytorch.memory import from_numpy, is_tensor, to_numpy
+from .._runtime.pytorch.model_state import borrowed, layout_of, model_state
+from .._verify.reference import OriginalFailedError
+from .._verify.torch_reference import TorchOriginal
+from .._verify.verifier import Findings, MismatchError
+from ..errors import InputError, VerificationError
+from ..runtime import Basis, EngineModule, executor_for
+from .rebuild import rebuild
+from .weights import derive_weights
+
+# For each running engine, a token for the weights that it has now.
+_holding: weakref.WeakKeyDictionary[TensorRTExecutor, object] = weakref.WeakKeyDictionary()
+
+
+def refit(module: EngineModule, model: nn.Module, samples: Iterable[Any] | None) -> None:
+    start, model, program, basis = time.perf_counter(), unwrapped(model), module._program, module._basis
+    _require_same_architecture(program, model)
+    gpu = module.device.index
+    with borrowed(model), contextlib.ExitStack() as undo:
+        parts, executors = [], []
+        for part, executor in zip(program.parts, module._executors, strict=True):
+            owner = model.get_submodule(part.path.partition("[")[0])
+            weights = derive_weights(part.graph, model_state(owner), module.device)
+            copies = {name: StoredArray.of(to_numpy(t.to("cpu", copy=True)), None) for name, t in weights.items()}
+            graph = replace(part.graph, weights=copies)
+            if isinstance(executor, TensorRTExecutor):
+                _require_refittable(part, graph.weights)
+                if module._is_shared:  # A deep copy must keep the weights that it has.
+                    executor = executor_for(part, gpu, program.cuda_graphs, basis.plugins)
+                else:
+                    undo.callback(_put_back, executor, part, _holding.pop(executor, None))
+                assert isinstance(executor, TensorRTExecutor)
+                executor.refit(weights)
+            else:
+                executor = executor_for(replace(part, graph=graph), None, program.cuda_graphs, basis.plugins)
+            parts.append(_with_weights(part, graph, executor, gpu, basis))
+            executors.append(executor)
+        twin = None if module._hosted is None else private_copy(model, module.device)
+        host = program.host and replace(program.host, state=stored_state(model))
+        program = replace(program, parts=parts, host=host)
+        original = TorchOriginal.like(model, program.signature, program.contract, basis.on_cpu, _is_random(program))
+        findings = _verify(EngineModule(program, executors, gpu, twin), original, samples, basis)
+        parts = [replace(part, reference=_renewed(part, original) if host is None else None) for part in parts]
+        undo.pop_all()
+    report = replace(program.report, seconds={**program.report.seconds, "refit": time.perf_counter() - start})
+    if findings is not None:
+        report = replace(
+            report, errors=findings.errors, checked=[f"{label}, after a refit" for label in findings.checked]
+        )
+    module._adopt(replace(program, parts=parts, report=report), executors, twin)
+
+
+def _put_back(executor: TensorRTExecutor, part: Part, token: object) -> None:
+    executor.take_weights_of(part.graph)
+    _holding[executor] = token
+
+
+def _require_same_architecture(program: Program, model: nn.Module) -> None:
+    if program.layout is None:
+        raise InputError("This module cannot be refitted. Convert its nn.Module with refittable=True.")
+    if any(part.graph.is_hollow for part in program.parts):
+        raise InputError("This module was saved with graph=False, which leaves out how its weights are derived.")
+    layout = layout_of(model)
+    if odd := sorted(name for name in {*layout, *program.layout} if layout.get(name) != program.layout.get(name)):
+        raise InputError(
+            f"The model is not the architecture that was converted: its {odd[0]!r} is {layout.get(odd[0], 'missing')}, "
+            f"and the engine's is {program.layout.get(odd[0], 'missing')}. The engine is unchanged."
+        )
+
+
+def _require_refittable(part: Part, weights: Mapping[str, StoredArray]) -> None:
+    assert part.engine is not None
+    for name in weights.keys() - part.engine.refittable:
+        if weights[name].data.read() != part.graph.weights[name].data.read():
+            raise InputError(f"{name!r} has changed, but TensorRT has built its value in. Convert the model again.")
+
+
+def _with_weights(part: Part, graph: Graph, executor: Executor, gpu: int | None, basis: Basis) -> Part:
+    """Its plan is made when it is asked for: from the running engine if that still has these weights, else anew."""
+    token, running, old = object(), weakref.ref(executor), part.engine
+    if isinstance(executor, TensorRTExecutor):
+        _holding[executor] = token
+    # Without the earlier plan, which would keep every earlier set of weights alive.
+    bare = replace(part, graph=graph, engine=old and replace(old, graph=graph, stored_plan=spooled(b"")))
+
+    def plan() -> Bytes:
+        current = running()
+        if isinstance(current, TensorRTExecutor) and _holding.get(current) is token:
+            return spooled(current.serialized())
+        built: Engine | None = rebuild(bare, gpu, Options(plugins=basis.plugins, refittable=True)).engine
+        assert built is not None
+        return built.stored_plan
+
+    return replace(bare, engine=bare.engine and replace(bare.engine, stored_plan=Deferred(plan)))
+
+
+def _is_random(program: Program) -> bool:
+    return any(part.graph.is_random for part in program.parts)
+
+
+def _verify(
+    trial: EngineModule, original: TorchOriginal, samples: Iterable[Any] | None, basis: Basis
+) -> Findings | None:
+    program = trial._program
+    if not basis.verify:
+        return None
+    signature, contract, reference = program.signature, program.contract, program.parts[0].reference
+    calls: Sequence[Sequence[Array]] = basis.samples
+    if samples is not None:
+        flat = (signature.flatten(call.args, call.kwargs, is_tensor) for call in collect_calls(None, samples))
+        calls = [[to_numpy(tensor) for tensor in tensors] for tensors in flat]
+    if not calls and reference is not None and program.host is None:
+        calls = [[stored.read() for stored in reference.inputs]]
+    calls = calls or [made_up_call(contract, {axis: opt for axis, (_, opt, _) in contract.profiles[0].items()})]
+
+    def run(arrays: Sequence[Array]) -> list[Array]:
+        result = trial._run([from_numpy(array) for array in arrays])
+        return [to_numpy(tensor) for tensor in structure.flatten(signature.result, result, is_tensor)]
+
+    judge = judge_for(original, calls, len(calls), Options(verify=basis.verify, tolerance=basis.tolerance))
+    try:
+        graph = replace(program.parts[0].graph, contract=contract)
+        return judge.recheck(run, graph, trial.device.type == "cuda", program.report.tolerance)
+    except MismatchError as mismatch:
+        cause = "The ranges that its precision was chosen for have gone stale, or the" * bool(
+            program.report.reduced_share
+        )
+        raise VerificationError(
+            f"With the new weights, the engine differs from PyTorch. {mismatch.summary} "
+            f"{cause or 'The'} model computes something else now. Convert it again. The engine keeps its old weights."
+        ) from None
+
+
+def _renewed(part: Part, original: TorchOriginal) -> Reference | None:
+    if part.reference is None:
+        return None
+    try:
+        outputs = original.run([stored.read() for stored in part.reference.inputs])
+    except OriginalFailedError:
+        return None
+    spool = Spool()
+    return Reference(part.reference.inputs, [StoredArray.of(array, spool) for array in outputs])

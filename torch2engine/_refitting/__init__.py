@@ -1,1 +1,0 @@
-"""New weights for a finished engine."""

@@ -1,0 +1,1 @@
+"""Running an engine, or its graph on ONNX Runtime. Only `pytorch` imports torch."""

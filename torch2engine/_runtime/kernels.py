@@ -1,0 +1,67 @@
+"""Keeping the host memory of an engine's compiled kernels small.
+
+On some GPUs TensorRT-RTX compiles kernels for each new shape, and its cache keeps 32 MB of the compiler's for each.
+A cache that is read back from the first one's bytes takes about 1 MB for each, so it replaces the first.
+None is ever thrown out: compiling it again would cost memory that does not come back.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._core.gpu.tensorrt import ContextFactory
+
+_QUICKEST_COMPILATION = 0.05  # Seconds. A run that took less has compiled nothing.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+class Kernels:
+    """Callers hold the compile lock. A context from any but the present `factory` should be dropped."""
+
+    def __init__(self, factory: ContextFactory) -> None:
+        self.factory = factory
+        self._size = len(factory.serialized())
+        self._unpaid = self._cost = 0.0
+        self._slowest_without_compiling = 0.0
+
+    def after_run(self, seconds: float) -> bool:
+        """Whether the factory was replaced. That takes a while, so it waits until compiling has taken as long."""
+        if seconds < _QUICKEST_COMPILATION + self._slowest_without_compiling:
+            return False
+        start, stored = time.perf_counter(), self.factory.serialized()
+        has_grown, self._size = len(stored) > self._size, max(self._size, len(stored))
+        if has_grown:
+            self._unpaid += seconds
+        else:  # Looking takes up to 0.1 s, which an engine that is simply slow must not pay at every call.
+            self._slowest_without_compiling = seconds
+        if not has_grown or self._unpaid < self._cost:
+            return False
+        self.factory = self.factory.with_kernels(stored)
+        # Reading a cache back may change its size. If that counted as growth, each new context would end its own cache.
+        self._size = max(self._size, len(self.factory.serialized()))
+        self._unpaid, self._cost = 0.0, time.perf_counter() - start
+        return True
+
+
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """What is freed meanwhile goes back to the system. glibc would keep up to 64 MB for each compiler thread."""
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "malloc_trim"):
+        yield
+        return
+    is_ours = not any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if is_ours:
+        libc.mallopt(_TRIM_THRESHOLD, 128 << 10)
+    try:
+        yield
+    finally:
+        libc.malloc_trim(0)
+        if is_ours:  # Where glibc itself puts them once it has seen blocks as large as the compiler's.
+            libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+            libc.mallopt(_MMAP_THRESHOLD, 32 << 20)

@@ -1,0 +1,148 @@
+"""Runs a graph on ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from .._core.arrays import Array, numpy_dtype
+from .._core.calls.spec import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE, SHAPE_CHECK, Contract
+from .._core.graph.element_types import mentions, reduced_type, retyped
+from .._core.graph.graph import Graph
+from .._core.graph.rounding import with_roundings
+from ..errors import EnvironmentProblem, InputError, brief
+from .layer_times import RUNS, Timing
+from .memory import Memory, Tensor
+
+_FATAL_ONLY = 4
+_RENAMED = {"float": "float32", "double": "float64"}
+
+
+class CpuSession:
+    """A graph on ONNX Runtime, with no checks. Types that it has no kernels for are computed in float32."""
+
+    def __init__(self, graph: Graph, trace: Path | None = None) -> None:
+        """`trace` is a folder for ONNX Runtime's record of each node's time."""
+        self._trace = trace
+        if (reduced := reduced_type(graph)) in ("float16", "bfloat16"):
+            graph = with_roundings(graph, reduced)
+        elif mentions(graph, "bfloat16"):
+            graph = retyped(graph, "bfloat16", "float32")
+        try:
+            self._session = self._open(graph)
+        except EnvironmentProblem:
+            other = next((dtype for dtype in ("float16", "float64") if mentions(graph, dtype)), None)
+            if other is None:
+                raise
+            self._session = self._open(retyped(graph, other, "float32"))
+        self._names = [spec.name for spec in graph.contract.inputs]
+        kinds = {value.name: value.type.removeprefix("tensor(").rstrip(")") for value in self._session.get_inputs()}
+        self._dtypes = {name: _RENAMED.get(kind, kind) for name, kind in kinds.items()}
+        self._outputs = [value.name for value in self._session.get_outputs()]
+
+    def _open(self, graph: Graph) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.enable_cpu_mem_arena = False
+        # In the graph's own order. The default one can keep every value alive until the end.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        if self._trace:
+            options.enable_profiling, options.profile_file_prefix = True, str(self._trace / "trace")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Its optimizer merges equal random draws, and is one more thing that can be wrong in a reference.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if graph.weight_bytes < 256 << 20:
+            source: bytes | str = graph.model.SerializeToString()
+        else:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            folder = tempfile.mkdtemp(prefix="torch2engine-")
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            source = str(Path(folder, "graph.onnx"))
+            graph.write(Path(source), external=True)
+        try:
+            return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise EnvironmentProblem(f"ONNX Runtime cannot load the graph: {brief(str(error))}") from error
+
+    def run(self, arrays: Sequence[Array]) -> dict[str, Array]:
+        seed = np.random.default_rng().integers(SEED_PRIME, size=SEED_SHAPE)
+        named = [*zip(self._names, arrays, strict=True), (SEED, seed)]
+        feeds = {name: array.astype(self._dtypes[name], copy=False) for name, array in named if name in self._dtypes}
+        try:
+            return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
+        except Exception as error:
+            shapes = ", ".join(f"{name!r} of shape {array.shape}" for name, array in feeds.items())
+            raise InputError(
+                f"The call has {shapes}, which the model's layers cannot take: {brief(str(error))}"
+            ) from error
+
+    def node_times(self) -> list[Timing]:
+        """Of the runs so far, on average. It ends the trace."""
+        events = json.loads(Path(self._session.end_profiling()).read_bytes())
+        runs = sum(event["name"] == "model_run" for event in events)
+        totals: Counter[str] = Counter()
+        for event in events:
+            if event["name"].endswith("_kernel_time"):
+                totals[event["name"].removesuffix("_kernel_time")] += event["dur"]
+        return [Timing(node, [node], microseconds / 1000 / runs) for node, microseconds in totals.items()]
+
+
+class OnnxRuntimeExecutor:
+    """Applies the same checks as an engine does."""
+
+    def __init__(self, graph: Graph, memory: Memory | None = None) -> None:
+        self._graph = graph
+        self._contract = graph.contract
+        self._memory = memory
+
+    @cached_property
+    def _session(self) -> CpuSession:
+        return CpuSession(self._graph)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        memory, contract = self._memory, self._contract
+        assert memory is not None
+        contract.admit([tuple(tensor.shape) for tensor in tensors], [memory.dtype_name(tensor) for tensor in tensors])
+        arrays = [memory.to_host(tensor) for tensor in tensors]
+        for spec, array in zip(contract.inputs, arrays, strict=True):
+            if spec.name in contract.shape_inputs:
+                contract.admit_values(spec.name, array.reshape(-1).tolist())
+        return [memory.from_host(array) for array in self._compute(arrays, contract)]
+
+    def time_layers(self, tensors: Sequence[Tensor]) -> list[Timing]:
+        self(tensors)  # A call that is refused is refused here too.
+        assert self._memory is not None
+        with tempfile.TemporaryDirectory(prefix="torch2engine-") as folder:
+            session = CpuSession(self._graph, Path(folder))
+            for _ in range(RUNS):
+                session.run([self._memory.to_host(tensor) for tensor in tensors])
+            return session.node_times()
+
+    def run_arrays(self, arrays: Sequence[Array], contract: Contract | None = None) -> list[Array]:
+        """Runs at any sizes that the conditions allow, inside the profiles or not."""
+        contract = contract or self._contract
+        contract.check_conditions(contract.sizes_of(arrays))
+        return self._compute(arrays, contract)
+
+    def _compute(self, arrays: Sequence[Array], contract: Contract) -> list[Array]:
+        shapes, sizes = [array.shape for array in arrays], contract.sizes_of(arrays)
+        results = self._session.run(arrays)
+        for number, check in enumerate(contract.checks, 1):
+            waived = any(sizes[axis] == 1 for axis in check.unless_one)
+            if check.name in results and not (waived or results[check.name].all()):
+                contract.raise_if_failed(number, shapes)
+        if SHAPE_CHECK in results:
+            contract.raise_if_failed(len(results[SHAPE_CHECK]), shapes)
+        if DATA_CHECK in results:
+            contract.raise_if_failed(results[DATA_CHECK].item(), shapes)
+        return [results[spec.name].astype(numpy_dtype(spec.dtype), copy=False) for spec in contract.outputs]

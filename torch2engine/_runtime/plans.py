@@ -1,0 +1,96 @@
+"""Raw plans, as trtexec and Polygraphy write them. All that is known of one comes from TensorRT."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+
+from .._core.calls.signature import Signature
+from .._core.calls.spec import DATA_CHECK, SEED, SHAPE_CHECK, Contract, Range, TensorSpec
+from .._core.engine import Engine
+from .._core.gpu import cuda as _cuda
+from .._core.gpu.tensorrt import FLAVOURS, Flavour
+from .._core.graph.graph import Graph
+from .._core.program import Part, Program
+from .._core.report.report import Report
+from .._core.storage.files import PathLike
+from .._core.storage.spool import spooled
+from ..errors import EnvironmentProblem, LoadError
+from .loaded import DTYPE_NAMES, deserialize, last_error
+
+
+@contextmanager
+def opened_plan(
+    path: PathLike, plan: bytes, gpu: int | None, plugins: tuple[str, ...] = ()
+) -> Iterator[tuple[Flavour, Any]]:
+    """The first installed TensorRT that loads the plan, and its engine."""
+    if gpu is None:
+        raise EnvironmentProblem(
+            f"{path} is a raw TensorRT plan of {len(plan):,} bytes. Reading one takes a GPU, and none is in use. "
+            "A .t2e file opens anywhere."
+        )
+    reasons = []
+    for flavour in (flavour for flavour in FLAVOURS.values() if flavour.installed):
+        trt = flavour.load()
+        with _cuda.Device(gpu):
+            _runtime, engine = deserialize(trt, plan, plugins)
+            if engine is not None:
+                yield flavour, engine
+                return
+        reasons.append(f"{flavour.title} {trt.__version__}: {last_error()}")
+    raise LoadError(
+        f"No installed TensorRT loads the plan {path}. {' '.join(reasons)} "
+        "If it is whole, use the version and the GPU that built it."
+    )
+
+
+def program_of_plan(path: PathLike, plan: bytes, gpu: int | None, plugins: tuple[str, ...]) -> Program:
+    with opened_plan(path, plan, gpu, plugins) as (flavour, engine):
+        trt = flavour.load()
+        contract = _contract(path, trt, engine)
+    graph = Graph(onnx.ModelProto(), {}, contract, is_prepared=True)
+    built = Engine(graph, flavour, trt.__version__, spooled(plan), spooled(b""), tf32=True)
+    signature = Signature.of_graph([spec.name for spec in contract.inputs], [spec.name for spec in contract.outputs])
+    report = Report(
+        "unknown",
+        0,
+        False,
+        "precision unknown",
+        [str(spec) for spec in contract.inputs],
+        contract.profiles,
+        built.built_with,
+        unchecked=["everything, as a raw plan has no original"],
+    )
+    return Program([Part("", signature, graph, built)], report)
+
+
+def _contract(path: PathLike, trt: Any, engine: Any) -> Contract:
+    inputs, outputs, values = [], [], {}
+    profiles: list[dict[str, Range]] = [{} for _ in range(engine.num_optimization_profiles)]
+    for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+        kind = engine.get_tensor_dtype(name).name
+        if kind not in DTYPE_NAMES or engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
+            raise LoadError(
+                f"{path} has {name!r} as {engine.get_tensor_format_desc(name)}, which no plain array holds. "
+                "Build it with linear inputs and outputs of ordinary types."
+            )
+        if name in (SEED, DATA_CHECK, SHAPE_CHECK):  # The executor sees to these.
+            continue
+        if engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT:
+            outputs.append(TensorSpec(name, DTYPE_NAMES[kind]))
+            continue
+        shape = tuple(
+            size if size >= 0 else f"{name}_{axis}" for axis, size in enumerate(engine.get_tensor_shape(name))
+        )
+        inputs.append(TensorSpec(name, DTYPE_NAMES[kind], shape))
+        for index, profile in enumerate(profiles):
+            ranges = zip(*engine.get_tensor_profile_shape(name, index), strict=True)
+            profile.update({axis: sizes for axis, sizes in zip(shape, ranges, strict=False) if isinstance(axis, str)})
+        if engine.get_tensor_location(name) == trt.TensorLocation.HOST:
+            each = [engine.get_tensor_profile_values(index, name) for index in range(len(profiles))]
+            low, opt, high = (list(zip(*bounds, strict=True)) for bounds in zip(*each, strict=True))
+            values[name] = (tuple(map(max, low)), tuple(first for first, *_ in opt), tuple(map(min, high)))
+    return Contract(tuple(inputs), tuple(outputs), tuple(profiles), values, shape_inputs=tuple(values))

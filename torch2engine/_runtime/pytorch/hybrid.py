@@ -1,0 +1,116 @@
+"""A private copy of the model, in which engines answer for some submodules."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core.arrays import StoredArray
+from ..._core.calls import structure
+from ..._core.calls.spec import BrokenAssumption
+from ..._core.program import Part, Program
+from ..._core.storage.spool import Spool
+from ...errors import ExportError, InputError, LoadError, brief
+from .memory import dtype_name, is_tensor, to_numpy
+from .model_state import owned_tensors, undecorated
+
+# While this holds a list, each call of an engine is added to it.
+ENGINE_CALLS: ContextVar[list[tuple[Part, Any, list[torch.Tensor]]] | None] = ContextVar("ENGINE_CALLS", default=None)
+_RUN = re.compile(r"(.*)\[(\d+):(\d+)\]")
+
+
+def private_copy(model: nn.Module, device: torch.device) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for tensor in owned_tensors(model).values():
+        twin = tensor.detach().to(device, copy=True)
+        memo[id(tensor)] = nn.Parameter(twin, requires_grad=False) if isinstance(tensor, nn.Parameter) else twin
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:
+        raise ExportError(
+            f"Part of the model must run in PyTorch, but it cannot be copied ({brief(error)}). "
+            "Remove what copy.deepcopy refuses, or pass fallback='error'."
+        ) from error
+
+
+def stored_state(model: nn.Module) -> dict[str, StoredArray]:
+    spool, state = Spool(), {**dict(model.named_buffers()), **dict(model.named_parameters())}
+    return {name: StoredArray.of(to_numpy(tensor), spool) for name, tensor in state.items()}
+
+
+def run_path(path: str, start: int, stop: int) -> str:
+    """The name of several consecutive layers of a Sequential."""
+    return f"{path}[{start}:{stop}]"
+
+
+def submodule(model: nn.Module, path: str) -> nn.Module:
+    """For a run of layers, this makes their Sequential call them as one module."""
+    match = _RUN.fullmatch(path)
+    if match is None:
+        return model.get_submodule(path)
+    owner: Any = model.get_submodule(match[1])
+    start, stop = int(match[2]), int(match[3])
+    steps = dict(vars(owner).get("_t2e_steps") or enumerate(owner))
+    steps = {index: step for index, step in steps.items() if not start < index < stop}
+    steps[start] = run = nn.Sequential(OrderedDict(list(owner._modules.items())[start:stop])).train(False)
+    vars(owner).update(_t2e_steps=steps, forward=functools.partial(_run_steps, steps))
+    return run  # type: ignore[no-any-return]
+
+
+def _run_steps(steps: dict[int, nn.Module], input: Any) -> Any:
+    for step in steps.values():
+        input = step(input)
+    return input
+
+
+def intercept(module: nn.Module, handler: Callable[..., Any]) -> None:
+    """Sends the module's calls to `handler(own_call, *args, **kwargs)`, through the slot that `Module.compile` uses."""
+    module._compiled_call_impl = functools.partial(handler, module._call_impl)
+
+
+def _shortcut(
+    part: Part, execute: Callable[..., Any], own_call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """The engine, or PyTorch for a call that the engine does not cover."""
+    try:
+        tensors = part.signature.flatten(args, kwargs, is_tensor)
+        outputs = execute(tensors)
+    except InputError as error:
+        if isinstance(error, BrokenAssumption) and error.check is not None and error.check.kind == "bound":
+            raise
+        return own_call(*args, **kwargs)
+    if (log := ENGINE_CALLS.get()) is not None:
+        log.append((part, execute, [tensor.clone() for tensor in tensors]))
+    return structure.assemble(part.signature.result, iter(outputs))
+
+
+class HostedModel:
+    def __init__(self, model: nn.Module, program: Program, executors: Sequence[Any], device: torch.device) -> None:
+        self._model = model
+        self._program = program
+        on_cpu = program.host.on_cpu if program.host else ()
+        self._devices = [torch.device("cpu") if spec.name in on_cpu else device for spec in program.contract.inputs]
+        for part, execute in zip(program.parts if program.host else (), executors, strict=False):
+            try:
+                intercept(submodule(model, part.path), functools.partial(_shortcut, part, execute))
+            except AttributeError as error:
+                raise LoadError(f"model= has no submodule {part.path!r}, so it is not the one converted.") from error
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
+        program = self._program
+        program.contract.choose_profile(
+            program.contract.sizes([t.shape for t in tensors], list(map(dtype_name, tensors)))
+        )
+        call = program.signature.call(
+            [tensor.to(device) for tensor, device in zip(tensors, self._devices, strict=True)]
+        )
+        with undecorated(), torch.no_grad(), torch.autocast(self._devices[0].type, enabled=False):
+            return self._model(*call.args, **call.kwargs)

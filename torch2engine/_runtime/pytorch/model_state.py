@@ -1,0 +1,129 @@
+"""Using the caller's model without changing it, and without copying its weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ...errors import ExportError
+
+IS_UNDECORATED = ContextVar("IS_UNDECORATED", default=False)
+
+
+class ModelChangesStateError(ExportError):
+    """No engine can reproduce this, and no part of the model can safely be tried."""
+
+
+class Snapshot:
+    """Every submodule's attributes, one container deep."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._saved = [(module, dict(vars(module))) for module in model.modules()]
+        held = (value for _, attributes in self._saved for value in attributes.values())
+        self._contents = [(value, copy.copy(value)) for value in held if isinstance(value, (dict, list, set))]
+
+    def restore(self) -> None:
+        for module, attributes in self._saved:
+            vars(module).clear()
+            vars(module).update(attributes)
+        for container, contents in self._contents:
+            if type(container).__module__ in ("builtins", "collections"):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def owned_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    plain = {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, torch.Tensor)
+    }
+    return {**plain, **dict(model.named_buffers()), **dict(model.named_parameters())}
+
+
+def model_state(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Every tensor that an exporter may make a weight of, under each of its names."""
+    named = {
+        **dict(model.named_buffers(remove_duplicate=False)),
+        **dict(model.named_parameters(remove_duplicate=False)),
+    }
+    saved = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
+    return {**named, **saved}
+
+
+def layout_of(model: nn.Module) -> dict[str, str]:
+    return {name: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for name, t in model_state(model).items()}
+
+
+def _storage(tensor: Any) -> int:
+    plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.untyped_storage().data_ptr() if plain else 0
+
+
+class WriteGuard(TorchDispatchMode):
+    """Stops an operator before it writes to a protected tensor. `protected` is keyed by what to call each one."""
+
+    def __init__(self, protected: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._names = {_storage(tensor): name for name, tensor in protected.items() if _storage(tensor)}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable or "batch_norm" in func._schema.name:
+            given = {**dict(zip((a.name for a in func._schema.arguments), args, strict=False)), **kwargs}
+            written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+            written += [given.get("running_mean")] if given.get("training") else []  # Its schema does not say so.
+            for tensor in tree_leaves(written):
+                if name := self._names.get(_storage(tensor)):
+                    raise ModelChangesStateError(
+                        f"The model changes {name} in place ({func._schema.name}), which an engine cannot reproduce. "
+                        "Clone it first, or pass state in as an argument and return the new state."
+                    )
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def undecorated() -> Iterator[None]:
+    """Decorated modules run their own code meanwhile, in this thread."""
+    token = IS_UNDECORATED.set(True)
+    try:
+        yield
+    finally:
+        IS_UNDECORATED.reset(token)
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Eval mode with no gradients and no autocast. Attributes, flags and random states come back afterwards."""
+    snapshot = Snapshot(model)
+    tensors = owned_tensors(model)
+    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    used = {tensor.device.index for tensor in tensors.values() if tensor.is_cuda}
+    try:
+        with (
+            undecorated(),
+            torch.random.fork_rng([index for index in gpus if index in used or index == torch.cuda.current_device()]),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda" if gpus else "cpu", enabled=False),
+        ):
+            try:
+                with WriteGuard(tensors):
+                    model.eval()
+            except ModelChangesStateError:  # Some adapters merge their weights in eval(), and compute the same without.
+                snapshot.restore()
+                for module in model.modules():
+                    module.training = False
+            yield
+    finally:
+        snapshot.restore()

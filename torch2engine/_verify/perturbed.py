@@ -1,0 +1,46 @@
+"""The original's results on inputs that differ from a trial's by less than the tolerance."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .._core.arrays import Array, Shape, is_float
+from .._core.calls.probes import with_fractions_scaled
+from .reference import Original, OriginalFailedError
+
+_STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # In tolerances. How much a model amplifies them is not known.
+_DRAWS = 2
+_MOST_KEPT = 32 << 20  # Bytes. Larger results, such as masks, are computed anew each time.
+
+
+def nudged_results(
+    original: Original, arrays: Sequence[Array], expected: Sequence[Array], tolerance: float
+) -> list[Callable[[], Sequence[Array]]]:
+    """Each runs only when it is asked for, and is empty if the original fails.
+
+    A nudge is also tried in reverse, as one of the two moves any close choice towards turning.
+    """
+
+    def run(strength: float, seed: int) -> Sequence[Array]:
+        random = np.random.default_rng(seed)
+
+        def factors(shape: Shape) -> Array:
+            return 1 + strength * tolerance * random.uniform(-1, 1, shape)
+
+        try:
+            return original.run([with_fractions_scaled(array, factors) for array in arrays])
+        except OriginalFailedError:
+            return ()
+
+    if original.is_random or not any(map(is_float, arrays)):
+        return []
+    runs = functools.cache(run) if sum(array.nbytes for array in expected) <= _MOST_KEPT else run
+    return [
+        functools.partial(runs, sign * strength, seed)
+        for seed, (strength, _) in enumerate(itertools.product(_STRENGTHS, range(_DRAWS)))
+        for sign in (1, -1)
+    ]

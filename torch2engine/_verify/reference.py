@@ -1,0 +1,98 @@
+"""The model that a conversion is measured against."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from .._core.arrays import Array, numpy_dtype
+from .._core.calls.signature import Signature
+from .._core.graph.analysis import constant
+from .._core.graph.graph import Graph
+from .._runtime.observation import observe_values
+from .._runtime.on_onnxruntime import CpuSession
+from ..errors import Error
+from .ties import Ties
+
+
+class OriginalFailedError(Exception):
+    """The original itself does not take these inputs."""
+
+
+class Original(Protocol):
+    name: str
+    signature: Signature
+    on_gpu: bool
+
+    @property
+    def is_random(self) -> bool: ...
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+    def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties: ...
+
+    def submodule_outputs(self, arrays: Sequence[Array]) -> list[tuple[str, Array]]:
+        """The first output that each submodule computes, in the order in which they finish."""
+
+
+class OnnxOriginal:
+    name = "the ONNX model on ONNX Runtime"
+    on_gpu = False
+
+    def __init__(self, graph: Graph, signature: Signature) -> None:
+        self.signature = signature
+        self._graph = graph
+
+    @property
+    def is_random(self) -> bool:
+        return self._graph.is_random
+
+    @cached_property
+    def _session(self) -> CpuSession:
+        return CpuSession(self._graph)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        try:
+            results = self._session.run(arrays)
+        except Error as error:
+            raise OriginalFailedError(str(error)) from error
+        return [results[spec.name].astype(numpy_dtype(spec.dtype), copy=False) for spec in self._graph.contract.outputs]
+
+    def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
+        return graph_ties(self._graph, arrays, tolerance)
+
+    def submodule_outputs(self, arrays: Sequence[Array]) -> list[tuple[str, Array]]:
+        return []
+
+
+def graph_ties(graph: Graph, arrays: Sequence[Array], tolerance: float) -> Ties:
+    choices = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "Greater", "Less", "GreaterOrEqual", "LessOrEqual")
+    nodes = [node for node in graph.edit().graph if node.op_type in choices]
+    seen = observe_values(graph, arrays, {str(v.name) for node in nodes for v in node.inputs if v})
+    seen.update(zip((spec.name for spec in graph.contract.inputs), arrays, strict=True))
+    ties = Ties(tolerance, rounds=bool(graph.operators & {"Round", "Floor", "Ceil", "Cast"}))
+
+    def held(value: ir.Value | None) -> Any:
+        return None if value is None else seen.get(str(value.name), constant(value))
+
+    for node in nodes:
+        first, second = (*map(held, node.inputs), None)[:2]
+        if first is None:
+            continue
+        if node.op_type.startswith("Arg"):
+            ties.add_ranking(first, node.attributes.get_int("axis", 0), 1, node.op_type == "ArgMax")
+        elif second is None:
+            continue
+        elif node.op_type == "TopK":
+            largest = bool(node.attributes.get_int("largest", 1))
+            ties.add_ranking(first, node.attributes.get_int("axis", -1), second.item(), largest)
+        elif node.op_type == "NonMaxSuppression":
+            threshold = held((*node.inputs, None, None)[3])
+            for boxes, scores in zip(first, second, strict=True):
+                ties.add_suppression(boxes, scores.max(0), 0.0 if threshold is None else threshold.item())
+        else:
+            ties.add_threshold(first, second)
+    return ties
