@@ -23,8 +23,8 @@ from torchvision.ops import box_iou
 import torch2engine as t2e
 from benchmarks import models
 from benchmarks.processes import in_turn
-from torch2engine._build.builder.choice import choose_flavour
-from torch2engine._core.gpu import cuda as _cuda
+from torch2engine._build.builder.choice import choose_variant
+from torch2engine._core.gpu import cuda as cuda
 
 CASES = {
     "resnet50-1": ("resnet50", 1),
@@ -84,7 +84,7 @@ def torch_tensorrt_with_graphs(model, args):
 
 def plain_replay(model, args):
     """torch.onnx.export, TensorRT's defaults, buffers bound once, and a CUDA graph. It ignores its arguments."""
-    trt = choose_flavour(0).load()
+    trt = choose_variant(0).load()
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -207,10 +207,10 @@ def compete(case, contender):
 def setting():
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")
-    return {"torch": torch.__version__, "tensorrt": choose_flavour(0).load().__version__, "gpu": _cuda.describe(0)}
+    return {"torch": torch.__version__, "tensorrt": choose_variant(0).load().__version__, "gpu": cuda.describe(0)}
 
 
-def speedups(results, peer):
+def optimizations(results, peer):
     """On each case that both ran."""
     pairs = {case: (row.get(peer, {}), row.get("torch2engine", {})) for case, row in results.items()}
     return {
@@ -243,7 +243,7 @@ def main():
         print(f"{case:24}{contender:16}{shown}", flush=True)
         Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
     for group, peer in itertools.product(groups, list(CONTENDERS)[:-1]):
-        if ratios := [ratio for case, ratio in speedups(results, peer).items() if case in groups[group]]:
+        if ratios := [ratio for case, ratio in optimizations(results, peer).items() if case in groups[group]]:
             mean = statistics.geometric_mean(ratios)
             print(f"{group}: {mean:.2f} times as fast as {peer} over {len(ratios)} cases, least {min(ratios):.2f}")
     mine = [row["torch2engine"] for row in results.values() if "torch2engine" in row]

@@ -11,17 +11,17 @@ from torch import nn
 from ._core.calls.axes import DynamicAxes, Profiles
 from ._core.clock import Clock
 from ._core.graph.graph import Graph
-from ._core.graph.guards import frozen_values, settle_checks
+from ._core.graph.guards import frozen_values, resolve_guards
 from ._core.graph.normalize import at_opset
 from ._core.options import Options
-from ._core.retry import EXPORT, ONNXSIM, Setback, final_error
+from ._core.retry import EXPORT, ONNXSIM, AttemptFailed, final_error
 from ._export.describe import KEEPING_NUMBERS, Source, described
 from ._export.job import NotApplicableError
 from ._export.simplify import simplified
 from ._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from ._verify.diagnose import wrong_result
 from ._verify.minimum import lower_minimum
-from ._verify.verifier import Judge, MismatchError
+from ._verify.verifier import MismatchError, Verifier
 from .errors import Blocker, EnvironmentProblem, ExportError, VerificationError
 
 __all__ = ["Graph", "export_onnx"]
@@ -57,14 +57,16 @@ def export_onnx(
     with described(model, example, samples, options) as source:
 
         def finish(candidate: Candidate) -> Graph:
-            graph = lower_minimum(candidate.graph, source.judge, source.open_minimum)
+            graph = lower_minimum(candidate.graph, source.verifier, source.open_minimum)
             try:
                 if options.verify:
-                    source.judge.verify(OnnxRuntimeExecutor(graph).run_arrays, _stretched(graph), on_gpu=False)
+                    source.verifier.verify(OnnxRuntimeExecutor(graph).run_arrays, _stretched(graph), on_gpu=False)
             except MismatchError as mismatch:
-                raise wrong_result(mismatch, candidate.steps, source.judge) from None
+                raise wrong_result(mismatch, candidate.steps, source.verifier) from None
             except EnvironmentProblem as problem:
-                raise Setback.of(ExportError(f"{problem} To export it unverified, pass verify=False.")) from problem
+                raise AttemptFailed.of(
+                    ExportError(f"{problem} To export it unverified, pass verify=False.")
+                ) from problem
             return graph
 
         return first_that_works(source, options, Clock(), finish)
@@ -74,9 +76,9 @@ def _stretched(graph: Graph) -> Graph:
     """An ONNX file has no profile, so an axis that was seen at one size must prove itself at larger ones."""
     profiles = tuple(
         {axis: (low, opt, 2 * high + 3 if opt == high else high) for axis, (low, opt, high) in profile.items()}
-        for profile in graph.contract.profiles
+        for profile in graph.engine_spec.profiles
     )
-    return graph.with_contract(profiles=profiles)
+    return graph.with_spec(profiles=profiles)
 
 
 @dataclass(frozen=True)
@@ -99,15 +101,15 @@ def first_that_works(
     finish: Callable[[Candidate], _Result],
     recall: Callable[[str, Graph], _Result | None] = lambda exporter, raw: None,
 ) -> _Result:
-    """Hands `finish` each exporter's graph, simplified and then not, until it raises no `Setback`.
+    """Hands `finish` each exporter's graph, simplified and then not, until it raises no `AttemptFailed`.
 
     `recall` sees each graph first, as exported, and may know the result already.
     """
-    setbacks: dict[str, Setback] = {}
+    failures: dict[str, AttemptFailed] = {}
     for exporter in source.exporters:
-        if exporter == KEEPING_NUMBERS and setbacks["torchscript"].step != EXPORT:
+        if exporter == KEEPING_NUMBERS and failures["torchscript"].step != EXPORT:
             continue
-        notes = tuple(f"The {name} exporter's graph was not used: {setback}" for name, setback in setbacks.items())
+        notes = tuple(f"The {name} exporter's graph was not used: {failure}" for name, failure in failures.items())
         try:
             with clock("export"):
                 raw = exported(source, exporter, options)
@@ -116,19 +118,19 @@ def first_that_works(
             for candidate in _candidates(raw, source, exporter, options, clock):
                 try:
                     return finish(replace(candidate, notes=notes + candidate.notes))
-                except Setback as setback:
-                    if exporter not in setbacks or setbacks[exporter].step == ONNXSIM:
-                        setbacks[exporter] = setback
-                    if setback.is_final:
+                except AttemptFailed as failure:
+                    if exporter not in failures or failures[exporter].step == ONNXSIM:
+                        failures[exporter] = failure
+                    if failure.is_final:
                         break
-                    notes += (f"The graph from onnxsim was dropped: {setback}",)
+                    notes += (f"The graph from onnxsim was dropped: {failure}",)
         except NotApplicableError:
             continue
         except ExportError as error:
-            setbacks[exporter] = Setback.of(error)
-        if setbacks[exporter].step == "timeout":
+            failures[exporter] = AttemptFailed.of(error)
+        if failures[exporter].step == "timeout":
             break
-    raise final_error(setbacks)
+    raise final_error(failures)
 
 
 def exported(source: Source, exporter: str, options: Options) -> Graph:
@@ -143,14 +145,14 @@ def _candidates(raw: Graph, source: Source, exporter: str, options: Options, clo
     if options.simplify:
         try:
             with clock("simplify"):
-                graph = settle_checks(simplified(raw))
+                graph = resolve_guards(simplified(raw))
                 if not options.verify:
-                    _check_against(raw, graph, source.judge)
+                    _check_against(raw, graph, source.verifier)
         except (ExportError, VerificationError) as error:
             notes = (f"The graph from onnxsim was dropped: {error.summary}",)
         else:
             yield Candidate(exporter, {EXPORT: raw, ONNXSIM: graph})
-    yield Candidate(exporter, {EXPORT: settle_checks(raw)}, notes)
+    yield Candidate(exporter, {EXPORT: resolve_guards(raw)}, notes)
 
 
 def _refuse_frozen_values(graph: Graph) -> None:
@@ -158,17 +160,17 @@ def _refuse_frozen_values(graph: Graph) -> None:
         "Keep it in a tensor, or use .item() only for arithmetic and sizes. "
         "Write a loop so that torch.jit.script compiles it."
     )
-    blockers = [Blocker("Python value", check.message, remedy, check.submodule) for check in frozen_values(graph)]
+    blockers = [Blocker("Python value", guard.message, remedy, guard.submodule) for guard in frozen_values(graph)]
     if blockers:
         raise ExportError("Tracing would freeze values that depend on the input:", list(dict.fromkeys(blockers)))
 
 
-def _check_against(raw: Graph, graph: Graph, judge: Judge) -> None:
+def _check_against(raw: Graph, graph: Graph, verifier: Verifier) -> None:
     """With verification off, nothing later would show that onnxsim went wrong."""
     try:
-        judge.verify(OnnxRuntimeExecutor(graph).run_arrays, graph, on_gpu=False)
+        verifier.verify(OnnxRuntimeExecutor(graph).run_arrays, graph, on_gpu=False)
     except MismatchError as mismatch:
-        if wrong_result(mismatch, {EXPORT: raw, ONNXSIM: graph}, judge).step == ONNXSIM:
+        if wrong_result(mismatch, {EXPORT: raw, ONNXSIM: graph}, verifier).step == ONNXSIM:
             raise
     except (EnvironmentProblem, VerificationError):
         pass  # ONNX Runtime cannot run it, so there is nothing to compare.

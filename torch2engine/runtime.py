@@ -21,7 +21,7 @@ from ._core.storage.archive import save_program
 from ._core.storage.files import PathLike
 from ._runtime.executor import Executor, start_executor
 from ._runtime.profile import LayerTime, attributed, table
-from ._runtime.pytorch.hybrid import ENGINE_CALLS, HostedModel
+from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule
 from ._runtime.pytorch.memory import TorchMemory, from_numpy, is_tensor, to_numpy
 from .errors import BuildError, EnvironmentProblem, InputError, brief
 
@@ -78,7 +78,7 @@ class EngineModule(nn.Module):
         self._adopt(program, executors, model)
 
     def _adopt(self, program: Program, executors: Sequence[Executor], model: nn.Module | None) -> None:
-        self._hosted = None if model is None else HostedModel(model, program, executors, self.device)
+        self._hybrid = None if model is None else HybridModule(model, program, executors, self.device)
         self._program = program
         self._signature = program.signature
         self._executors = executors
@@ -100,7 +100,7 @@ class EngineModule(nn.Module):
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """Each has a `name`, a `dtype`, and a `shape` with names for its dynamic axes."""
-        return self._program.contract.inputs
+        return self._program.engine_spec.inputs
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self._tensors(args, kwargs))
@@ -126,15 +126,15 @@ class EngineModule(nn.Module):
                 try:
                     return structure.assemble(self._signature.result, iter(self._executors[0](tensors)))
                 except BrokenAssumption as broken:
-                    if self._hosted is None or broken.check is None or broken.check.kind == "bound":
+                    if self._hybrid is None or broken.guard is None or broken.guard.kind == "bound":
                         raise
                 except (BuildError, InputError):  # Data that takes another branch can stop the run before its check.
-                    if self._hosted is None:
+                    if self._hybrid is None:
                         raise
-            assert self._hosted is not None
-            return self._hosted(tensors)
+            assert self._hybrid is not None
+            return self._hybrid(tensors)
         except torch.OutOfMemoryError as error:
-            call = self._program.contract.show_call([tensor.shape for tensor in tensors])
+            call = self._program.engine_spec.show_call([tensor.shape for tensor in tensors])
             raise OutOfMemory(
                 f"{call}, and the GPU ran out of memory for it. Free some, or convert with a smaller profile. "
                 f"The module still works. {brief(str(error), 160)}"
@@ -179,8 +179,8 @@ class EngineModule(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> EngineModule:
         """`.to()`, `.half()` and their kin come here, from a parent module too."""
-        contract = self._program.contract
-        kinds = {getattr(torch, spec.dtype) for spec in (*contract.inputs, *contract.outputs)}
+        engine_spec = self._program.engine_spec
+        kinds = {getattr(torch, spec.dtype) for spec in (*engine_spec.inputs, *engine_spec.outputs)}
         for before in (torch.empty(0, dtype=kind, device=self.device) for kind in kinds):
             after = fn(before)
             if after.dtype != before.dtype:
@@ -199,7 +199,7 @@ class EngineModule(nn.Module):
         """The two share their engines until one of them is refitted."""
         self._is_shared = True
         memo[id(self)] = twin = type(self).__new__(type(self))
-        shared = (self._program, self._signature, self._executors, self._hosted, self._basis)
+        shared = (self._program, self._signature, self._executors, self._hybrid, self._basis)
         memo.update({id(each): each for each in shared})
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
@@ -208,4 +208,4 @@ class EngineModule(nn.Module):
         raise InputError("An EngineModule cannot be pickled. Use its save(path), and torch2engine.load(path).")
 
     def extra_repr(self) -> str:
-        return f"{'; '.join(map(str, self._program.contract.inputs))}, backend={self.backend}, device={self.device}"
+        return f"{'; '.join(map(str, self._program.engine_spec.inputs))}, backend={self.backend}, device={self.device}"

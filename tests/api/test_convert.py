@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._core.gpu.tensorrt import Flavour
+from torch2engine._core.gpu.tensorrt import TensorRTVariant
 
 from ..helpers import BATCH, assert_same, linear, module
 
@@ -180,6 +180,6 @@ def test_without_a_gpu_the_engine_is_built_and_one_warning_says_what_runs():
 
 @pytest.mark.no_gpu
 def test_without_tensorrt_the_warning_names_the_extra(monkeypatch):
-    monkeypatch.setattr(Flavour, "installed", False)
+    monkeypatch.setattr(TensorRTVariant, "installed", False)
     with pytest.warns(t2e.ConversionWarning, match=r"torch2engine\[rtx\]"):
         assert t2e.convert(linear(), torch.randn(2, 4)).engines == ()

@@ -109,8 +109,8 @@ def test_a_plan_that_does_not_fit_is_rebuilt_once_and_checked(tmp_path, monkeypa
         warnings.simplefilter("error", t2e.ConversionWarning)
         patch.setattr(_rebuild, "rebuild", None)
         assert_same(model(x), t2e.load(path)(x))
-    wrong = [StoredArray.of(part.reference.outputs[0].read() + 1, None)]
-    with_plan(path, b"ftrt from another version", reference=replace(part.reference, outputs=wrong))
+    wrong = [StoredArray.of(part.test_case.outputs[0].read() + 1, None)]
+    with_plan(path, b"ftrt from another version", test_case=replace(part.test_case, outputs=wrong))
     with pytest.raises(t2e.LoadError, match="rebuilt engine is wrong"):
         t2e.load(path)
 

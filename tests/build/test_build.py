@@ -19,7 +19,7 @@ from torch2engine._build.builder import choice, job
 from torch2engine._build.rewrites import catalog
 from torch2engine._core.child import ChildDiedError, run_in_child
 from torch2engine._core.gpu.devices import gpu_index
-from torch2engine._core.gpu.tensorrt import FLAVOURS, Flavour
+from torch2engine._core.gpu.tensorrt import VARIANTS, TensorRTVariant
 
 from ..helpers import ROOT, graph, linear, module, python
 
@@ -50,7 +50,7 @@ def test_the_stages_alone(tmp_path):
         engine = t2e.build_engine(source, profiles=[{"batch": (1, 2, 4)}, {"batch": (5, 8, 8)}], workspace=1 << 28)
         engine.save(tmp_path / "m.engine")
         assert (tmp_path / "m.engine").read_bytes() == engine.plan
-        assert len(engine.graph.contract.profiles) == 2
+        assert len(engine.graph.engine_spec.profiles) == 2
     with pytest.raises(t2e.InputError, match="'batch', of unknown size"):
         t2e.build_engine(tmp_path / "m.onnx")
     assert not builder_processes()
@@ -110,7 +110,7 @@ def test_a_profile_that_tensorrt_only_warns_about_is_an_error():
 
 def test_roi_align_as_it_is_cannot_end_this_process(monkeypatch):
     """TensorRT-RTX 1.6 aborts on it where there is a GPU, and refuses it elsewhere."""
-    if "plugins" not in choice.choose_flavour(gpu_index(None)).lacks:
+    if "plugins" not in choice.choose_variant(gpu_index(None)).lacks:
         pytest.skip("this TensorRT has RoiAlign")
     monkeypatch.setattr(catalog, "REWRITES", [])
     model = module(lambda self, x, rois: torchvision.ops.roi_align(x.relu(), rois, 2, 1.0, 2))
@@ -177,14 +177,14 @@ def test_a_script_needs_no_main_guard(tmp_path):
 
 
 def test_with_no_working_flavour_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setattr(Flavour, "installed", False)
+    monkeypatch.setattr(TensorRTVariant, "installed", False)
     monkeypatch.setattr(choice, "problem_with", choice.problem_with.__wrapped__)
     with pytest.raises(t2e.EnvironmentProblem, match=r"torch2engine\[rtx\]"):
         t2e.build_engine(graph("g (float[4] x) => (float[4] y) { y = Relu(x) }"))
 
 
 def test_a_plugin_library_that_cannot_be_used_is_an_error(tmp_path):
-    assert any(flavour.installed for flavour in FLAVOURS.values())
+    assert any(variant.installed for variant in VARIANTS.values())
     with pytest.raises(t2e.EnvironmentProblem, match="plugin"):
         t2e.convert(
             graph("g (float[4] x) => (float[4] y) { y = Relu(x) }"),

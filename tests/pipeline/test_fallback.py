@@ -74,7 +74,7 @@ def test_an_inner_size_that_data_decides_stays_dynamic_though_the_samples_agree(
     model = module(lambda self, x: self.head(torch.special.bessel_j0(x[x[:, 0] > 0])), head=nn.Linear(4, 2))
     signs = torch.tensor([1.0, 1, 1, -1, -1, -1, -1, -1])[:, None]
     fast = t2e.convert(model, torch.rand(8, 4) * signs, **TRACED)
-    ((low, _, high),) = fast.engines[0].graph.contract.profiles[0].values()
+    ((low, _, high),) = fast.engines[0].graph.engine_spec.profiles[0].values()
     assert low == 1 and high >= 8
     for x in (torch.rand(8, 4), -torch.rand(8, 4)):
         assert_same(model(x), fast(x))

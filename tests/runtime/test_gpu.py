@@ -40,7 +40,7 @@ def pair():
 
 
 def graphs(fast):
-    return sum(len(lane._replays) for lane in fast._executors[0]._lanes)
+    return sum(len(state._captured) for state in fast._executors[0]._states)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -195,7 +195,7 @@ def test_graphs_that_work_in_place_give_each_call_its_own_result():
         kept = [*kept[-2:], (model(x.cuda()).cpu(), fast(x))]
         for expected, actual in kept:
             assert_same(expected, actual)
-    assert any(replay._in_place for lane in fast._executors[0]._lanes for replay in lane._replays.values())
+    assert any(replay._in_place for state in fast._executors[0]._states for replay in state._captured.values())
 
 
 def test_8_threads_on_their_own_streams_for_100000_calls_of_mixed_shapes():

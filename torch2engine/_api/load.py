@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import _pytree
 
 from .._core.calls import structure
-from .._core.calls.probes import made_up_call
+from .._core.calls.probes import synthetic_call
 from .._core.calls.signature import Signature
 from .._core.gpu.devices import execution_device
 from .._core.options import Options
@@ -21,7 +21,7 @@ from .._core.storage.files import PathLike
 from .._pipeline.loading import Starter, read_program
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.memory import TORCH_DTYPES, from_numpy, is_tensor
-from .._runtime.pytorch.model_state import borrowed, owned_tensors
+from .._runtime.pytorch.model_state import owned_tensors, preserve_state
 from ..errors import InputError, LoadError, brief
 from ..runtime import Basis, EngineModule, executor_for, on_arrays, torch_device
 
@@ -71,10 +71,10 @@ def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> 
     trees = [tree for signature in signatures for tree in signature.result.walk()]
     if not any((tree.class_name and tree.cls is None) or isinstance(tree.value, structure.Text) for tree in trees):
         return program
-    contract = program.contract
-    reference = program.parts[0].reference if program.host is None else None
-    sizes = {axis: opt for axis, (_, opt, _) in contract.profiles[0].items()}
-    arrays = [stored.read() for stored in reference.inputs] if reference else made_up_call(contract, sizes)
+    engine_spec = program.engine_spec
+    test_case = program.parts[0].test_case if program.host is None else None
+    sizes = {axis: opt for axis, (_, opt, _) in engine_spec.profiles[0].items()}
+    arrays = [stored.read() for stored in test_case.inputs] if test_case else synthetic_call(engine_spec, sizes)
     home = next((tensor.device for tensor in owned_tensors(model).values()), torch.device("cpu"))
     call = program.signature.call([from_numpy(array).to(home) for array in arrays])
 
@@ -82,7 +82,7 @@ def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> 
         for tree in structure.describe(result, "", is_tensor).walk():
             known.update({tree.class_name: tree.cls} if tree.cls else {repr(tree.value): tree.value})
 
-    with borrowed(model):
+    with preserve_state(model):
         for module in model.modules():
             module.register_forward_hook(learn)  # Borrowing takes the hooks off again.
         try:
@@ -102,7 +102,7 @@ def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> 
 
 def _restored(model: nn.Module, host: Host, device: torch.device) -> nn.Module:
     """A copy of the model with the file's weights."""
-    with borrowed(model):
+    with preserve_state(model):
         twin = private_copy(model, device)
     tensors = {**dict(twin.named_buffers()), **dict(twin.named_parameters())}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}

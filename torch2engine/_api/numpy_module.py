@@ -69,7 +69,7 @@ class NumpyModule:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """Each has a `name`, a `dtype`, and a `shape` with names for its dynamic axes."""
-        return self._program.contract.inputs
+        return self._program.engine_spec.inputs
 
     @property
     def engines(self) -> tuple[Engine, ...]:

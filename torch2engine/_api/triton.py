@@ -14,8 +14,9 @@ import numpy as np
 
 from .._core.arrays import Array, Shape
 from .._core.calls.conditions import Condition, axes_in
-from .._core.calls.probes import made_up_call
-from .._core.calls.spec import SEED, Contract, corner
+from .._core.calls.probes import synthetic_call
+from .._core.calls.spec import SEED, EngineSpec, corner
+from .._core.comparison import compare_arrays
 from .._core.gpu.tensorrt import STANDARD
 from .._core.graph.analysis import Source, dependences, typed
 from .._core.graph.element_types import type_name
@@ -24,7 +25,6 @@ from .._core.program import Part, Program
 from .._core.storage.archive import load_program
 from .._core.storage.files import PathLike, replacing
 from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
-from .._verify.compare import compare_arrays
 from .._verify.verifier import default_tolerance
 from ..errors import ConversionWarning, EnvironmentProblem, Error, InputError, brief
 
@@ -72,7 +72,7 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
     part.engine.save(folder / "1" / "model.plan")
     with replacing(folder / "config.pbtxt") as file:
         file.write(text.encode())
-    if part.engine.flavour != STANDARD:
+    if part.engine.variant != STANDARD:
         warnings.warn(
             f"The plan is {part.engine.built_with}'s, which NVIDIA's Triton images do not load. Run this again "
             "beside the server's own TensorRT, on the module that torch2engine.load gives there.",
@@ -83,22 +83,22 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
 
 
 def _objection(program: Program) -> str | None:
-    part, contract = program.parts[0], program.contract
+    part, engine_spec = program.parts[0], program.engine_spec
     edges = (*part.graph.skeleton.graph.input, *part.graph.skeleton.graph.output)
     types = {value.name: type_name(value.type.tensor_type.elem_type) for value in edges}
     if program.host is not None:
         return "part of it runs in PyTorch."
     if part.engine is None:
         return "it has no TensorRT plan. Convert it with TensorRT installed."
-    if part.graph.is_hollow:
+    if part.graph.lacks_graph:
         return "its graph is needed for the outputs' shapes, and was not saved."
     if SEED in types:
         return "it draws random numbers, and needs a new seed at each call."
-    if contract.checks:
-        return f"the server would not test its assumptions. {contract.checks[0].message}"
-    if condition := next((each for each in contract.conditions if not _always_holds(each, contract)), None):
+    if engine_spec.checks:
+        return f"the server would not test its assumptions. {engine_spec.checks[0].message}"
+    if condition := next((each for each in engine_spec.conditions if not _always_holds(each, engine_spec)), None):
         return f"it holds only where {condition}, which the server would not test."
-    for spec in (*contract.inputs, *contract.outputs):
+    for spec in (*engine_spec.inputs, *engine_spec.outputs):
         if types.get(spec.name, spec.dtype) != spec.dtype:
             return f"{spec.name!r} is {spec.dtype}, but {types[spec.name]} in the plan."
     if scalar := next(
@@ -112,8 +112,8 @@ def _is_scalar(value: Any) -> bool:
     return value.type.tensor_type.HasField("shape") and not value.type.tensor_type.shape.dim
 
 
-def _always_holds(condition: Condition, contract: Contract) -> bool:
-    for profile in contract.profiles:
+def _always_holds(condition: Condition, engine_spec: EngineSpec) -> bool:
+    for profile in engine_spec.profiles:
         ranges = {axis: range(profile[axis][0], profile[axis][2] + 1) for axis in axes_in(condition.expression)}
         if math.prod(map(len, ranges.values())) > _MOST_SIZES_TRIED:
             return False
@@ -125,40 +125,42 @@ def _always_holds(condition: Condition, contract: Contract) -> bool:
 
 
 def _config(schema: Any, name: str, part: Part) -> Any:
-    graph, contract = part.graph, part.graph.contract
-    like = [stored.read() for stored in part.reference.inputs] if part.reference else None
+    graph, engine_spec = part.graph, part.graph.engine_spec
+    like = [stored.read() for stored in part.test_case.inputs] if part.test_case else None
     used = {value.name for value in graph.skeleton.graph.input}
-    inputs = [spec for spec in contract.inputs if spec.name in used]
+    inputs = [spec for spec in engine_spec.inputs if spec.name in used]
     outputs, by_data = _output_dims(graph, like)
     batch = _batch_axis(graph, like) if not by_data and all(dims[0] == -1 for dims in outputs) else None
     config = schema.ModelConfig(name=name, platform="tensorrt_plan")
     if batch is not None:
-        config.max_batch_size = max(profile[batch][2] for profile in contract.profiles)
+        config.max_batch_size = max(profile[batch][2] for profile in engine_spec.profiles)
         config.dynamic_batching.SetInParent()
     shapes = [tuple(-1 if isinstance(size, str) else size for size in spec.shape) for spec in inputs]
-    for entries, specs, all_dims in ((config.input, inputs, shapes), (config.output, contract.outputs, outputs)):
+    for entries, specs, all_dims in ((config.input, inputs, shapes), (config.output, engine_spec.outputs, outputs)):
         for spec, dims in zip(specs, all_dims, strict=True):
             kind = schema.DataType.Value(f"TYPE_{_TYPES.get(spec.dtype, spec.dtype.upper())}")
             entry = entries.add(name=spec.name, data_type=kind, dims=dims[batch is not None :] or [1])
-            entry.is_shape_tensor = spec.name in contract.shape_inputs
+            entry.is_shape_tensor = spec.name in engine_spec.shape_inputs
             if batch is not None and len(dims) == 1:  # One number for each request.
                 entry.reshape.SetInParent()
-    profiles = [str(index) for index in range(len(contract.plan_profiles))]
+    profiles = [str(index) for index in range(len(engine_spec.plan_profiles))]
     config.instance_group.add(count=1, kind=schema.ModelInstanceGroup.KIND_GPU, profile=profiles)
     return config
 
 
 def _output_dims(graph: Graph, like: Sequence[Array] | None) -> tuple[list[Shape], bool]:
     """With -1 where a size differs among the profiles' corners or data may decide it; and whether data may at all."""
-    contract, executor = graph.contract, OnnxRuntimeExecutor(graph)
-    points = [corner(profile, 1) for profile in contract.profiles]
-    points += [{**corner(p, 1), axis: p[axis][end]} for p in contract.profiles for axis in p for end in (0, 2)]
+    engine_spec, executor = graph.engine_spec, OnnxRuntimeExecutor(graph)
+    points = [corner(profile, 1) for profile in engine_spec.profiles]
+    points += [{**corner(p, 1), axis: p[axis][end]} for p in engine_spec.profiles for axis in p for end in (0, 2)]
     distinct = {tuple(sizes.values()): sizes for sizes in points}.values()
-    seen = [[array.shape for array in executor.run_arrays(made_up_call(contract, sizes, like))] for sizes in distinct]
+    seen = [
+        [array.shape for array in executor.run_arrays(synthetic_call(engine_spec, sizes, like))] for sizes in distinct
+    ]
     model = typed(graph)
     sources, values = dependences(model.graph, graph.weights), {value.name: value for value in model.graph.outputs}
     found = []
-    for spec, shapes in zip(contract.outputs, zip(*seen, strict=True), strict=True):
+    for spec, shapes in zip(engine_spec.outputs, zip(*seen, strict=True), strict=True):
         value = values[spec.name]
         by_data = sources[value].shape > Source.INPUT_SHAPES
         proven = [isinstance(size, int) for size in value.shape or [None] * len(shapes[0])]
@@ -169,17 +171,17 @@ def _output_dims(graph: Graph, like: Sequence[Array] | None) -> tuple[list[Shape
 
 def _batch_axis(graph: Graph, like: Sequence[Array] | None) -> str | None:
     """The axis along which requests may be joined: it leads every tensor, and each row has a result of its own."""
-    contract = graph.contract
-    axis, profile = next(iter(contract.inputs[0].shape), None), contract.profiles[0]
-    leads = all(spec.shape[:1] == (axis,) and axis not in spec.shape[1:] for spec in contract.inputs)
-    if not isinstance(axis, str) or not leads or contract.shape_inputs:
+    engine_spec = graph.engine_spec
+    axis, profile = next(iter(engine_spec.inputs[0].shape), None), engine_spec.profiles[0]
+    leads = all(spec.shape[:1] == (axis,) and axis not in spec.shape[1:] for spec in engine_spec.inputs)
+    if not isinstance(axis, str) or not leads or engine_spec.shape_inputs:
         return None
-    served = {size for each in contract.profiles for size in range(each[axis][0], min(each[axis][2], 1 << 16) + 1)}
-    others = {repr({name: sizes[::2] for name, sizes in each.items() if name != axis}) for each in contract.profiles}
+    served = {size for each in engine_spec.profiles for size in range(each[axis][0], min(each[axis][2], 1 << 16) + 1)}
+    others = {repr({name: sizes[::2] for name, sizes in each.items() if name != axis}) for each in engine_spec.profiles}
     if not served >= set(range(1, max(served) + 1)) or max(served) < 2 or len(others) > 1:
         return None
     executor, tolerance = OnnxRuntimeExecutor(graph), default_tolerance(graph, tf32=False) / 10
-    together = made_up_call(contract, {**corner(profile, 1), axis: min(3, max(served))}, like)
+    together = synthetic_call(engine_spec, {**corner(profile, 1), axis: min(3, max(served))}, like)
     try:
         rows = [executor.run_arrays([array[row : row + 1] for array in together]) for row in range(len(together[0]))]
         joined = [np.concatenate(parts) for parts in zip(*rows, strict=True)]

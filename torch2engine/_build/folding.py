@@ -30,7 +30,7 @@ def fold_weights(graph: Graph) -> Graph:
         ready = all(value.producer() is None or value.producer() in folded for value in operands(node))
         if ready and sources[node.outputs[0]].value <= Source.WEIGHTS and _worth_folding(node):
             folded.add(node)
-    checks = {check.name for check in graph.contract.checks}
+    checks = {guard.name for guard in graph.engine_spec.checks}
     settled = [v for v in model.graph.outputs if v.name in checks and sources[v].value <= Source.WEIGHTS]
     for value in settled:
         model.graph.outputs.remove(value)
@@ -56,8 +56,10 @@ def fold_weights(graph: Graph) -> Graph:
         value.name = name + ".unfolded"
         value.replace_all_uses_with(stand_in)
         model.graph.inputs.append(stand_in)
-    left = tuple(check for check in graph.contract.checks if check.name not in {value.name for value in settled})
-    return graph.edited(model, weights=weights, derivation=derivation, contract=replace(graph.contract, checks=left))
+    left = tuple(guard for guard in graph.engine_spec.checks if guard.name not in {value.name for value in settled})
+    return graph.edited(
+        model, weights=weights, derivation=derivation, engine_spec=replace(graph.engine_spec, checks=left)
+    )
 
 
 def _worth_folding(node: ir.Node) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from .._api.convert import convert
 from .._api.load import load
-from .._core.calls.probes import made_up_call
+from .._core.calls.probes import synthetic_call
 from .._core.calls.spec import corner
 from .._runtime.pytorch.memory import from_numpy
 from ..errors import InputError
@@ -28,19 +28,19 @@ def run(arguments: argparse.Namespace) -> Result:
         module = convert(arguments.file, profiles={name: (shape,) * 3 for name, shape in given.items()})
     else:
         module = load(arguments.file)
-    contract = module._program.contract
-    sizes = corner(contract.profiles[0], 1)
-    specs = {spec.name: spec for spec in contract.inputs}
+    engine_spec = module._program.engine_spec
+    sizes = corner(engine_spec.profiles[0], 1)
+    specs = {spec.name: spec for spec in engine_spec.inputs}
     for name, shape in given.items():
         if name not in specs:
             raise InputError(f"--shapes names {name!r}, but the inputs are {list(specs)}.")
         sizes.update(
             {axis: size for axis, size in zip(specs[name].shape, shape, strict=False) if isinstance(axis, str)}
         )
-    shapes = [given.get(spec.name, spec.sized(sizes)) for spec in contract.inputs]
-    contract.admit(shapes, [spec.dtype for spec in contract.inputs])
+    shapes = [given.get(spec.name, spec.sized(sizes)) for spec in engine_spec.inputs]
+    engine_spec.admit(shapes, [spec.dtype for spec in engine_spec.inputs])
     call = module._program.signature.call(
-        [from_numpy(array).to(module.device) for array in made_up_call(contract, sizes)]
+        [from_numpy(array).to(module.device) for array in synthetic_call(engine_spec, sizes)]
     )
 
     def seconds(calls: int) -> float:
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> Result:
     latency = {f"p{percent}": float(np.percentile(times, percent)) for percent in (50, 90, 99)}
     rate = arguments.calls / seconds(arguments.calls)
     text = (
-        f"{contract.show_call(shapes)}, on {module.backend} ({module.device}).\n"
+        f"{engine_spec.show_call(shapes)}, on {module.backend} ({module.device}).\n"
         f"latency      {', '.join(f'{name} {value:.3f} ms' for name, value in latency.items())}\n"
         f"throughput   {rate:,.0f} calls/s, back to back"
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._build.builder.choice import choose_flavour, require_working
+from .._build.builder.choice import choose_variant, require_working
 from .._core.arrays import Array
 from .._core.gpu.devices import gpu_index
 from .._core.graph.onnx_files import read_onnx
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> Result:
     options = build_options(arguments)
     if arguments.precision in ("int8", "fp8") and not arguments.samples and not _is_quantized(source):
         raise InputError(f"{arguments.precision} is calibrated on real inputs. Pass some with --samples FILE.npz.")
-    if arguments.saveEngine and choose_flavour(gpu_index(None)) is None:
+    if arguments.saveEngine and choose_variant(gpu_index(None)) is None:
         require_working(None)
     from .._api.convert import convert  # It brings in torch, which the checks above need not wait for.
 

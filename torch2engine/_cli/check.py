@@ -17,10 +17,10 @@ def run(arguments: argparse.Namespace) -> Result:
     graph, options = read_onnx(arguments.file), build_options(arguments)
     given = options["profiles"] or {}
     known: dict[object, int] = {}
-    for spec in graph.contract.inputs:
+    for spec in graph.engine_spec.inputs:
         known.update(zip(spec.shape, given[spec.name][1], strict=False) if spec.name in given else ())
     assumed = {}
-    for spec in graph.contract.inputs:
+    for spec in graph.engine_spec.inputs:
         if spec.name not in given and any(isinstance(size, str) for size in spec.shape):
             trial = [_TRIAL_SIZES[axis > 0] for axis in range(len(spec.shape))]
             pairs = zip(spec.shape, trial, strict=True)

@@ -7,8 +7,8 @@ import importlib
 import platform
 
 from .. import __version__
-from .._core.gpu import cuda as _cuda
-from .._core.gpu.tensorrt import FLAVOURS, RTX, STANDARD
+from .._core.gpu import cuda
+from .._core.gpu.tensorrt import RTX, STANDARD, VARIANTS
 from ..errors import EnvironmentProblem, brief
 from .main import EXIT_CODES, Result
 
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> Result:
         except Exception as error:
             libraries[name] = f"does not import ({brief(error, 120)})"
             problems.append(f"Run: pip install --force-reinstall {name}")
-    gpus = [_cuda.describe(index) for index in range(_cuda.device_count())]
+    gpus = [cuda.describe(index) for index in range(cuda.device_count())]
     if not gpus:
         advice.append("No NVIDIA GPU or driver was found. Calls will run on ONNX Runtime's CPU provider.")
     if not problems:
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> Result:
 
         if gpus and not importlib.import_module("torch").cuda.is_available():
             problems.append("torch cannot use the GPU. Install a CUDA build of torch that the driver supports.")
-        found = {flavour: problem_with(flavour, 0 if gpus else None) for flavour in FLAVOURS.values()}
+        found = {variant: problem_with(variant, 0 if gpus else None) for variant in VARIANTS.values()}
         libraries.update(
             {f.module: problem or f"{f.load().__version__}, builds a trial engine" for f, problem in found.items()}
         )
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> Result:
     facts = {
         "torch2engine": __version__,
         "python": f"{platform.python_version()} on {platform.system()}",
-        "driver": f"CUDA {version}" if (version := _cuda.driver_version()) else "none",
+        "driver": f"CUDA {version}" if (version := cuda.driver_version()) else "none",
         "gpus": "; ".join(gpus) or "none",
     }
     lines = [f"{name:<14}{value}" for name, value in {**facts, **libraries}.items()]

@@ -24,12 +24,12 @@ def run(arguments: argparse.Namespace) -> Result:
         data = _plan(path, plan)
     elif str(path).lower().endswith(".t2e") or zipfile.is_zipfile(path):
         program = load_program(path, {})
-        contract, report = program.contract, f"\n\n{program.report}"
+        engine_spec, report = program.engine_spec, f"\n\n{program.report}"
         data = {
             "kind": "t2e",
-            "inputs": [_tensor(spec.name, spec.dtype, spec.shape) for spec in contract.inputs],
-            "outputs": [_tensor(spec.name, spec.dtype, None) for spec in contract.outputs],
-            "profiles": list(contract.profiles),
+            "inputs": [_tensor(spec.name, spec.dtype, spec.shape) for spec in engine_spec.inputs],
+            "outputs": [_tensor(spec.name, spec.dtype, None) for spec in engine_spec.outputs],
+            "profiles": list(engine_spec.profiles),
             "engines": [repr(part.engine) for part in program.parts if part.engine],
             "report": program.report.to_dict(),
         }
@@ -39,9 +39,10 @@ def run(arguments: argparse.Namespace) -> Result:
             "kind": "onnx",
             "opset": graph.opset,
             "inputs": [
-                _tensor(spec.name, spec.dtype, [size or "?" for size in spec.shape]) for spec in graph.contract.inputs
+                _tensor(spec.name, spec.dtype, [size or "?" for size in spec.shape])
+                for spec in graph.engine_spec.inputs
             ],
-            "outputs": [_tensor(spec.name, spec.dtype, None) for spec in graph.contract.outputs],
+            "outputs": [_tensor(spec.name, spec.dtype, None) for spec in graph.engine_spec.outputs],
             "operators": dict(Counter(node.op_type for node in all_nodes(graph.skeleton.graph)).most_common()),
             "weight_bytes": graph.weight_bytes,
         }
@@ -62,8 +63,8 @@ def _show(value: Any) -> str:
 
 
 def _plan(path: str, plan: bytes) -> dict[str, Any]:
-    with opened_plan(path, plan, gpu_index(None)) as (flavour, engine):
-        return _bindings(flavour.load(), engine)
+    with opened_plan(path, plan, gpu_index(None)) as (variant, engine):
+        return _bindings(variant.load(), engine)
 
 
 def _bindings(trt: Any, engine: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _OUTLIER = 5  # One element may be off by this many tolerances, relative to the 
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Comparison:
     """`error` is the relative L2 error, or for integers the share that differs. `problem` is empty if it passed."""
 
     error: float
@@ -28,12 +28,12 @@ def _capped(values: Array, limit: float) -> Array:
     return np.where(np.isfinite(values), values.clip(-limit, limit), values)
 
 
-def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: bool = True) -> Verdict:
+def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: bool = True) -> Comparison:
     if expected.shape != actual.shape:
-        return Verdict(math.inf, f"has shape {actual.shape} instead of {expected.shape}")
+        return Comparison(math.inf, f"has shape {actual.shape} instead of {expected.shape}")
     if not is_float(expected):
         wrong = np.count_nonzero(expected != actual)
-        return Verdict(
+        return Comparison(
             wrong / max(expected.size, 1), f"differs in {wrong} of {expected.size} elements" if wrong else ""
         )
     wide: Any = np.float64 if expected.dtype == np.float64 or expected.size < 1 << 22 else np.float32
@@ -45,17 +45,17 @@ def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: b
         if not np.allclose(
             _capped(got[~finite], 2 * huge), _capped(want[~finite], 2 * huge), tolerance, equal_nan=True
         ):
-            return Verdict(math.inf, "has NaN or infinity where the original does not, or the other way round")
+            return Comparison(math.inf, "has NaN or infinity where the original does not, or the other way round")
         want, got = want[finite], got[finite]
     if not want.size:
-        return Verdict(0.0)
+        return Comparison(0.0)
     peak = max(float(np.abs(want).max()), FLOOR)
     with np.errstate(over="ignore"):
         difference = np.abs(got / peak - want / peak)
         error = float(np.linalg.norm(difference) / max(np.linalg.norm(want / peak), FLOOR / peak * want.size**0.5))
     if not error <= tolerance:
-        return Verdict(error, f"has a relative L2 error of {error:.2g}, above the tolerance of {tolerance:g}")
+        return Comparison(error, f"has a relative L2 error of {error:.2g}, above the tolerance of {tolerance:g}")
     if outliers and difference.max() > _OUTLIER * tolerance:
         worst = difference.argmax()
-        return Verdict(error, f"has {got[worst]:.6g} in one element where the original has {want[worst]:.6g}")
-    return Verdict(error)
+        return Comparison(error, f"has {got[worst]:.6g} in one element where the original has {want[worst]:.6g}")
+    return Comparison(error)

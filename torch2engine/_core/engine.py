@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .gpu.tensorrt import Flavour
+from .gpu.tensorrt import TensorRTVariant
 from .graph.graph import Graph
 from .storage.files import PathLike, replacing
 from .storage.spool import Bytes
@@ -15,12 +15,14 @@ class Engine:
     """A serialized TensorRT engine, and the `graph` that it was built from."""
 
     graph: Graph
-    flavour: Flavour
+    variant: TensorRTVariant
     version: str
     stored_plan: Bytes
     kernels: Bytes
     tf32: bool
     refittable: tuple[str, ...] = ()  # The weights that the plan can take new values for.
+
+    flavour = property(lambda self: self.variant)  # The name that earlier releases had for it.
 
     @property
     def plan(self) -> bytes:
@@ -28,7 +30,7 @@ class Engine:
 
     @property
     def built_with(self) -> str:
-        return f"{self.flavour.title} {self.version}"
+        return f"{self.variant.title} {self.version}"
 
     def save(self, path: PathLike) -> None:
         """Writes the raw plan, as trtexec's --saveEngine does."""

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from .arrays import StoredArray
 from .calls.signature import Signature
-from .calls.spec import Contract
+from .calls.spec import EngineSpec
 from .engine import Engine
 from .graph.graph import Graph
 from .report.report import Report
 
 
 @dataclass(frozen=True)
-class Reference:
+class StoredTestCase:
     """Made-up inputs, and what the original gave for them."""
 
     inputs: Sequence[StoredArray]
@@ -29,7 +29,7 @@ class Part:
     signature: Signature
     graph: Graph
     engine: Engine | None
-    reference: Reference | None = None
+    test_case: StoredTestCase | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Host:
     """The model that calls the parts, where some of it stayed in PyTorch. `on_cpu` names inputs that it wants there."""
 
     signature: Signature
-    contract: Contract
+    engine_spec: EngineSpec
     on_cpu: tuple[str, ...]
     state: Mapping[str, StoredArray]
 
@@ -61,5 +61,5 @@ class Program:
         return (self.host or self.parts[0]).signature
 
     @property
-    def contract(self) -> Contract:
-        return (self.host or self.parts[0].graph).contract
+    def engine_spec(self) -> EngineSpec:
+        return (self.host or self.parts[0].graph).engine_spec

@@ -16,7 +16,7 @@ _PROGRESS = (ExportError, BuildError, VerificationError)
 
 
 @dataclass
-class Setback(Exception):
+class AttemptFailed(Exception):
     """`kind` is the class of the error that `explain` gives, and `step` the step at fault."""
 
     kind: type[Error]
@@ -28,10 +28,10 @@ class Setback(Exception):
 
     @property
     def on_sample(self) -> bool:
-        return self.mismatch is not None and self.mismatch.trial.is_sample
+        return self.mismatch is not None and self.mismatch.test_input.is_sample
 
     @classmethod
-    def of(cls, error: Error) -> Setback:
+    def of(cls, error: Error) -> AttemptFailed:
         kind = next(kind for kind in _PROGRESS if isinstance(error, kind))
         return cls(kind, EXPORT if kind is ExportError else REWRITE, str(error), lambda: error)
 
@@ -44,12 +44,12 @@ class Setback(Exception):
         return brief(self.summary.replace("\n", " "), 300)
 
 
-def final_error(setbacks: Mapping[str, Setback]) -> Error:
+def final_error(failures: Mapping[str, AttemptFailed]) -> Error:
     """The error of the exporter that came furthest, with a word on the other."""
-    best = max(setbacks, key=lambda name: _PROGRESS.index(setbacks[name].kind))
-    error = setbacks[best].explain()
-    others = [f"With the {name} exporter: {setback}" for name, setback in setbacks.items() if name != best]
+    best = max(failures, key=lambda name: _PROGRESS.index(failures[name].kind))
+    error = failures[best].explain()
+    others = [f"With the {name} exporter: {failure}" for name, failure in failures.items() if name != best]
     error.args = ("\n".join([str(error), *others]),)
-    narrow = (name for name, setback in setbacks.items() if setback.mismatch and setback.mismatch.leaves_the_path)
+    narrow = (name for name, failure in failures.items() if failure.mismatch and failure.mismatch.leaves_the_path)
     error._right_on_the_samples = next(narrow, "").partition(" ")[0]
     return error

@@ -18,19 +18,19 @@ from .._core.arrays import Array
 from .._core.calls import structure
 from .._core.calls.axes import plan_axes
 from .._core.calls.call import Call, collect_calls
-from .._core.calls.probes import made_up_call
+from .._core.calls.probes import synthetic_call
 from .._core.calls.signature import Signature
-from .._core.calls.spec import Contract, corner
+from .._core.calls.spec import EngineSpec, corner
 from .._core.calls.stored import StoredCalls
 from .._core.graph.graph import Graph
 from .._core.graph.normalize import with_inputs
 from .._core.graph.onnx_files import read_onnx
 from .._core.options import Options
 from .._runtime.pytorch.memory import from_numpy, to_numpy
-from .._runtime.pytorch.model_state import borrowed
-from .._verify.reference import OnnxOriginal, Original
-from .._verify.torch_reference import TorchOriginal
-from .._verify.verifier import Judge
+from .._runtime.pytorch.model_state import preserve_state
+from .._verify.reference import OnnxReference, Reference
+from .._verify.torch_reference import TorchReference
+from .._verify.verifier import Verifier
 from ..errors import InputError
 from .job import ExportJob, run_exporter
 from .torchscript import exporter as torchscript
@@ -44,8 +44,8 @@ KEEPING_NUMBERS = "torchscript (numbers kept)"
 class Source:
     """`exporters` are the ways to a raw graph, in the order to try them."""
 
-    judge: Judge
-    contract: Contract
+    verifier: Verifier
+    engine_spec: EngineSpec
     open_minimum: tuple[str, ...]
     exporters: Mapping[str, Callable[[], Graph]]
     model: nn.Module | None = None
@@ -53,7 +53,7 @@ class Source:
 
     @property
     def signature(self) -> Signature:
-        return self.judge.original.signature
+        return self.verifier.reference.signature
 
 
 @contextmanager
@@ -62,11 +62,11 @@ def described(model: Any, example: Any, samples: Iterable[Any] | None, options: 
         yield _describe_onnx(read_onnx(model), collect_calls(example, samples), options)
         return
     model = unwrapped(model)
-    with borrowed(model):
+    with preserve_state(model):
         calls = collect_calls(example, samples)
         if (first := next(calls, None)) is None:
             raise InputError("An example call is needed: pass one after the model, or samples=[...] that is not empty.")
-        yield _describe_module(TorchOriginal.of(model, first, calls), options)
+        yield _describe_module(TorchReference.of(model, first, calls), options)
 
 
 def unwrapped(model: Any, usable: bool = True) -> nn.Module:
@@ -86,23 +86,23 @@ def unwrapped(model: Any, usable: bool = True) -> nn.Module:
     return model  # type: ignore[no-any-return]
 
 
-def judge_for(original: Original, calls: Sequence[Sequence[Array]], samples: int, options: Options) -> Judge:
+def verifier_for(reference: Reference, calls: Sequence[Sequence[Array]], samples: int, options: Options) -> Verifier:
     verify, allows_tf32 = options.verify, options.precision != "fp32"
 
     def accept(*sides: Sequence[Array]) -> bool:
         assert callable(verify)
-        return bool(verify(*(structure.assemble(original.signature.result, map(from_numpy, side)) for side in sides)))
+        return bool(verify(*(structure.assemble(reference.signature.result, map(from_numpy, side)) for side in sides)))
 
     own = accept if callable(verify) else None
-    return Judge(original, calls, samples, options.tolerance, own, allows_tf32, options._may_decline)
+    return Verifier(reference, calls, samples, options.tolerance, own, allows_tf32, options._may_decline)
 
 
-def _describe_module(original: TorchOriginal, options: Options) -> Source:
-    model = original.model
-    axes = plan_axes(original.inputs, original.calls, options.dynamic_axes, options.profiles)
-    contract = replace(axes.contract, outputs=original.outputs)
-    judge = judge_for(original, original.calls, len(original.calls), options)
-    traced = functools.cache(lambda: _call_to_trace(judge, contract))
+def _describe_module(reference: TorchReference, options: Options) -> Source:
+    model = reference.model
+    axes = plan_axes(reference.inputs, reference.calls, options.dynamic_axes, options.profiles)
+    engine_spec = replace(axes.engine_spec, outputs=reference.outputs)
+    verifier = verifier_for(reference, reference.calls, len(reference.calls), options)
+    traced = functools.cache(lambda: _call_to_trace(verifier, engine_spec))
     ways = {
         "torchscript": torchscript.export,
         "torchscript (scripted)": torchscript.export_scripted,
@@ -114,12 +114,14 @@ def _describe_module(original: TorchOriginal, options: Options) -> Source:
     limit = options.timeout or (EXPORT_TIME_LIMIT if wanted == "auto" else None)
 
     def export(name: str) -> Graph:
-        job = ExportJob(model, original.signature, contract, original.tensors(traced()), options.opset or DEFAULT_OPSET)
+        job = ExportJob(
+            model, reference.signature, engine_spec, reference.tensors(traced()), options.opset or DEFAULT_OPSET
+        )
         return run_exporter(name, ways[name], job, limit)
 
     exporters = {name: functools.partial(export, name) for name in names}
-    open_minimum = tuple(contract.profiles[0]) if options._tries_size_one else axes.open_minimum
-    return Source(judge, contract, open_minimum, exporters, model, original.device)
+    open_minimum = tuple(engine_spec.profiles[0]) if options._tries_size_one else axes.open_minimum
+    return Source(verifier, engine_spec, open_minimum, exporters, model, reference.device)
 
 
 def _dynamo_export(job: ExportJob) -> Graph:
@@ -128,15 +130,15 @@ def _dynamo_export(job: ExportJob) -> Graph:
     return dynamo.export(job)
 
 
-def _call_to_trace(judge: Judge, contract: Contract) -> Sequence[Array]:
+def _call_to_trace(verifier: Verifier, engine_spec: EngineSpec) -> Sequence[Array]:
     """One with no dynamic size of 0 or 1, which models and exporters treat as special."""
-    for call in judge.calls:
-        if min(contract.sizes_of(call).values(), default=2) > 1:
+    for call in verifier.calls:
+        if min(engine_spec.sizes_of(call).values(), default=2) > 1:
             return call
-    call = judge.calls[0]
-    sizes = contract.sizes_of(call)
-    trial = judge.probe(contract, [{axis: max(size, 2) for axis, size in sizes.items()}], "")
-    return call if isinstance(trial, str) else trial.arrays
+    call = verifier.calls[0]
+    sizes = engine_spec.sizes_of(call)
+    test_input = verifier.probe(engine_spec, [{axis: max(size, 2) for axis, size in sizes.items()}], "")
+    return call if isinstance(test_input, str) else test_input.arrays
 
 
 def _describe_onnx(graph: Graph, calls: Iterable[Call], options: Options) -> Source:
@@ -144,13 +146,13 @@ def _describe_onnx(graph: Graph, calls: Iterable[Call], options: Options) -> Sou
         raise InputError(f"exporter={options.exporter!r} has no meaning for an ONNX model. Leave it out.")
     if options.refittable:
         raise InputError("refittable=True needs an nn.Module, as refit takes one. Leave it out for an ONNX model.")
-    declared = graph.contract
+    declared = graph.engine_spec
     signature = Signature.of_graph([spec.name for spec in declared.inputs], [spec.name for spec in declared.outputs])
     flat = (signature.flatten(c.args, c.kwargs, lambda v: isinstance(v, (torch.Tensor, np.ndarray))) for c in calls)
     arrays = StoredCalls([to_numpy(v) if isinstance(v, torch.Tensor) else v for v in values] for values in flat)
     axes = plan_axes(declared.inputs, arrays, options.dynamic_axes, options.profiles, declared=True)
-    contract = replace(axes.contract, outputs=declared.outputs)
-    graph = with_inputs(graph, contract)
-    seen = arrays or [made_up_call(contract, corner(contract.profiles[0], 1))]
-    judge = judge_for(OnnxOriginal(graph, signature), seen, len(arrays), options)
-    return Source(judge, contract, axes.open_minimum, {"onnx": lambda: graph})
+    engine_spec = replace(axes.engine_spec, outputs=declared.outputs)
+    graph = with_inputs(graph, engine_spec)
+    seen = arrays or [synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1))]
+    verifier = verifier_for(OnnxReference(graph, signature), seen, len(arrays), options)
+    return Source(verifier, engine_spec, axes.open_minimum, {"onnx": lambda: graph})

@@ -14,7 +14,7 @@ from torch import nn
 from .._core.arrays import StoredArray
 from .._core.calls import structure
 from .._core.calls.signature import Signature
-from .._core.calls.spec import Contract
+from .._core.calls.spec import EngineSpec
 from .._core.graph.graph import Graph
 from .._core.graph.normalize import normalize
 from .._core.graph.ops import Ops, fresh_names
@@ -66,7 +66,7 @@ def as_graph(
     model: ir.Model,
     inputs: Sequence[ir.Value | None],
     weights: Mapping[ir.Value, torch.Tensor],
-    contract: Contract,
+    engine_spec: EngineSpec,
 ) -> Graph:
     """Gives inputs, outputs and weights the user's names. `inputs` has None where the exporter dropped one."""
     graph = model.graph
@@ -74,12 +74,12 @@ def as_graph(
         ir.passes.common.InlinePass()(model)
     names = fresh_names(model)
     ops = Ops(model.opset_imports[""], names)
-    ranks = [len(spec.shape) for spec in contract.outputs] + [1] * len(contract.checks)
+    ranks = [len(spec.shape) for spec in engine_spec.outputs] + [1] * len(engine_spec.checks)
     outputs = [ops.Identity(value) for value in graph.outputs]
     graph.extend(ops.nodes)
     graph.outputs[:] = outputs
-    output_names = [spec.name for spec in contract.outputs] + [check.name for check in contract.checks]
-    wanted = {value: spec.name for value, spec in zip(inputs, contract.inputs, strict=True) if value is not None}
+    output_names = [spec.name for spec in engine_spec.outputs] + [guard.name for guard in engine_spec.checks]
+    wanted = {value: spec.name for value, spec in zip(inputs, engine_spec.inputs, strict=True) if value is not None}
     wanted.update(zip(outputs, output_names, strict=True))
     for value in weights:
         if value.is_initializer():
@@ -100,5 +100,5 @@ def as_graph(
     for value, tensor in weights.items():
         value.const_value, value.shape = None, ir.Shape(tensor.shape)
     graph.inputs[:] = [*filter(None, inputs), *weights]
-    normalize(model, contract.inputs)
-    return Graph(onnx.ModelProto(), stored, contract).edited(model)
+    normalize(model, engine_spec.inputs)
+    return Graph(onnx.ModelProto(), stored, engine_spec).edited(model)

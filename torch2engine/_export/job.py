@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from .._core.calls.signature import Signature
-from .._core.calls.spec import Contract
+from .._core.calls.spec import EngineSpec
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
 from .._runtime.pytorch.model_state import Snapshot
@@ -30,7 +30,7 @@ _one_at_a_time = threading.RLock()  # The exporters keep global state.
 class ExportJob:
     model: nn.Module
     signature: Signature
-    contract: Contract
+    engine_spec: EngineSpec
     tensors: Sequence[torch.Tensor]
     opset: int
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from .._build.builder.choice import choose_flavour
+from .._build.builder.choice import choose_variant
 from .._core.clock import Clock
 from .._core.gpu.devices import execution_device
 from .._core.gpu.tensorrt import RTX
@@ -16,7 +16,7 @@ from .._core.program import Program
 from .._export.describe import Source, described
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.model_state import layout_of
-from .._verify.torch_reference import TorchOriginal
+from .._verify.torch_reference import TorchReference
 from ..errors import BuildError, ConversionWarning, ExportError, VerificationError
 from ..runtime import Basis, EngineModule, torch_device
 from .attempt import Target, UnsupportedPrecisionError
@@ -30,7 +30,7 @@ _SAMPLES_FOR_REFITS = 4
 def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> EngineModule:
     with described(model, example, samples, options) as source:
         gpu = execution_device(options.backend, options.device, source.device)
-        target = Target(gpu, None if options.backend == "onnxruntime" else choose_flavour(gpu))
+        target = Target(gpu, None if options.backend == "onnxruntime" else choose_variant(gpu))
         try:
             module = _in_one_engine(source, target, options)
         except (ExportError, BuildError, VerificationError) as error:
@@ -51,26 +51,28 @@ def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options
 def _in_one_engine(source: Source, target: Target, options: Options) -> EngineModule:
     clock = Clock()
     whole = convert_whole(source, target, options, clock)
-    report, standby = replace(whole.report, seconds=clock.seconds), None
-    branches = any(check.kind != "bound" and check.on_data for check in whole.part.graph.contract.checks)
+    report, fallback_model = replace(whole.report, seconds=clock.seconds), None
+    branches = any(guard.kind != "bound" and guard.on_data for guard in whole.part.graph.engine_spec.checks)
     if branches and options.fallback == "torch" and source.model is not None:
-        standby = private_copy(source.model, torch_device(target.gpu))
+        fallback_model = private_copy(source.model, torch_device(target.gpu))
         report = replace(report, notes=[*report.notes, "A call whose data takes another branch runs in PyTorch."])
-    module = EngineModule(Program([whole.part], report, options.cuda_graphs), [whole.executor], target.gpu, standby)
+    module = EngineModule(
+        Program([whole.part], report, options.cuda_graphs), [whole.executor], target.gpu, fallback_model
+    )
     module._basis = Basis(exported=whole.exported)
     return module
 
 
 def _allow_refits(module: EngineModule, source: Source, options: Options) -> None:
-    original = source.judge.original
-    assert isinstance(original, TorchOriginal)
-    module._program = replace(module._program, layout=layout_of(original.model))
+    reference = source.verifier.reference
+    assert isinstance(reference, TorchReference)
+    module._program = replace(module._program, layout=layout_of(reference.model))
     module._basis = replace(
         module._basis,
-        samples=source.judge.calls[:_SAMPLES_FOR_REFITS],
+        samples=source.verifier.calls[:_SAMPLES_FOR_REFITS],
         verify=options.verify,
         tolerance=options.tolerance,
-        on_cpu=original.inputs_on_cpu,
+        on_cpu=reference.inputs_on_cpu,
         plugins=options.plugin_paths,
     )
 
@@ -80,7 +82,7 @@ def _shortfalls(module: EngineModule, target: Target, options: Options) -> list[
     if target.gpu is None and options.backend == "auto":
         sentences.append("No GPU was found, so calls run the graph on ONNX Runtime's CPU provider.")
         built = "The TensorRT engine was built, and save() stores it for a GPU."
-        sentences.append(built if target.flavour else f"To build the engine here all the same, run: {RTX.install_hint}")
+        sentences.append(built if target.variant else f"To build the engine here all the same, run: {RTX.install_hint}")
     if target.gpu is None and options.tune:
         sentences.append("Nothing was tuned, as timing takes a GPU.")
     if report.reduced_share == 0:

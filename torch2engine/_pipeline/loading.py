@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._core.arrays import Array
-from .._core.gpu.tensorrt import FLAVOURS
+from .._core.gpu.tensorrt import VARIANTS
 from .._core.graph.graph import Graph
 from .._core.graph.overlap import racing_operands
 from .._core.options import Options
@@ -47,24 +47,24 @@ class Starter:
         """The part, what runs it, and why it had to be rebuilt, if it had."""
         part = program.parts[number]
         engine = part.engine
-        if self.gpu is None and not part.graph.is_hollow:
+        if self.gpu is None and not part.graph.lacks_graph:
             return part, self.start(part), None
-        here = " and ".join(f"{f.title} {f.load().__version__}" for f in FLAVOURS.values() if f.installed)
+        here = " and ".join(f"{f.title} {f.load().__version__}" for f in VARIANTS.values() if f.installed)
         if engine is None:
             reason = "The file holds no plan."
-        elif self.gpu is None or not engine.flavour.installed:
+        elif self.gpu is None or not engine.variant.installed:
             lacks = "no GPU is in use" if self.gpu is None else "that is not installed"
             reason = f"The plan was built with {engine.built_with}, and {lacks} (installed: {here or 'no TensorRT'})."
-        elif program.layout is not None and not engine.refittable and part.graph.weights and not part.graph.is_hollow:
+        elif program.layout is not None and not engine.refittable and part.graph.weights and not part.graph.lacks_graph:
             reason = "The plan was built without a GPU, and so cannot be refitted."
-        elif engine.flavour.has_races and _may_race(part.graph):
+        elif engine.variant.has_races and _may_race(part.graph):
             reason = "The plan has kernels that may race, and so give wrong results."
         else:
             try:
                 return part, self.start(part), None
             except LoadError as error:
                 reason = f"{str(error).rstrip('.')}."
-        if part.graph.is_hollow:
+        if part.graph.lacks_graph:
             raise LoadError(
                 f"{reason} {self.path} has no graph to run or rebuild instead. "
                 "Load it where it was built, or save it with its graph."
@@ -72,20 +72,20 @@ class Starter:
         return self._rebuilt(program, number, reason)
 
     def _rebuilt(self, program: Program, number: int, reason: str) -> tuple[Part, Executor, str | None]:
-        from .._build.builder.choice import choose_flavour  # Only now is the builder needed.
+        from .._build.builder.choice import choose_variant  # Only now is the builder needed.
 
         part, cache = program.parts[number], Cache.of(self.options.cache)
-        setting = environment(choose_flavour(self.gpu), self.gpu, self.options.plugin_paths)
+        setting = environment(choose_variant(self.gpu), self.gpu, self.options.plugin_paths)
         key = digest([], [program.checksum, number, setting])
         cached = cache and cache.get(key)
         if cached and (engine := cached.parts[0].engine):
-            graph = replace(part.graph, contract=engine.graph.contract)
+            graph = replace(part.graph, engine_spec=engine.graph.engine_spec)
             revived = replace(part, graph=graph, engine=replace(engine, graph=graph))
             try:
                 return revived, self.start(revived), None
             except LoadError:
                 pass  # It is replaced below.
-        from .rebuild import check_reference, rebuild
+        from .rebuild import check_test_case, rebuild
 
         try:
             part = rebuild(part, self.gpu, replace(self.options, refittable=program.layout is not None))
@@ -93,10 +93,10 @@ class Starter:
             raise LoadError(f"{reason} Rebuilding it failed too: {error.summary}", error.blockers) from error
         executor = self.start(part)
         assert isinstance(executor, TensorRTExecutor) and part.engine is not None
-        checked = check_reference(part, lambda arrays: self.run(executor, arrays), program.report.tolerance)
+        checked = check_test_case(part, lambda arrays: self.run(executor, arrays), program.report.tolerance)
         part = replace(part, engine=replace(part.engine, kernels=spooled(executor.kernels)))
         if cache is not None:
-            cache.put(key, Program([replace(part, reference=None)], program.report), graph=False)
+            cache.put(key, Program([replace(part, test_case=None)], program.report), graph=False)
         return (
             part,
             executor,
@@ -106,7 +106,7 @@ class Starter:
 
 def _may_race(graph: Graph) -> bool:
     """Only a plan from a release without `unfused_operands` can."""
-    return not graph.is_hollow and "unfused_operands" not in graph.rewrites and bool(racing_operands(graph))
+    return not graph.lacks_graph and "unfused_operands" not in graph.rewrites and bool(racing_operands(graph))
 
 
 def read_program(path: PathLike, known: Mapping[str, Any], gpu: int | None, plugins: tuple[str, ...]) -> Program:

@@ -14,20 +14,20 @@ from torch import nn
 from .._core.arrays import Array, StoredArray
 from .._core.calls import structure
 from .._core.calls.call import collect_calls
-from .._core.calls.probes import made_up_call
+from .._core.calls.probes import synthetic_call
 from .._core.engine import Engine
 from .._core.graph.graph import Graph
 from .._core.options import Options
-from .._core.program import Part, Program, Reference
+from .._core.program import Part, Program, StoredTestCase
 from .._core.storage.spool import Bytes, Deferred, Spool, spooled
-from .._export.describe import judge_for, unwrapped
+from .._export.describe import unwrapped, verifier_for
 from .._runtime.executor import Executor
 from .._runtime.on_tensorrt import TensorRTExecutor
 from .._runtime.pytorch.hybrid import private_copy, stored_state
 from .._runtime.pytorch.memory import from_numpy, is_tensor, to_numpy
-from .._runtime.pytorch.model_state import borrowed, layout_of, model_state
-from .._verify.reference import OriginalFailedError
-from .._verify.torch_reference import TorchOriginal
+from .._runtime.pytorch.model_state import layout_of, model_state, preserve_state
+from .._verify.reference import ReferenceFailedError
+from .._verify.torch_reference import TorchReference
 from .._verify.verifier import Findings, MismatchError
 from ..errors import InputError, VerificationError
 from ..runtime import Basis, EngineModule, executor_for
@@ -42,7 +42,7 @@ def refit(module: EngineModule, model: nn.Module, samples: Iterable[Any] | None)
     start, model, program, basis = time.perf_counter(), unwrapped(model), module._program, module._basis
     _require_same_architecture(program, model)
     gpu = module.device.index
-    with borrowed(model), contextlib.ExitStack() as undo:
+    with preserve_state(model), contextlib.ExitStack() as undo:
         parts, executors = [], []
         for part, executor in zip(program.parts, module._executors, strict=True):
             owner = model.get_submodule(part.path.partition("[")[0])
@@ -61,12 +61,14 @@ def refit(module: EngineModule, model: nn.Module, samples: Iterable[Any] | None)
                 executor = executor_for(replace(part, graph=graph), None, program.cuda_graphs, basis.plugins)
             parts.append(_with_weights(part, graph, executor, gpu, basis))
             executors.append(executor)
-        twin = None if module._hosted is None else private_copy(model, module.device)
+        twin = None if module._hybrid is None else private_copy(model, module.device)
         host = program.host and replace(program.host, state=stored_state(model))
         program = replace(program, parts=parts, host=host)
-        original = TorchOriginal.like(model, program.signature, program.contract, basis.on_cpu, _is_random(program))
-        findings = _verify(EngineModule(program, executors, gpu, twin), original, samples, basis)
-        parts = [replace(part, reference=_renewed(part, original) if host is None else None) for part in parts]
+        reference = TorchReference.like(
+            model, program.signature, program.engine_spec, basis.on_cpu, _is_random(program)
+        )
+        findings = _verify(EngineModule(program, executors, gpu, twin), reference, samples, basis)
+        parts = [replace(part, test_case=_renewed(part, reference) if host is None else None) for part in parts]
         undo.pop_all()
     report = replace(program.report, seconds={**program.report.seconds, "refit": time.perf_counter() - start})
     if findings is not None:
@@ -84,7 +86,7 @@ def _put_back(executor: TensorRTExecutor, part: Part, token: object) -> None:
 def _require_same_architecture(program: Program, model: nn.Module) -> None:
     if program.layout is None:
         raise InputError("This module cannot be refitted. Convert its nn.Module with refittable=True.")
-    if any(part.graph.is_hollow for part in program.parts):
+    if any(part.graph.lacks_graph for part in program.parts):
         raise InputError("This module was saved with graph=False, which leaves out how its weights are derived.")
     layout = layout_of(model)
     if odd := sorted(name for name in {*layout, *program.layout} if layout.get(name) != program.layout.get(name)):
@@ -125,28 +127,28 @@ def _is_random(program: Program) -> bool:
 
 
 def _verify(
-    trial: EngineModule, original: TorchOriginal, samples: Iterable[Any] | None, basis: Basis
+    trial: EngineModule, reference: TorchReference, samples: Iterable[Any] | None, basis: Basis
 ) -> Findings | None:
     program = trial._program
     if not basis.verify:
         return None
-    signature, contract, reference = program.signature, program.contract, program.parts[0].reference
+    signature, engine_spec, test_case = program.signature, program.engine_spec, program.parts[0].test_case
     calls: Sequence[Sequence[Array]] = basis.samples
     if samples is not None:
         flat = (signature.flatten(call.args, call.kwargs, is_tensor) for call in collect_calls(None, samples))
         calls = [[to_numpy(tensor) for tensor in tensors] for tensors in flat]
-    if not calls and reference is not None and program.host is None:
-        calls = [[stored.read() for stored in reference.inputs]]
-    calls = calls or [made_up_call(contract, {axis: opt for axis, (_, opt, _) in contract.profiles[0].items()})]
+    if not calls and test_case is not None and program.host is None:
+        calls = [[stored.read() for stored in test_case.inputs]]
+    calls = calls or [synthetic_call(engine_spec, {axis: opt for axis, (_, opt, _) in engine_spec.profiles[0].items()})]
 
     def run(arrays: Sequence[Array]) -> list[Array]:
         result = trial._run([from_numpy(array) for array in arrays])
         return [to_numpy(tensor) for tensor in structure.flatten(signature.result, result, is_tensor)]
 
-    judge = judge_for(original, calls, len(calls), Options(verify=basis.verify, tolerance=basis.tolerance))
+    verifier = verifier_for(reference, calls, len(calls), Options(verify=basis.verify, tolerance=basis.tolerance))
     try:
-        graph = replace(program.parts[0].graph, contract=contract)
-        return judge.recheck(run, graph, trial.device.type == "cuda", program.report.tolerance)
+        graph = replace(program.parts[0].graph, engine_spec=engine_spec)
+        return verifier.recheck(run, graph, trial.device.type == "cuda", program.report.tolerance)
     except MismatchError as mismatch:
         cause = "The ranges that its precision was chosen for have gone stale, or the" * bool(
             program.report.reduced_share
@@ -157,12 +159,12 @@ def _verify(
         ) from None
 
 
-def _renewed(part: Part, original: TorchOriginal) -> Reference | None:
-    if part.reference is None:
+def _renewed(part: Part, reference: TorchReference) -> StoredTestCase | None:
+    if part.test_case is None:
         return None
     try:
-        outputs = original.run([stored.read() for stored in part.reference.inputs])
-    except OriginalFailedError:
+        outputs = reference.run([stored.read() for stored in part.test_case.inputs])
+    except ReferenceFailedError:
         return None
     spool = Spool()
-    return Reference(part.reference.inputs, [StoredArray.of(array, spool) for array in outputs])
+    return StoredTestCase(part.test_case.inputs, [StoredArray.of(array, spool) for array in outputs])

@@ -12,7 +12,7 @@ from .._core.clock import log
 from .._export.describe import Source
 from .._runtime.profile import LayerTime
 from .._runtime.pytorch.hybrid import private_copy
-from .._verify.torch_reference import TorchOriginal
+from .._verify.torch_reference import TorchReference
 from ..errors import Error, brief
 from ..runtime import EngineModule
 
@@ -39,19 +39,21 @@ def milliseconds(call: Callable[[], object], device: torch.device, rounds: int =
 
 def time_both(module: EngineModule, source: Source) -> dict[str, float]:
     """Milliseconds on the example, both on the module's GPU. Empty if the original does not run there."""
-    original, device = source.judge.original, module.device
-    if not isinstance(original, TorchOriginal):
+    reference, device = source.verifier.reference, module.device
+    if not isinstance(reference, TorchReference):
         return {}
-    tensors = original.tensors(source.judge.calls[0])
+    tensors = reference.tensors(source.verifier.calls[0])
     try:
-        model = original.model if original.on_gpu else private_copy(original.model, device)
-        call = source.signature.call(tensors if original.on_gpu else [tensor.to(device) for tensor in tensors])
-        theirs = milliseconds(lambda: model(*call.args, **call.kwargs), original.device if original.on_gpu else device)
+        model = reference.model if reference.on_gpu else private_copy(reference.model, device)
+        call = source.signature.call(tensors if reference.on_gpu else [tensor.to(device) for tensor in tensors])
+        theirs = milliseconds(
+            lambda: model(*call.args, **call.kwargs), reference.device if reference.on_gpu else device
+        )
     except (RuntimeError, TypeError, Error) as error:
         log.info("The original was not timed: %s", brief(error))
         return {}
     finally:
-        original.restore()
+        reference.restore()
     return {"PyTorch": theirs, "converted": milliseconds(lambda: module(*call.args, **call.kwargs), device)}
 
 
@@ -60,8 +62,8 @@ def slowdown(module: EngineModule, source: Source) -> str:
     times = module.report.milliseconds
     if not times or times["converted"] < max(1.1 * times["PyTorch"], times["PyTorch"] + _NOTICEABLE_MS):
         return ""
-    assert isinstance(source.judge.original, TorchOriginal)
-    layers: Sequence[LayerTime] = module._layer_times(source.judge.original.tensors(source.judge.calls[0]))
+    assert isinstance(source.verifier.reference, TorchReference)
+    layers: Sequence[LayerTime] = module._layer_times(source.verifier.reference.tensors(source.verifier.calls[0]))
     slowest = "; ".join(map(str, sorted(layers, key=lambda layer: -layer.milliseconds)[:3]))
     return (
         f"The converted model is slower than PyTorch on the example: {times['converted']:.3g} ms against "

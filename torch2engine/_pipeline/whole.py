@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import torch
 
-from .._build.optimizations.catalog import SPEEDUPS, speedups_for
+from .._build.optimizations.catalog import OPTIMIZATIONS, optimizations_for
 from .._build.rewrites.catalog import has_registered_rewrites
 from .._core.clock import Clock, log
 from .._core.graph.element_types import precision_of
 from .._core.graph.graph import Graph
 from .._core.options import Options
 from .._core.program import Program
-from .._core.retry import Setback
+from .._core.retry import AttemptFailed
 from .._core.storage.cache import Cache, digest, environment
 from .._export.describe import Source
 from .._runtime.pytorch.memory import from_numpy
@@ -61,14 +61,14 @@ def convert_whole(source: Source, target: Target, options: Options, clock: Clock
 
 def graph_digest(raw: Graph, source: Source) -> str:
     """Covers all that a graph computes, and how its result is put together, but not its weights' values."""
-    return digest([raw.skeleton.SerializeToString()], [raw.contract.to_json(), source.signature.to_json()["result"]])
+    return digest([raw.skeleton.SerializeToString()], [raw.engine_spec.to_json(), source.signature.to_json()["result"]])
 
 
 def _first_attempt(source: Source, candidate: Candidate, target: Target, options: Options, clock: Clock) -> Attempt:
-    graph, flavour = candidate.graph, target.flavour
-    speedups = speedups_for(flavour, options.precision or precision_of(graph))
-    pins = flavour is not None and (options.tune or "timed kernels" in flavour.lacks)  # Timing makes each one dear.
-    attempt = Attempt(source, candidate, target, options, clock, speedups, pins, options.precision != "fp32")
+    graph, variant = candidate.graph, target.variant
+    optimizations = optimizations_for(variant, options.precision or precision_of(graph))
+    pins = variant is not None and (options.tune or "timed kernels" in variant.lacks)  # Timing makes each one dear.
+    attempt = Attempt(source, candidate, target, options, clock, optimizations, pins, options.precision != "fp32")
     in_tf32 = target.gpu is not None and options.precision is None and precision_of(graph) == "float32"
     if in_tf32 and "NonMaxSuppression" in graph.operators:
         return replace(attempt, tf32=False).noting("TF32 is off, as its rounding changes what NMS keeps.")
@@ -78,35 +78,35 @@ def _first_attempt(source: Source, candidate: Candidate, target: Target, options
 def _tuned(attempt: Attempt, best: Converted) -> Converted:
     """Switches each speed-up that matches on or off in turn, and keeps the engine that is fastest on the example."""
     device = torch_device(attempt.target.gpu)
-    tensors = [from_numpy(array).to(device) for array in attempt.source.judge.calls[0]]
-    matching = replace(attempt, speedups=SPEEDUPS).rewritten().rewrites
+    tensors = [from_numpy(array).to(device) for array in attempt.source.verifier.calls[0]]
+    matching = replace(attempt, optimizations=OPTIMIZATIONS).rewritten().rewrites
     notes = []
-    for speedup in (speedup for speedup in SPEEDUPS if speedup.name in matching):
-        is_on = speedup in attempt.speedups
-        others = [each for each in SPEEDUPS if (each in attempt.speedups) != (each is speedup)]
+    for speedup in (speedup for speedup in OPTIMIZATIONS if speedup.name in matching):
+        is_on = speedup in attempt.optimizations
+        others = [each for each in OPTIMIZATIONS if (each in attempt.optimizations) != (each is speedup)]
         try:
-            rival = replace(attempt, speedups=others).run()
-        except Setback as setback:
-            notes.append(f"Tuning: {speedup.name} could not be switched. {setback}")
+            rival = replace(attempt, optimizations=others).run()
+        except AttemptFailed as failure:
+            notes.append(f"Tuning: {speedup.name} could not be switched. {failure}")
             continue
         with attempt.clock("tune"):
             before, after = (milliseconds(lambda c=each: c.executor(tensors), device, 5) for each in (best, rival))  # type: ignore[misc]
         on, off = (before, after) if is_on else (after, before)
         notes.append(f"Tuning: {on:.3f} ms with {speedup.name}, {off:.3f} ms without.")
         if after < _WORTH_A_CHANGE * before:
-            attempt, best = replace(attempt, speedups=others), rival
+            attempt, best = replace(attempt, optimizations=others), rival
     notes = notes or ["Tuning: no speed-up matches this graph, so there was nothing to compare."]
     return replace(best, report=replace(best.report, notes=[*best.report.notes, *notes]))
 
 
 def _key(raw: Graph, source: Source, target: Target, options: Options) -> str:
-    calls = source.judge.calls
+    calls = source.verifier.calls
     facts = [
-        environment(target.flavour, target.gpu, options.plugin_paths),
+        environment(target.variant, target.gpu, options.plugin_paths),
         [torch.__version__, importlib.metadata.version("onnxsim")],
         options.that_shape_the_engine(),
         [graph_digest(raw, source), list(raw.weights), source.open_minimum],
-        [source.judge.samples, [[array.shape for array in call] for call in calls]],
+        [source.verifier.samples, [[array.shape for array in call] for call in calls]],
     ]
     samples: Iterator[bytes] = (array.tobytes() for call in calls for array in call)
     return digest(itertools.chain(*(weight.data for weight in raw.weights.values()), samples), facts)
@@ -114,11 +114,11 @@ def _key(raw: Graph, source: Source, target: Target, options: Options) -> str:
 
 def _revived(program: Program, source: Source, target: Target, options: Options) -> Converted | None:
     """A cached engine passed the probes when it was built. The samples are compared again."""
-    part, judge = replace(program.parts[0], signature=source.signature), source.judge
+    part, verifier = replace(program.parts[0], signature=source.signature), source.verifier
     try:
         executor = executor_for(part, target.gpu, options.cuda_graphs, options.plugin_paths)
         if options.verify:
-            check = judge.verify if callable(options.verify) or not judge.samples else judge.recheck
+            check = verifier.verify if callable(options.verify) or not verifier.samples else verifier.recheck
             check(on_arrays(executor), part.graph, target.gpu is not None)
     except (LoadError, VerificationError) as error:
         log.info("A cached engine is not used: %s", error)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from .._core.gpu import cuda as _cuda
+from .._core.gpu import cuda
 from .context import Context
 from .loaded import LoadedEngine
 from .memory import Memory, Tensor
@@ -15,7 +15,7 @@ _SIGHTINGS_BEFORE_CAPTURE = 2
 _MISSES_REMEMBERED = 4096
 
 
-class Replay:
+class CapturedGraph:
     """One graph works on buffers of its own, so that any call can be copied in and out.
 
     Allocators hand out the same addresses again and again. So further graphs work in place, each on one set of them.
@@ -27,7 +27,7 @@ class Replay:
         memory: Memory,
         context: Context,
         buffers: tuple[list[Tensor], list[Tensor]],
-        side: _cuda.Stream,
+        side: cuda.Stream,
         size: int,
     ) -> None:
         """The context has run once at this shape, on `buffers`: inputs, with None for shapes, and outputs."""
@@ -37,8 +37,8 @@ class Replay:
         self._context = context
         self._inputs, self._outputs = buffers
         self._side = side
-        self._copying: _cuda.CudaGraph | None = None
-        self._in_place: dict[tuple[int, ...], _cuda.CudaGraph] = {}
+        self._copying: cuda.CudaGraph | None = None
+        self._in_place: dict[tuple[int, ...], cuda.CudaGraph] = {}
         self._sightings: Counter[tuple[int, ...]] = Counter()
         self._misses = 0
 
@@ -81,7 +81,7 @@ class Replay:
                 graph = self._capture([tensor for tensor, _ in bound], outputs)
                 self._in_place.update({addresses: graph} if graph else {})
 
-    def _capture(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> _cuda.CudaGraph | None:
+    def _capture(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> cuda.CudaGraph | None:
         supply = iter(outputs)
         with self._loaded.compile_lock:
             self._context.bind(inputs, lambda *_: next(supply))

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._core.arrays import Shape, numpy_dtype
 from .._core.calls.spec import SHAPE_CHECK
-from .._core.gpu import tensorrt as _tensorrt
+from .._core.gpu import tensorrt
 from ..errors import BuildError, InputError
 from .loaded import LoadedEngine, last_error
 from .memory import Memory, Tensor
@@ -44,7 +44,7 @@ class Context:
     """Not thread-safe. `output_shapes` has None for each output whose size depends on the data."""
 
     def __init__(
-        self, loaded: LoadedEngine, memory: Memory, scratch: Tensor, factory: _tensorrt.ContextFactory, native: Any
+        self, loaded: LoadedEngine, memory: Memory, scratch: Tensor, factory: tensorrt.ContextFactory, native: Any
     ) -> None:
         self.native = native
         self.factory = factory  # Set second, so that it is freed second.
@@ -60,7 +60,7 @@ class Context:
 
     def _require(self, fine: bool, action: str) -> None:
         if not fine:
-            call = self._loaded.contract.show_call(self._shapes)
+            call = self._loaded.engine_spec.show_call(self._shapes)
             raise BuildError(f"{call}, and TensorRT failed to {action}: {last_error()}")
 
     def set_shapes(self, key: object, shapes: Sequence[Shape], values: Sequence[Sequence[int]]) -> None:
@@ -68,7 +68,7 @@ class Context:
         if key is self._key:
             return
         self._key, self._shapes = None, shapes
-        native, contract = self.native, self._loaded.contract
+        native, engine_spec = self.native, self._loaded.engine_spec
         supply = iter(values)
         self._host_inputs = []
         for binding in self._loaded.inputs:
@@ -83,7 +83,7 @@ class Context:
         except RuntimeError:
             consistent = False
         if not consistent:
-            raise InputError(f"{contract.show_call(shapes)}, which the model's layers cannot take: {last_error()}")
+            raise InputError(f"{engine_spec.show_call(shapes)}, which the model's layers cannot take: {last_error()}")
         self.output_shapes = []
         for binding in self._loaded.outputs:
             shape = tuple(native.get_tensor_shape(binding.name))
@@ -92,7 +92,7 @@ class Context:
             if not known:
                 self._require(native.set_output_allocator(binding.name, self._allocator), f"bind {binding.name!r}")
             elif binding.name == SHAPE_CHECK:
-                contract.raise_if_failed(shape[0], shapes)
+                engine_spec.raise_if_failed(shape[0], shapes)
         self._key = key
 
     def bind(self, inputs: Sequence[Tensor], allocate: Any) -> list[Tensor]:
@@ -143,4 +143,4 @@ class Context:
 
     def can_capture(self, stream: int) -> bool:
         on_device = not any(binding.on_host for binding in self._loaded.outputs)
-        return on_device and None not in self.output_shapes and _tensorrt.can_capture(self.native, stream)
+        return on_device and None not in self.output_shapes and tensorrt.can_capture(self.native, stream)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._core.gpu import cuda as _cuda
+from .._core.gpu import cuda
 
 if TYPE_CHECKING:
     from .context import Context
@@ -37,7 +37,7 @@ def time_layers(loaded: LoadedEngine, context: Context) -> list[Timing]:
         def report_layer_time(self, layer: str, milliseconds: float) -> None:
             times[layer].append(milliseconds)
 
-    stream, native, profiler = _cuda.Stream(), context.native, Profiler()
+    stream, native, profiler = cuda.Stream(), context.native, Profiler()
     try:
         context.enqueue(stream.handle)
         native.profiler = profiler
@@ -47,7 +47,7 @@ def time_layers(loaded: LoadedEngine, context: Context) -> list[Timing]:
         for _ in range(RUNS if graph else 0):
             assert graph is not None
             graph.launch(stream.handle)
-            _cuda.synchronize(stream.handle)
+            cuda.synchronize(stream.handle)
             if not native.report_to_profiler():
                 times.clear()
                 break
@@ -57,7 +57,7 @@ def time_layers(loaded: LoadedEngine, context: Context) -> list[Timing]:
         for _ in range(0 if times else RUNS):
             context.enqueue(stream.handle)
     finally:
-        _cuda.synchronize(stream.handle)
+        cuda.synchronize(stream.handle)
         stream.close()
     origins = _origins(loaded.trt, loaded.native)
     return [

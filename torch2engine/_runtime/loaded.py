@@ -11,8 +11,7 @@ from typing import Any
 
 from .._core.calls.spec import DATA_CHECK, SEED, SHAPE_CHECK
 from .._core.engine import Engine
-from .._core.gpu import cuda as _cuda
-from .._core.gpu import tensorrt as _tensorrt
+from .._core.gpu import cuda, tensorrt
 from ..errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, LoadError, brief
 from .kernels import Kernels
 from .memory import Memory, Tensor
@@ -62,7 +61,7 @@ def _reporters(trt: Any) -> tuple[Any, Any]:
 def deserialize(trt: Any, plan: bytes, plugins: tuple[str, ...] = ()) -> tuple[Any, Any]:
     """The runtime, which must outlive the engine, and the engine, or None if the plan does not load."""
     logger, recorder = _reporters(trt)
-    _tensorrt.load_plugins(trt, logger, plugins)
+    tensorrt.load_plugins(trt, logger, plugins)
     runtime = trt.Runtime(logger)
     runtime.error_recorder = recorder
     recorder.clear()
@@ -81,19 +80,19 @@ class Binding:
 
 class LoadedEngine:
     def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
-        self.trt = trt = engine.flavour.load()
-        self.contract = contract = engine.graph.contract
-        self.compile_lock = _tensorrt.compile_lock(trt)
+        self.trt = trt = engine.variant.load()
+        self.engine_spec = engine_spec = engine.graph.engine_spec
+        self.compile_lock = tensorrt.compile_lock(trt)
         with self.compile_lock:
             runtime, native = deserialize(trt, engine.plan, plugins)
-            factory = None if native is None else _tensorrt.ContextFactory(trt, native, engine.kernels.read())
+            factory = None if native is None else tensorrt.ContextFactory(trt, native, engine.kernels.read())
         if factory is None:
             reason = last_error()
             if OUT_OF_MEMORY.search(reason):
                 raise EnvironmentProblem(f"The GPU has too little free memory to load the engine: {reason}")
             raise LoadError(
                 f"The plan built with {engine.built_with} does not load with version {trt.__version__} "
-                f"on {_cuda.describe(device)}: {reason}"
+                f"on {cuda.describe(device)}: {reason}"
             )
         self.kernels, self.native, self._runtime = Kernels(factory), native, runtime
         self._refitter: Any = None
@@ -107,8 +106,8 @@ class LoadedEngine:
 
         # The engine's order is its own, and it may have dropped inputs that the graph does not use.
         present = {native.get_tensor_name(index) for index in range(native.num_io_tensors)}
-        inputs = [*(spec.name for spec in contract.inputs), SEED]
-        outputs = [spec.name for spec in contract.outputs]
+        inputs = [*(spec.name for spec in engine_spec.inputs), SEED]
+        outputs = [spec.name for spec in engine_spec.outputs]
         outputs += [name for name in (DATA_CHECK, SHAPE_CHECK) if name in present]
         if odd := (present - {*inputs, *outputs}) | (set(outputs) - present):
             raise LoadError(
@@ -117,7 +116,7 @@ class LoadedEngine:
         self.inputs = [bind(name, index) for index, name in enumerate(inputs) if name in present]
         self.outputs = [bind(name, index) for index, name in enumerate(outputs)]
 
-    def create_context(self, factory: _tensorrt.ContextFactory, profile: int, stream: int, one_shape: bool) -> Any:
+    def create_context(self, factory: tensorrt.ContextFactory, profile: int, stream: int, one_shape: bool) -> Any:
         with self._lock:
             context = factory.create(one_shape)
         if context is None or (profile and not context.set_optimization_profile_async(profile, stream)):
@@ -145,7 +144,7 @@ class LoadedEngine:
                 if not refitter.set_named_weights(name, held, trt.TensorLocation.DEVICE):
                     raise BuildError(f"TensorRT refuses the new value of {name!r}: {last_error()}")
             done = refitter.refit_cuda_engine_async(stream)
-            _cuda.synchronize(stream)
+            cuda.synchronize(stream)
         if not done:
             raise BuildError(f"TensorRT could not refit the engine: {last_error()}")
 

@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 
 from .._core.arrays import Array, numpy_dtype
-from .._core.calls.spec import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE, SHAPE_CHECK, Contract
+from .._core.calls.spec import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE, SHAPE_CHECK, EngineSpec
 from .._core.graph.element_types import mentions, reduced_type, retyped
 from .._core.graph.graph import Graph
 from .._core.graph.rounding import with_roundings
@@ -45,7 +45,7 @@ class CpuSession:
             if other is None:
                 raise
             self._session = self._open(retyped(graph, other, "float32"))
-        self._names = [spec.name for spec in graph.contract.inputs]
+        self._names = [spec.name for spec in graph.engine_spec.inputs]
         kinds = {value.name: value.type.removeprefix("tensor(").rstrip(")") for value in self._session.get_inputs()}
         self._dtypes = {name: _RENAMED.get(kind, kind) for name, kind in kinds.items()}
         self._outputs = [value.name for value in self._session.get_outputs()]
@@ -102,7 +102,7 @@ class OnnxRuntimeExecutor:
 
     def __init__(self, graph: Graph, memory: Memory | None = None) -> None:
         self._graph = graph
-        self._contract = graph.contract
+        self._engine_spec = graph.engine_spec
         self._memory = memory
 
     @cached_property
@@ -110,14 +110,16 @@ class OnnxRuntimeExecutor:
         return CpuSession(self._graph)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        memory, contract = self._memory, self._contract
+        memory, engine_spec = self._memory, self._engine_spec
         assert memory is not None
-        contract.admit([tuple(tensor.shape) for tensor in tensors], [memory.dtype_name(tensor) for tensor in tensors])
+        engine_spec.admit(
+            [tuple(tensor.shape) for tensor in tensors], [memory.dtype_name(tensor) for tensor in tensors]
+        )
         arrays = [memory.to_host(tensor) for tensor in tensors]
-        for spec, array in zip(contract.inputs, arrays, strict=True):
-            if spec.name in contract.shape_inputs:
-                contract.admit_values(spec.name, array.reshape(-1).tolist())
-        return [memory.from_host(array) for array in self._compute(arrays, contract)]
+        for spec, array in zip(engine_spec.inputs, arrays, strict=True):
+            if spec.name in engine_spec.shape_inputs:
+                engine_spec.admit_values(spec.name, array.reshape(-1).tolist())
+        return [memory.from_host(array) for array in self._compute(arrays, engine_spec)]
 
     def time_layers(self, tensors: Sequence[Tensor]) -> list[Timing]:
         self(tensors)  # A call that is refused is refused here too.
@@ -128,21 +130,21 @@ class OnnxRuntimeExecutor:
                 session.run([self._memory.to_host(tensor) for tensor in tensors])
             return session.node_times()
 
-    def run_arrays(self, arrays: Sequence[Array], contract: Contract | None = None) -> list[Array]:
+    def run_arrays(self, arrays: Sequence[Array], engine_spec: EngineSpec | None = None) -> list[Array]:
         """Runs at any sizes that the conditions allow, inside the profiles or not."""
-        contract = contract or self._contract
-        contract.check_conditions(contract.sizes_of(arrays))
-        return self._compute(arrays, contract)
+        engine_spec = engine_spec or self._engine_spec
+        engine_spec.check_conditions(engine_spec.sizes_of(arrays))
+        return self._compute(arrays, engine_spec)
 
-    def _compute(self, arrays: Sequence[Array], contract: Contract) -> list[Array]:
-        shapes, sizes = [array.shape for array in arrays], contract.sizes_of(arrays)
+    def _compute(self, arrays: Sequence[Array], engine_spec: EngineSpec) -> list[Array]:
+        shapes, sizes = [array.shape for array in arrays], engine_spec.sizes_of(arrays)
         results = self._session.run(arrays)
-        for number, check in enumerate(contract.checks, 1):
-            waived = any(sizes[axis] == 1 for axis in check.unless_one)
-            if check.name in results and not (waived or results[check.name].all()):
-                contract.raise_if_failed(number, shapes)
+        for number, guard in enumerate(engine_spec.checks, 1):
+            waived = any(sizes[axis] == 1 for axis in guard.unless_one)
+            if guard.name in results and not (waived or results[guard.name].all()):
+                engine_spec.raise_if_failed(number, shapes)
         if SHAPE_CHECK in results:
-            contract.raise_if_failed(len(results[SHAPE_CHECK]), shapes)
+            engine_spec.raise_if_failed(len(results[SHAPE_CHECK]), shapes)
         if DATA_CHECK in results:
-            contract.raise_if_failed(results[DATA_CHECK].item(), shapes)
-        return [results[spec.name].astype(numpy_dtype(spec.dtype), copy=False) for spec in contract.outputs]
+            engine_spec.raise_if_failed(results[DATA_CHECK].item(), shapes)
+        return [results[spec.name].astype(numpy_dtype(spec.dtype), copy=False) for spec in engine_spec.outputs]

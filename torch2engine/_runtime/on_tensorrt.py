@@ -10,17 +10,17 @@ from collections.abc import Mapping, Sequence
 
 from .._core.calls.spec import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE
 from .._core.engine import Engine
-from .._core.gpu import cuda as _cuda
+from .._core.gpu import cuda
 from .._core.graph.graph import Graph
 from ..errors import EnvironmentProblem
 from .kernels import returning_memory
 from .layer_times import Timing, time_layers
 from .loaded import LoadedEngine
 from .memory import Memory, Tensor
-from .stream_state import Lane, Route
+from .stream_state import ShapeKey, StreamState
 
-MAX_LANES = 8
-_MAX_ROUTES = 4096
+MAX_STREAMS = 8
+_MAX_SHAPE_KEYS = 4096
 
 
 class TensorRTExecutor:
@@ -28,77 +28,77 @@ class TensorRTExecutor:
         self, engine: Engine, memory: Memory, device: int, cuda_graphs: bool, plugins: tuple[str, ...]
     ) -> None:
         self._memory = memory
-        self._device = _cuda.Device(device)
-        self._contract = contract = engine.graph.contract
+        self._device = cuda.Device(device)
+        self._engine_spec = engine_spec = engine.graph.engine_spec
         self._loaded: LoadedEngine
         with self._device:
             self._loaded = loaded = LoadedEngine(engine, plugins, device)
         self._cuda_graphs = cuda_graphs
         self._seeded = any(binding.name == SEED for binding in loaded.inputs)
-        self._checks = loaded.outputs[len(contract.outputs) :][::-1]
-        pairs = zip(contract.outputs, loaded.outputs, strict=False)
+        self._checks = loaded.outputs[len(engine_spec.outputs) :][::-1]
+        pairs = zip(engine_spec.outputs, loaded.outputs, strict=False)
         self._casts = [(binding.index, spec.dtype) for spec, binding in pairs if spec.dtype != binding.dtype]
         self._shape_inputs = [binding for binding in loaded.inputs if binding.on_host]
-        self._routes: dict[object, Route] = {}
-        self._lanes: list[Lane] = []
-        self._lane_of: dict[int, Lane] = {}
+        self._shape_keys: dict[object, ShapeKey] = {}
+        self._states: list[StreamState] = []
+        self._state_of: dict[int, StreamState] = {}
         self._lock = threading.Lock()
-        weakref.finalize(self, _close, self._lanes, loaded, self._device, os.getpid())
+        weakref.finalize(self, _close, self._states, loaded, self._device, os.getpid())
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         memory = self._memory
-        route = self._route(tensors)
+        shape_key = self._shape_key(tensors)
         if self._seeded:
             tensors = [*tensors, memory.random_integers(SEED_SHAPE, SEED_PRIME)]
         stream = memory.stream()
         with self._device:
-            lane = self._lane_of.get(stream) or self._assign_lane(stream)
-            with lane.lock:
-                outputs = lane.run(route, tensors, stream)
+            state = self._state_of.get(stream) or self._assign_state(stream)
+            with state.lock:
+                outputs = state.run(shape_key, tensors, stream)
         for binding in self._checks:
             report = outputs.pop()
             number = memory.to_host(report).item() if binding.name == DATA_CHECK else report.shape[0]
-            self._contract.raise_if_failed(number, route.shapes)
+            self._engine_spec.raise_if_failed(number, shape_key.shapes)
         for index, dtype in self._casts:
             outputs[index] = memory.prepare(outputs[index], dtype)
         return outputs
 
-    def _route(self, tensors: Sequence[Tensor]) -> Route:
+    def _shape_key(self, tensors: Sequence[Tensor]) -> ShapeKey:
         key: tuple[object, ...] = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
         values: Sequence[Sequence[int]] = ()
         if self._shape_inputs:
             values = [tuple(self._memory.to_host(tensors[b.index]).reshape(-1).tolist()) for b in self._shape_inputs]
             key += tuple(values)
-        return self._routes.get(key) or self._admit(key, tensors, values)
+        return self._shape_keys.get(key) or self._admit(key, tensors, values)
 
-    def _admit(self, key: object, tensors: Sequence[Tensor], values: Sequence[Sequence[int]]) -> Route:
+    def _admit(self, key: object, tensors: Sequence[Tensor], values: Sequence[Sequence[int]]) -> ShapeKey:
         shapes = [tuple(tensor.shape) for tensor in tensors]
-        profile = self._contract.admit(shapes, [self._memory.dtype_name(tensor) for tensor in tensors])
+        profile = self._engine_spec.admit(shapes, [self._memory.dtype_name(tensor) for tensor in tensors])
         for binding, held in zip(self._shape_inputs, values, strict=True):
-            self._contract.admit_values(binding.name, held)
-        if len(self._routes) >= _MAX_ROUTES:
-            self._routes.clear()
-        return self._routes.setdefault(key, Route(profile, [*shapes, SEED_SHAPE], values))
+            self._engine_spec.admit_values(binding.name, held)
+        if len(self._shape_keys) >= _MAX_SHAPE_KEYS:
+            self._shape_keys.clear()
+        return self._shape_keys.setdefault(key, ShapeKey(profile, [*shapes, SEED_SHAPE], values))
 
-    def _assign_lane(self, stream: int) -> Lane:
-        """Each stream gets a lane of its own until there are `MAX_LANES`; further streams share them."""
+    def _assign_state(self, stream: int) -> StreamState:
+        """Each stream gets a lane of its own until there are `MAX_STREAMS`; further streams share them."""
         with self._lock:
-            if stream not in self._lane_of:
-                if len(self._lanes) < MAX_LANES:
-                    self._lanes.append(Lane(self._loaded, self._memory, self._cuda_graphs))
-                self._lane_of[stream] = self._lanes[len(self._lane_of) % MAX_LANES]
-            return self._lane_of[stream]
+            if stream not in self._state_of:
+                if len(self._states) < MAX_STREAMS:
+                    self._states.append(StreamState(self._loaded, self._memory, self._cuda_graphs))
+                self._state_of[stream] = self._states[len(self._state_of) % MAX_STREAMS]
+            return self._state_of[stream]
 
     def time_layers(self, tensors: Sequence[Tensor]) -> list[Timing]:
         self(tensors)  # A call that is refused is refused here too.
-        route, memory, loaded = self._route(tensors), self._memory, self._loaded
+        shape_key, memory, loaded = self._shape_key(tensors), self._memory, self._loaded
         tensors = [*tensors, memory.random_integers(SEED_SHAPE, SEED_PRIME)] if self._seeded else tensors
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in loaded.inputs]
-        lane = self._lane_of[memory.stream()]
-        with self._device, lane.lock, loaded.compile_lock:
-            context = lane.new_context(route, one_shape=True)
+        state = self._state_of[memory.stream()]
+        with self._device, state.lock, loaded.compile_lock:
+            context = state.new_context(shape_key, one_shape=True)
             outputs = context.bind(inputs, memory.empty)
-            lane.forget_graphs()
+            state.forget_graphs()
             timings = time_layers(loaded, context)
             del context, outputs
         return timings
@@ -106,9 +106,9 @@ class TensorRTExecutor:
     def refit(self, weights: Mapping[str, Tensor]) -> None:
         """Takes dense tensors on the GPU, of the engine's own types. Calls wait meanwhile."""
         with self._lock, self._device, contextlib.ExitStack() as locks:
-            for lane in self._lanes:
-                locks.enter_context(lane.lock)
-                lane.forget_graphs()
+            for state in self._states:
+                locks.enter_context(state.lock)
+                state.forget_graphs()
             self._loaded.refit(weights, self._memory)
 
     def take_weights_of(self, graph: Graph) -> None:
@@ -127,17 +127,17 @@ class TensorRTExecutor:
 
     def reset(self) -> None:
         """Frees all contexts and CUDA graphs. No call may be under way."""
-        self._lane_of.clear()
+        self._state_of.clear()
         with self._device:
-            while self._lanes:
-                self._lanes.pop().close()
+            while self._states:
+                self._states.pop().close()
 
 
-def _close(lanes: list[Lane], loaded: LoadedEngine, device: _cuda.Device, owner: int) -> None:
+def _close(states: list[StreamState], loaded: LoadedEngine, device: cuda.Device, owner: int) -> None:
     """A forked data loader worker must not touch CUDA, and a context that has failed has nothing left to free."""
     if os.getpid() == owner:
         with contextlib.suppress(EnvironmentProblem), device:
-            while lanes:
-                lanes.pop().close()
+            while states:
+                states.pop().close()
             with returning_memory():
                 loaded.close()

@@ -9,10 +9,10 @@ from typing import Any
 import onnx
 
 from .._core.calls.signature import Signature
-from .._core.calls.spec import DATA_CHECK, SEED, SHAPE_CHECK, Contract, Range, TensorSpec
+from .._core.calls.spec import DATA_CHECK, SEED, SHAPE_CHECK, EngineSpec, Range, TensorSpec
 from .._core.engine import Engine
-from .._core.gpu import cuda as _cuda
-from .._core.gpu.tensorrt import FLAVOURS, Flavour
+from .._core.gpu import cuda
+from .._core.gpu.tensorrt import VARIANTS, TensorRTVariant
 from .._core.graph.graph import Graph
 from .._core.program import Part, Program
 from .._core.report.report import Report
@@ -25,7 +25,7 @@ from .loaded import DTYPE_NAMES, deserialize, last_error
 @contextmanager
 def opened_plan(
     path: PathLike, plan: bytes, gpu: int | None, plugins: tuple[str, ...] = ()
-) -> Iterator[tuple[Flavour, Any]]:
+) -> Iterator[tuple[TensorRTVariant, Any]]:
     """The first installed TensorRT that loads the plan, and its engine."""
     if gpu is None:
         raise EnvironmentProblem(
@@ -33,14 +33,14 @@ def opened_plan(
             "A .t2e file opens anywhere."
         )
     reasons = []
-    for flavour in (flavour for flavour in FLAVOURS.values() if flavour.installed):
-        trt = flavour.load()
-        with _cuda.Device(gpu):
+    for variant in (variant for variant in VARIANTS.values() if variant.installed):
+        trt = variant.load()
+        with cuda.Device(gpu):
             _runtime, engine = deserialize(trt, plan, plugins)
             if engine is not None:
-                yield flavour, engine
+                yield variant, engine
                 return
-        reasons.append(f"{flavour.title} {trt.__version__}: {last_error()}")
+        reasons.append(f"{variant.title} {trt.__version__}: {last_error()}")
     raise LoadError(
         f"No installed TensorRT loads the plan {path}. {' '.join(reasons)} "
         "If it is whole, use the version and the GPU that built it."
@@ -48,26 +48,28 @@ def opened_plan(
 
 
 def program_of_plan(path: PathLike, plan: bytes, gpu: int | None, plugins: tuple[str, ...]) -> Program:
-    with opened_plan(path, plan, gpu, plugins) as (flavour, engine):
-        trt = flavour.load()
-        contract = _contract(path, trt, engine)
-    graph = Graph(onnx.ModelProto(), {}, contract, is_prepared=True)
-    built = Engine(graph, flavour, trt.__version__, spooled(plan), spooled(b""), tf32=True)
-    signature = Signature.of_graph([spec.name for spec in contract.inputs], [spec.name for spec in contract.outputs])
+    with opened_plan(path, plan, gpu, plugins) as (variant, engine):
+        trt = variant.load()
+        engine_spec = _engine_spec(path, trt, engine)
+    graph = Graph(onnx.ModelProto(), {}, engine_spec, is_prepared=True)
+    built = Engine(graph, variant, trt.__version__, spooled(plan), spooled(b""), tf32=True)
+    signature = Signature.of_graph(
+        [spec.name for spec in engine_spec.inputs], [spec.name for spec in engine_spec.outputs]
+    )
     report = Report(
         "unknown",
         0,
         False,
         "precision unknown",
-        [str(spec) for spec in contract.inputs],
-        contract.profiles,
+        [str(spec) for spec in engine_spec.inputs],
+        engine_spec.profiles,
         built.built_with,
         unchecked=["everything, as a raw plan has no original"],
     )
     return Program([Part("", signature, graph, built)], report)
 
 
-def _contract(path: PathLike, trt: Any, engine: Any) -> Contract:
+def _engine_spec(path: PathLike, trt: Any, engine: Any) -> EngineSpec:
     inputs, outputs, values = [], [], {}
     profiles: list[dict[str, Range]] = [{} for _ in range(engine.num_optimization_profiles)]
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
@@ -93,4 +95,4 @@ def _contract(path: PathLike, trt: Any, engine: Any) -> Contract:
             each = [engine.get_tensor_profile_values(index, name) for index in range(len(profiles))]
             low, opt, high = (list(zip(*bounds, strict=True)) for bounds in zip(*each, strict=True))
             values[name] = (tuple(map(max, low)), tuple(first for first, *_ in opt), tuple(map(min, high)))
-    return Contract(tuple(inputs), tuple(outputs), tuple(profiles), values, shape_inputs=tuple(values))
+    return EngineSpec(tuple(inputs), tuple(outputs), tuple(profiles), values, shape_inputs=tuple(values))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import Array, Shape, numpy_dtype
-from .._core.gpu import cuda as _cuda
+from .._core.gpu import cuda
 from ..errors import EnvironmentProblem, InputError, brief
 from .memory import ALIGNMENT, Tensor
 
@@ -46,7 +46,7 @@ class PycudaMemory:
 
     def __init__(self, index: int) -> None:
         self._context = _primary_context(index)
-        self._device = _cuda.Device(index)
+        self._device = cuda.Device(index)
         self._free: queue.LifoQueue[_Slot] = queue.LifoQueue()
         self._local = threading.local()
         self._random = np.random.default_rng()

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from .._core.arrays import Shape, numpy_dtype
 from .._core.comparison import compare_arrays
-from .._core.gpu import cuda as _cuda
+from .._core.gpu import cuda
 from ..errors import BuildError, InputError
-from .captured_graph import Replay
+from .captured_graph import CapturedGraph
 from .context import Context
 from .kernels import returning_memory
 from .loaded import LoadedEngine
@@ -29,7 +29,7 @@ _KERNEL_TOLERANCE = 1e-2
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
+class ShapeKey:
     """One combination of input shapes, and of values for inputs that are shapes, that has passed the checks."""
 
     profile: int
@@ -37,7 +37,7 @@ class Route:
     values: Sequence[Sequence[int]]
 
 
-class Lane:
+class StreamState:
     """Callers hold `lock`, and have the device current. Outputs have the engine's types."""
 
     def __init__(self, loaded: LoadedEngine, memory: Memory, cuda_graphs: bool) -> None:
@@ -47,40 +47,40 @@ class Lane:
         self._cuda_graphs = cuda_graphs
         self._scratch = memory.buffer((max(loaded.scratch_bytes, 256),), "uint8")
         self._stream = memory.stream()
-        self._side = _cuda.Stream()
+        self._side = cuda.Stream()
         self._factory = loaded.kernels.factory
         self._contexts: dict[int, Context] = {}
-        self._replays: dict[Route, Replay] = {}
-        self._uses: Counter[Route] = Counter()
+        self._captured: dict[ShapeKey, CapturedGraph] = {}
+        self._uses: Counter[ShapeKey] = Counter()
         self._calls = 0
 
-    def run(self, route: Route, tensors: Sequence[Tensor], stream: int) -> list[Tensor]:
+    def run(self, shape_key: ShapeKey, tensors: Sequence[Tensor], stream: int) -> list[Tensor]:
         if stream != self._stream:
             self._side.order(self._stream, stream)
             self._stream = stream
-        if stream and _cuda.is_capturing(stream):
+        if stream and cuda.is_capturing(stream):
             raise InputError("An EngineModule keeps its own CUDA graphs, and cannot be called while one is captured.")
-        self._uses[route] += 1
+        self._uses[shape_key] += 1
         self._calls += 1
         if self._calls % _WINDOW == 0:  # Counts fade, so that they tell recent use and their number stays bounded.
             self._uses = Counter({key: count // 2 for key, count in self._uses.items() if count > 1})
         if self._factory is not self._loaded.kernels.factory:
             self._start_afresh()
-        replay = self._replays.get(route)
-        if replay is None and self._cuda_graphs and self._uses[route] >= _CALLS_BEFORE_CAPTURE:
-            replay = self._new_replay(route, tensors)
-        if replay is not None:
-            outputs, launched = replay.run_in_place(tensors, stream)
+        captured = self._captured.get(shape_key)
+        if captured is None and self._cuda_graphs and self._uses[shape_key] >= _CALLS_BEFORE_CAPTURE:
+            captured = self._new_capture(shape_key, tensors)
+        if captured is not None:
+            outputs, launched = captured.run_in_place(tensors, stream)
             if launched:
                 return outputs
-            if replay.prepare():
-                replay.run_by_copying(tensors, outputs, stream, self._loaded.has_one_caller())
+            if captured.prepare():
+                captured.run_by_copying(tensors, outputs, stream, self._loaded.has_one_caller())
                 return outputs
-            del replay
+            del captured
             self._cuda_graphs = False
             self._start_afresh()
         with self._compiling():
-            return self._run_directly(route, tensors)
+            return self._run_directly(shape_key, tensors)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -97,19 +97,19 @@ class Lane:
         """Drops all contexts and graphs, and with them the kernel cache that they came from."""
         self.forget_graphs()
         with self._loaded.compile_lock, returning_memory():
-            self._replays.clear()
+            self._captured.clear()
             self._contexts.clear()
             self._factory = self._loaded.kernels.factory
 
-    def _run_directly(self, route: Route, tensors: Sequence[Tensor]) -> list[Tensor]:
-        memory, context = self._memory, self._general_context(route)
+    def _run_directly(self, shape_key: ShapeKey, tensors: Sequence[Tensor]) -> list[Tensor]:
+        memory, context = self._memory, self._general_context(shape_key)
         inputs = [None if b.on_host else memory.prepare(tensors[b.index], b.dtype) for b in self._loaded.inputs]
-        outputs = context.bind(inputs, self._spoiled if self._uses[route] == 1 else memory.empty)
+        outputs = context.bind(inputs, self._spoiled if self._uses[shape_key] == 1 else memory.empty)
         try:
             self._enqueue(context)
         except BuildError:  # A run that stopped halfway leaves its context in an unknown state.
-            _cuda.synchronize(self._stream)
-            del self._contexts[route.profile]
+            cuda.synchronize(self._stream)
+            del self._contexts[shape_key.profile]
             raise
         return context.collect(outputs)
 
@@ -117,20 +117,20 @@ class Lane:
         """Full of NaN. An output that is never written could pass verification on what the original left there."""
         tensor = self._memory.empty(shape, dtype)
         if size := math.prod(shape) * numpy_dtype(dtype).itemsize:
-            _cuda.fill(self._memory.pointer(tensor), size, 0xFF, self._stream)
+            cuda.fill(self._memory.pointer(tensor), size, 0xFF, self._stream)
         return tensor
 
-    def _general_context(self, route: Route) -> Context:
-        if route.profile not in self._contexts:
-            self._contexts[route.profile] = self.new_context(route, one_shape=False)
-        context = self._contexts[route.profile]
-        context.set_shapes(route, route.shapes, route.values)
+    def _general_context(self, shape_key: ShapeKey) -> Context:
+        if shape_key.profile not in self._contexts:
+            self._contexts[shape_key.profile] = self.new_context(shape_key, one_shape=False)
+        context = self._contexts[shape_key.profile]
+        context.set_shapes(shape_key, shape_key.shapes, shape_key.values)
         return context
 
-    def new_context(self, route: Route, one_shape: bool) -> Context:
-        native = self._loaded.create_context(self._factory, route.profile, self._stream, one_shape)
+    def new_context(self, shape_key: ShapeKey, one_shape: bool) -> Context:
+        native = self._loaded.create_context(self._factory, shape_key.profile, self._stream, one_shape)
         context = Context(self._loaded, self._memory, self._scratch, self._factory, native)
-        context.set_shapes(route, route.shapes, route.values)
+        context.set_shapes(shape_key, shape_key.shapes, shape_key.values)
         return context
 
     def _enqueue(self, context: Context) -> None:
@@ -144,64 +144,68 @@ class Lane:
         finally:
             self._side.order(self._side.handle, 0)
 
-    def _make_room(self, route: Route, size: int) -> bool:
+    def _evict_for(self, shape_key: ShapeKey, size: int) -> bool:
         """A shape takes another's place only when it is used far more, so that mixed traffic does not thrash."""
         if size > MAX_GRAPH_BYTES:
             return False
-        while len(self._replays) >= MAX_GRAPHS or size + sum(r.size for r in self._replays.values()) > MAX_GRAPH_BYTES:
-            coldest = min(self._replays, key=self._uses.__getitem__)
-            if self._uses[route] < _CALLS_BEFORE_REPLACING + 2 * self._uses[coldest]:
+        while (
+            len(self._captured) >= MAX_GRAPHS or size + sum(r.size for r in self._captured.values()) > MAX_GRAPH_BYTES
+        ):
+            coldest = min(self._captured, key=self._uses.__getitem__)
+            if self._uses[shape_key] < _CALLS_BEFORE_REPLACING + 2 * self._uses[coldest]:
                 return False
-            _cuda.synchronize(self._stream)
+            cuda.synchronize(self._stream)
             with self._loaded.compile_lock:
-                self._replays.pop(coldest).close()
+                self._captured.pop(coldest).close()
         return True
 
-    def _new_replay(self, route: Route, tensors: Sequence[Tensor]) -> Replay | None:
-        if any(0 in shape for shape in route.shapes) or not self._make_room(route, 0):
+    def _new_capture(self, shape_key: ShapeKey, tensors: Sequence[Tensor]) -> CapturedGraph | None:
+        if any(0 in shape for shape in shape_key.shapes) or not self._evict_for(shape_key, 0):
             return None
         for _ in range(2):  # If the first try compiles kernels, its replay goes with the cache that they went into.
             with self._compiling():
-                if not self._add_replay(route, tensors):
+                if not self._add_capture(shape_key, tensors):
                     return None
-            if route in self._replays:
+            if shape_key in self._captured:
                 break
-        return self._replays.get(route)
+        return self._captured.get(shape_key)
 
-    def _add_replay(self, route: Route, tensors: Sequence[Tensor]) -> bool:
-        loaded, memory, general = self._loaded, self._memory, self._general_context(route)
-        sized = [(route.shapes[b.index], b.dtype) for b in loaded.inputs]
+    def _add_capture(self, shape_key: ShapeKey, tensors: Sequence[Tensor]) -> bool:
+        loaded, memory, general = self._loaded, self._memory, self._general_context(shape_key)
+        sized = [(shape_key.shapes[b.index], b.dtype) for b in loaded.inputs]
         sized += [(shape or (), b.dtype) for shape, b in zip(general.output_shapes, loaded.outputs, strict=True)]
         size = sum(math.prod(shape) * numpy_dtype(dtype).itemsize for shape, dtype in sized)
         self._cuda_graphs = general.can_capture(self._side.handle)
-        if not (self._cuda_graphs and self._make_room(route, size)):
+        if not (self._cuda_graphs and self._evict_for(shape_key, size)):
             return False
-        inputs = [None if b.on_host else memory.buffer(route.shapes[b.index], b.dtype) for b in loaded.inputs]
+        inputs = [None if b.on_host else memory.buffer(shape_key.shapes[b.index], b.dtype) for b in loaded.inputs]
         for binding, buffer in zip(loaded.inputs, inputs, strict=True):
             if buffer is not None:
                 memory.copy_into(buffer, tensors[binding.index])
         for one_shape in (True, False):
-            context = self.new_context(route, one_shape)
+            context = self.new_context(shape_key, one_shape)
             outputs = context.bind(inputs, memory.buffer)
             self._enqueue(context)  # The first run at a shape does set-up work that must not be captured.
-            if not one_shape or self._agrees_with_general_kernels(route, tensors, outputs):
+            if not one_shape or self._agrees_with_general_kernels(shape_key, tensors, outputs):
                 break
-        self._replays[route] = Replay(loaded, memory, context, (inputs, outputs), self._side, size)
+        self._captured[shape_key] = CapturedGraph(loaded, memory, context, (inputs, outputs), self._side, size)
         return True
 
-    def _agrees_with_general_kernels(self, route: Route, tensors: Sequence[Tensor], outputs: list[Tensor]) -> bool:
+    def _agrees_with_general_kernels(
+        self, shape_key: ShapeKey, tensors: Sequence[Tensor], outputs: list[Tensor]
+    ) -> bool:
         """Once RTX has compiled kernels for just one pixel, those that it gives for other shapes can be wrong."""
-        ranges = self._loaded.contract.plan_profiles[route.profile].values()
+        ranges = self._loaded.engine_spec.plan_profiles[shape_key.profile].values()
         if not self._factory.specializes or all(low == high for low, _, high in ranges):
             return True
-        pairs, host = zip(self._run_directly(route, tensors), outputs, strict=True), self._memory.to_host
+        pairs, host = zip(self._run_directly(shape_key, tensors), outputs, strict=True), self._memory.to_host
         return not any(compare_arrays(host(want), host(got), _KERNEL_TOLERANCE).problem for want, got in pairs)
 
     def forget_graphs(self) -> None:
         """Waits for the lane's work. Each shape is captured anew at its next call."""
-        _cuda.synchronize(self._stream)
-        for replay in self._replays.values():
-            replay.close()
+        cuda.synchronize(self._stream)
+        for captured in self._captured.values():
+            captured.close()
 
     def close(self) -> None:
         self._start_afresh()

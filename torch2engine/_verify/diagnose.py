@@ -14,11 +14,11 @@ from .._core.comparison import compare_arrays
 from .._core.graph.analysis import Source, dependences, typed
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
-from .._core.retry import EXPORT, ONNXSIM, PRECISION, REWRITE, TENSORRT, Setback
+from .._core.retry import EXPORT, ONNXSIM, PRECISION, REWRITE, TENSORRT, AttemptFailed
 from .._runtime.observation import observe_values
 from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from ..errors import Blocker, EnvironmentProblem, Error, VerificationError
-from .verifier import Judge, MismatchError, Run
+from .verifier import MismatchError, Run, Verifier
 
 _REMEDIES = {
     EXPORT: "Rewrite this step with tensor operators that do not depend on Python values, or narrow the profile.",
@@ -30,23 +30,23 @@ _REMEDIES = {
 
 
 def wrong_result(
-    mismatch: MismatchError, steps: Mapping[str, Graph], judge: Judge, build: Callable[[Graph], Run] | None = None
-) -> Setback:
+    mismatch: MismatchError, steps: Mapping[str, Graph], verifier: Verifier, build: Callable[[Graph], Run] | None = None
+) -> AttemptFailed:
     """`build` is given where the trial ran on a GPU."""
-    step = guilty_step(mismatch, steps, judge, ran_on_gpu=build is not None)
-    explanation = functools.partial(explain, mismatch, step, steps, judge, build)
+    step = failing_step(mismatch, steps, verifier, ran_on_gpu=build is not None)
+    explanation = functools.partial(explain, mismatch, step, steps, verifier, build)
     is_rounding = step == TENSORRT and mismatch.__cause__ is None
-    return Setback(VerificationError, step, mismatch.summary, explanation, is_rounding, mismatch)
+    return AttemptFailed(VerificationError, step, mismatch.summary, explanation, is_rounding, mismatch)
 
 
-def guilty_step(mismatch: MismatchError, steps: Mapping[str, Graph], judge: Judge, ran_on_gpu: bool) -> str:
+def failing_step(mismatch: MismatchError, steps: Mapping[str, Graph], verifier: Verifier, ran_on_gpu: bool) -> str:
     """`steps` has the graph after each step, in order. The first that fails the trial on ONNX Runtime is guilty."""
     for step, graph in steps.items():
         try:
             # The last contract has the exceptions for size 1; the checks are each graph's own.
-            conditions = list(steps.values())[-1].contract.conditions
-            executor = OnnxRuntimeExecutor(graph.with_contract(conditions=conditions))
-            judge.judge(executor.run_arrays, mismatch.trial, graph.contract, mismatch.tolerance)
+            conditions = list(steps.values())[-1].engine_spec.conditions
+            executor = OnnxRuntimeExecutor(graph.with_spec(conditions=conditions))
+            verifier.compare(executor.run_arrays, mismatch.test_input, graph.engine_spec, mismatch.tolerance)
         except MismatchError:
             return step
         except EnvironmentProblem:
@@ -55,7 +55,11 @@ def guilty_step(mismatch: MismatchError, steps: Mapping[str, Graph], judge: Judg
 
 
 def explain(
-    mismatch: MismatchError, step: str, steps: Mapping[str, Graph], judge: Judge, build: Callable[[Graph], Run] | None
+    mismatch: MismatchError,
+    step: str,
+    steps: Mapping[str, Graph],
+    verifier: Verifier,
+    build: Callable[[Graph], Run] | None,
 ) -> VerificationError:
     """`build` makes an engine of a graph, for looking inside one."""
     if mismatch.refused:
@@ -63,16 +67,16 @@ def explain(
             "Write that step with tensor operators, or convert with a profile and samples that stay on one side of it."
         )
         return VerificationError(f"The graph does not cover all that it must. {mismatch.summary} {remedy}")
-    arrays, tolerance, order = mismatch.trial.arrays, mismatch.tolerance, list(steps)
+    arrays, tolerance, order = mismatch.test_input.arrays, mismatch.tolerance, list(steps)
     graph = steps.get(step) or steps[order[-1]]
     if step == TENSORRT:
         node = _first_in_engine(graph, arrays, tolerance, build) if build else None
     elif step == order[0]:
-        node = _first_against_submodules(graph, arrays, tolerance, judge)
+        node = _first_against_submodules(graph, arrays, tolerance, verifier)
     else:
         before = observe_values(steps[order[order.index(step) - 1]], arrays)
         node = _first_difference(graph, before, observe_values(graph, arrays), tolerance)
-    message = f"The result differs from that of {judge.original.name}, and {step} caused it. {mismatch.summary}"
+    message = f"The result differs from that of {verifier.reference.name}, and {step} caused it. {mismatch.summary}"
     if node is None:
         return VerificationError(f"{message} No single layer could be shown to diverge. {_REMEDIES[step]}")
     origin = Origin.parse(node.doc_string)
@@ -91,13 +95,15 @@ def _first_difference(
     return None
 
 
-def _first_against_submodules(graph: Graph, arrays: Sequence[Array], tolerance: float, judge: Judge) -> ir.Node | None:
+def _first_against_submodules(
+    graph: Graph, arrays: Sequence[Array], tolerance: float, verifier: Verifier
+) -> ir.Node | None:
     """The last node of the first submodule whose result is nowhere among the values that its nodes compute."""
     nodes = [node for node in graph.edit().graph if node.op_type not in ("Constant", "Identity")]
     values = observe_values(graph, arrays)
     if not values:
         return _first_that_fails(graph, nodes, arrays)
-    for path, expected in judge.original.submodule_outputs(arrays):
+    for path, expected in verifier.reference.submodule_outputs(arrays):
         inside = [
             node for node in nodes if f"{Origin.parse(node.doc_string).submodule}.".startswith(path and path + ".")
         ]
@@ -137,7 +143,7 @@ def _first_in_engine(
         return None
     model.graph.outputs[:] = values
     specs = tuple(TensorSpec(str(value.name), "float32") for value in values)
-    opened = graph.edited(model, contract=replace(graph.contract, outputs=specs, checks=()))
+    opened = graph.edited(model, engine_spec=replace(graph.engine_spec, outputs=specs, checks=()))
     try:
         actual = dict(zip((spec.name for spec in specs), build(opened)(arrays), strict=True))
     except Error:

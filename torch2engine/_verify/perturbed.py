@@ -10,15 +10,15 @@ import numpy as np
 
 from .._core.arrays import Array, Shape, is_float
 from .._core.calls.probes import with_fractions_scaled
-from .reference import Original, OriginalFailedError
+from .reference import Reference, ReferenceFailedError
 
 _STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # In tolerances. How much a model amplifies them is not known.
 _DRAWS = 2
 _MOST_KEPT = 32 << 20  # Bytes. Larger results, such as masks, are computed anew each time.
 
 
-def nudged_results(
-    original: Original, arrays: Sequence[Array], expected: Sequence[Array], tolerance: float
+def perturbed_results(
+    reference: Reference, arrays: Sequence[Array], expected: Sequence[Array], tolerance: float
 ) -> list[Callable[[], Sequence[Array]]]:
     """Each runs only when it is asked for, and is empty if the original fails.
 
@@ -32,11 +32,11 @@ def nudged_results(
             return 1 + strength * tolerance * random.uniform(-1, 1, shape)
 
         try:
-            return original.run([with_fractions_scaled(array, factors) for array in arrays])
-        except OriginalFailedError:
+            return reference.run([with_fractions_scaled(array, factors) for array in arrays])
+        except ReferenceFailedError:
             return ()
 
-    if original.is_random or not any(map(is_float, arrays)):
+    if reference.is_random or not any(map(is_float, arrays)):
         return []
     runs = functools.cache(run) if sum(array.nbytes for array in expected) <= _MOST_KEPT else run
     return [

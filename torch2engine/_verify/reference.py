@@ -18,11 +18,11 @@ from ..errors import Error
 from .ties import Ties
 
 
-class OriginalFailedError(Exception):
+class ReferenceFailedError(Exception):
     """The original itself does not take these inputs."""
 
 
-class Original(Protocol):
+class Reference(Protocol):
     name: str
     signature: Signature
     on_gpu: bool
@@ -38,7 +38,7 @@ class Original(Protocol):
         """The first output that each submodule computes, in the order in which they finish."""
 
 
-class OnnxOriginal:
+class OnnxReference:
     name = "the ONNX model on ONNX Runtime"
     on_gpu = False
 
@@ -58,8 +58,10 @@ class OnnxOriginal:
         try:
             results = self._session.run(arrays)
         except Error as error:
-            raise OriginalFailedError(str(error)) from error
-        return [results[spec.name].astype(numpy_dtype(spec.dtype), copy=False) for spec in self._graph.contract.outputs]
+            raise ReferenceFailedError(str(error)) from error
+        return [
+            results[spec.name].astype(numpy_dtype(spec.dtype), copy=False) for spec in self._graph.engine_spec.outputs
+        ]
 
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
         return graph_ties(self._graph, arrays, tolerance)
@@ -72,7 +74,7 @@ def graph_ties(graph: Graph, arrays: Sequence[Array], tolerance: float) -> Ties:
     choices = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "Greater", "Less", "GreaterOrEqual", "LessOrEqual")
     nodes = [node for node in graph.edit().graph if node.op_type in choices]
     seen = observe_values(graph, arrays, {str(v.name) for node in nodes for v in node.inputs if v})
-    seen.update(zip((spec.name for spec in graph.contract.inputs), arrays, strict=True))
+    seen.update(zip((spec.name for spec in graph.engine_spec.inputs), arrays, strict=True))
     ties = Ties(tolerance, rounds=bool(graph.operators & {"Round", "Floor", "Ceil", "Cast"}))
 
     def held(value: ir.Value | None) -> Any:

@@ -18,18 +18,18 @@ from .._core.arrays import DTYPES, Array, Calls
 from .._core.calls import structure
 from .._core.calls.call import Call, list_hint
 from .._core.calls.signature import Signature
-from .._core.calls.spec import Contract, TensorSpec
+from .._core.calls.spec import EngineSpec, TensorSpec
 from .._core.calls.stored import StoredCalls
 from .._core.comparison import compare_arrays
 from .._runtime.pytorch.memory import dtype_name, from_numpy, is_tensor, to_numpy
 from .._runtime.pytorch.model_state import ModelChangesStateError, Snapshot, WriteGuard, owned_tensors
 from ..errors import ExportError, InputError, brief
-from .reference import OriginalFailedError
+from .reference import ReferenceFailedError
 from .ties import Ties
 from .watching import IndexGuard, TieWatch
 
 
-class TorchOriginal:
+class TorchReference:
     """`calls` has the tensors of each call, on the host."""
 
     name = "PyTorch"
@@ -51,7 +51,7 @@ class TorchOriginal:
         self.inputs_on_cpu = tuple(s.name for s, device in apart if self.on_gpu and not moved and device.type == "cpu")
 
     @classmethod
-    def of(cls, model: nn.Module, example: Call, samples: Iterable[Call]) -> TorchOriginal:
+    def of(cls, model: nn.Module, example: Call, samples: Iterable[Call]) -> TorchReference:
         """Runs the example to learn the result's structure."""
         signature = Signature.of(model.forward, example, is_tensor)
         tensors = signature.flatten(example.args, example.kwargs, is_tensor)
@@ -63,18 +63,18 @@ class TorchOriginal:
         try:
             self._learn_result()
             self._learn_whether_order_matters()
-        except OriginalFailedError as error:
+        except ReferenceFailedError as error:
             raise InputError(f"The model itself fails on the example: {error}.{list_hint(example)}") from error
         return self
 
     @classmethod
     def like(
-        cls, model: nn.Module, signature: Signature, contract: Contract, on_cpu: Container[str], is_random: bool
-    ) -> TorchOriginal:
+        cls, model: nn.Module, signature: Signature, engine_spec: EngineSpec, on_cpu: Container[str], is_random: bool
+    ) -> TorchReference:
         """For a model whose calls and results are known from its conversion."""
         cpu = torch.device("cpu")
-        devices = [cpu if spec.name in on_cpu else _home(model) or cpu for spec in contract.inputs]
-        self = cls(model, signature, contract.inputs, devices)
+        devices = [cpu if spec.name in on_cpu else _home(model) or cpu for spec in engine_spec.inputs]
+        self = cls(model, signature, engine_spec.inputs, devices)
         self.is_random = is_random
         return self
 
@@ -127,7 +127,7 @@ class TorchOriginal:
             flipped = self._arrays(self._call(self.calls[0], rearrange=_reversed_mappings))
             pairs = zip(self.run(self.calls[0]), flipped, strict=True)
             matters = any(compare_arrays(a, b, 1e-3).problem for a, b in pairs)
-        except (OriginalFailedError, ExportError):
+        except (ReferenceFailedError, ExportError):
             matters = True
         if matters:
             self.signature = replace(
@@ -152,7 +152,7 @@ class TorchOriginal:
         except ModelChangesStateError:
             raise
         except Exception as error:
-            raise OriginalFailedError(brief(error)) from error
+            raise ReferenceFailedError(brief(error)) from error
         try:
             after = zip(self.inputs, tensors, self.signature.flatten(call.args, call.kwargs, is_tensor), strict=True)
             changed = any(a is not b and not self._is_same_part(spec.name, a, b) for spec, a, b in after)

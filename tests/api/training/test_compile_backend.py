@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._api.training import tracked_engine as follower
+from torch2engine._api.training import tracked_engine
 
 from ...helpers import DEVICE, assert_same, module, randomize
 
@@ -12,8 +12,8 @@ pytestmark = pytest.mark.filterwarnings("error:A compiled graph", "error:.*runs 
 
 @pytest.fixture(autouse=True)
 def modules(monkeypatch):
-    made, real = [], follower.convert_now
-    monkeypatch.setattr(follower, "convert_now", lambda *args: made.append(real(*args)) or made[-1])
+    made, real = [], tracked_engine.convert_now
+    monkeypatch.setattr(tracked_engine, "convert_now", lambda *args: made.append(real(*args)) or made[-1])
     torch.compiler.reset()
     return made
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._api.training import tracked_engine as follower
+from torch2engine._api.training import tracked_engine
 from torch2engine._api.training.fingerprint import Fingerprint
 
 from ...helpers import DEVICE, ROOT, assert_same, module, python, small_cnn
@@ -38,13 +38,13 @@ class Net(nn.Module):
 @pytest.fixture
 def builds(monkeypatch):
     """Each conversion's profiles."""
-    made, real = [], follower.convert_now
+    made, real = [], tracked_engine.convert_now
 
     def counted(*args):
         made.append((result := real(*args)).report.profiles)
         return result
 
-    monkeypatch.setattr(follower, "convert_now", counted)
+    monkeypatch.setattr(tracked_engine, "convert_now", counted)
     return made
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._build.optimizations.catalog import SPEEDUPS
+from torch2engine._build.optimizations.catalog import OPTIMIZATIONS
 from torch2engine._core.options import Options
 from torch2engine._pipeline import convert as _pipeline
 from torch2engine._runtime.on_onnxruntime import OnnxRuntimeExecutor
@@ -23,7 +23,7 @@ def assert_exact(name, model, *calls):
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
     graph = t2e.export_onnx(model.eval(), samples=calls, verify=False)
     arrays = [[tensor.numpy() for tensor in call] for call in calls]
-    graph = rewritten(graph, None, arrays, Options(), SPEEDUPS)
+    graph = rewritten(graph, None, arrays, Options(), OPTIMIZATIONS)
     assert name is None or name in graph.rewrites
     for call, given_arrays in zip(calls, arrays, strict=True):
         assert_same(model(*call), list(map(np.array, OnnxRuntimeExecutor(graph).run_arrays(given_arrays))), 1e-5)
@@ -137,7 +137,7 @@ def test_a_dynamic_engine_gets_profiles_for_single_shapes(tmp_path):
     loaded = t2e.load(tmp_path / "m.t2e")
     for batch, profile in ((1, 3), (2, 0), (8, 1), (32, 2)):
         x = torch.randn(batch, 1024)
-        assert loaded._program.contract.admit([x.shape], ["float32"]) == profile
+        assert loaded._program.engine_spec.admit([x.shape], ["float32"]) == profile
         assert_same(model(x), loaded(x))
 
 

@@ -95,7 +95,7 @@ def test_every_call_gives_the_same_result(form, precision):
 def test_a_saved_plan_that_may_race_is_rebuilt(tmp_path, monkeypatch):
     model, x, path = model_of("gate", 256), torch.randn(1, 256, 40, 40), tmp_path / "m.t2e"
     with monkeypatch.context() as patch:
-        patch.setattr(build, "rewrites_at_build", lambda flavour: [])
+        patch.setattr(build, "rewrites_at_build", lambda variant: [])
         t2e.convert(model, x, precision="fp16", verify=False).save(path)
     with pytest.warns(t2e.ConversionWarning, match="may race.*rebuilt"):
         loaded = t2e.load(path)

@@ -61,7 +61,7 @@ def test_the_samples_are_not_in_the_file(tmp_path):
     x = torch.randn(2, 4)
     t2e.convert(linear(), x).save(tmp_path / "m.t2e")
     assert x[0].numpy().tobytes() not in (tmp_path / "m.t2e").read_bytes()
-    assert _archive.load_program(tmp_path / "m.t2e", {}).parts[0].reference.inputs[0].shape == (2, 4)
+    assert _archive.load_program(tmp_path / "m.t2e", {}).parts[0].test_case.inputs[0].shape == (2, 4)
 
 
 def test_output_classes_come_from_the_model_or_become_records(tmp_path):

@@ -58,7 +58,7 @@ def obstacle(model: nn.Module) -> str | None:
     )
 
 
-class Steering:
+class AttributeSnapshot:
     """Takes quick readings of a model. It holds no reference to the model itself, which may thus be freed."""
 
     def __init__(self, model: nn.Module, reads: set[tuple[int, str]], alias: int) -> None:

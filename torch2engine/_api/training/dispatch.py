@@ -17,11 +17,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..._core.calls.call import Call
 from ..._core.calls.spec import BrokenAssumption
 from ..._core.options import Options
-from ..._runtime.pytorch.model_state import IS_UNDECORATED, borrowed
+from ..._runtime.pytorch.model_state import IS_UNDECORATED, preserve_state
 from ...errors import BuildError, ConversionWarning, ExportError, InputError, VerificationError, brief
 from ...runtime import EngineModule
 from .attributes import obstacle
-from .tracked_engine import MOST_WIDENINGS, Follower, autocast_state
+from .tracked_engine import MOST_WIDENINGS, TrackedEngine, autocast_state
 
 MOST_ENGINES = 8
 IN_PYTORCH: Any = object()
@@ -49,13 +49,13 @@ class Dispatcher:
 
     def __init__(self, forward: Callable[..., Any], options: Options, samples: Sequence[Call]) -> None:
         self._forward, self._options, self._samples = forward, options, samples
-        self._followers: list[Follower] = []
+        self._tracked: list[TrackedEngine] = []
         self._warned: set[str] = set()
         self._lock = threading.RLock()
 
     @property
     def module(self) -> EngineModule | None:
-        return self._followers[0].module if self._followers else None
+        return self._tracked[0].module if self._tracked else None
 
     def __call__(self, model: nn.Module, call: Call) -> Any:
         """The result, or `IN_PYTORCH` if the model must compute it."""
@@ -69,60 +69,62 @@ class Dispatcher:
             given = call
         view = functools.partial(_view, model, self._forward)
         with self._lock:
-            follower, tensors = self._follower_for(model, view, call)
-            if follower is None:
+            tracked, tensors = self._tracked_for(model, view, call)
+            if tracked is None:
                 return IN_PYTORCH
             # The engine starts at once, and the model is checked while it runs. A stale result is thrown away.
-            aside = follower.side_stream()
-            result = self._try(follower, tensors)
+            aside = tracked.side_stream()
+            result = self._try(tracked, tensors)
             with aside:
-                is_current = follower.is_current(model)
+                is_current = tracked.is_current(model)
             if not is_current:
                 if reason := obstacle(model):
                     return self._in_pytorch(model, reason)
-                follower.catch_up(model, view(), call)
-                result = self._try(follower, tensors)
+                tracked.catch_up(model, view(), call)
+                result = self._try(tracked, tensors)
             if isinstance(result, InputError):
-                result = self._widened(model, view(), follower, call, result)
-            return result if result is IN_PYTORCH else follower.as_pytorch_gives(result, view, given, tensors)
+                result = self._widened(model, view(), tracked, call, result)
+            return result if result is IN_PYTORCH else tracked.as_pytorch_gives(result, view, given, tensors)
 
-    def _follower_for(
+    def _tracked_for(
         self, model: nn.Module, view: Callable[[], nn.Module], call: Call
-    ) -> tuple[Follower | None, Sequence[Tensor]]:
-        for index, follower in enumerate(self._followers):
-            if (tensors := follower.tensors(call)) is not None:
-                self._followers.insert(0, self._followers.pop(index))
-                return follower, tensors
+    ) -> tuple[TrackedEngine | None, Sequence[Tensor]]:
+        for index, tracked in enumerate(self._tracked):
+            if (tensors := tracked.tensors(call)) is not None:
+                self._tracked.insert(0, self._tracked.pop(index))
+                return tracked, tensors
         if any(isinstance(leaf, Tensor) and not leaf.numel() for leaf in tree_leaves((call.args, call.kwargs))):
             return None, ()
-        full = len(self._followers) >= MOST_ENGINES
+        full = len(self._tracked) >= MOST_ENGINES
         reason = f"it has been called in more than {MOST_ENGINES} ways that differ in more than sizes" * full
         if reason := reason or obstacle(model) or "":
             self._in_pytorch(model, reason)
             return None, ()
         # Samples are calls of one kind, which is taken to be the first.
-        follower = Follower(model, view(), [call, *(() if self._followers else self._samples)], self._options)
-        self._followers.insert(0, follower)
-        return follower, follower.tensors(call) or ()
+        tracked = TrackedEngine(model, view(), [call, *(() if self._tracked else self._samples)], self._options)
+        self._tracked.insert(0, tracked)
+        return tracked, tracked.tensors(call) or ()
 
-    def _try(self, follower: Follower, tensors: Sequence[Tensor]) -> Any:
+    def _try(self, tracked: TrackedEngine, tensors: Sequence[Tensor]) -> Any:
         try:
-            return follower.module._run(tensors)
+            return tracked.module._run(tensors)
         except InputError as refusal:
             return refusal
 
-    def _widened(self, model: nn.Module, view: nn.Module, follower: Follower, call: Call, refusal: InputError) -> Any:
-        tensors = follower.tensors(call) or ()
+    def _widened(
+        self, model: nn.Module, view: nn.Module, tracked: TrackedEngine, call: Call, refusal: InputError
+    ) -> Any:
+        tensors = tracked.tensors(call) or ()
         if not all(tensor.numel() for tensor in tensors):
             return IN_PYTORCH
-        if not isinstance(refusal, BrokenAssumption) and follower.widenings < MOST_WIDENINGS:
-            with borrowed(view):
+        if not isinstance(refusal, BrokenAssumption) and tracked.widenings < MOST_WIDENINGS:
+            with preserve_state(view):
                 view(*call.args, **call.kwargs)  # A call that the model itself refuses gets the model's own error.
             try:
-                follower.widen(model, view, call)
+                tracked.widen(model, view, call)
             except (ExportError, BuildError, VerificationError, InputError) as error:
                 return self._in_pytorch(model, "its engine could not be widened for some calls", error.summary)
-            if not isinstance(result := self._try(follower, tensors), InputError):
+            if not isinstance(result := self._try(tracked, tensors), InputError):
                 return result
         return self._in_pytorch(model, "its engine does not cover some calls", refusal.summary)
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._core.gpu import cuda as _cuda
+from ..._core.gpu import cuda
 
 _PIECE = 64 << 10
 _THREADS = 256
@@ -81,9 +81,9 @@ LANES:
 
 
 @functools.cache
-def _kernel(device: int) -> _cuda.Kernel:
-    with _cuda.Device(device):
-        return _cuda.Kernel(_SOURCE, "checksum")
+def _kernel(device: int) -> cuda.Kernel:
+    with cuda.Device(device):
+        return cuda.Kernel(_SOURCE, "checksum")
 
 
 class Fingerprint:
@@ -104,7 +104,7 @@ class Fingerprint:
         sums = [self._forms]
         for device, table in self._tables.items():
             total = torch.zeros(1, dtype=torch.int64, device=table.device)
-            with _cuda.Device(device):
+            with cuda.Device(device):
                 stream = torch._C._cuda_getCurrentRawStream(device)
                 _kernel(device).launch(len(table), _THREADS, stream, table.data_ptr(), total.data_ptr())
             sums.append(int(total.item()))

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from ..._core.calls import structure
 from ..._core.calls.call import Call
-from ..._core.calls.spec import Contract
+from ..._core.calls.spec import EngineSpec
 from ..._core.clock import log
 from ..._core.options import Options
 from ..._export.describe import described
 from ..._pipeline.convert import convert_now
 from ..._pipeline.whole import graph_digest
 from ..._runtime.pytorch.memory import dtype_name, is_tensor
-from ..._runtime.pytorch.model_state import borrowed, owned_tensors
+from ..._runtime.pytorch.model_state import owned_tensors, preserve_state
 from ...errors import BuildError, Error, ExportError, InputError, VerificationError
 from ...export import exported
-from .attributes import Steering, attribute_reads
-from .capacity import with_room
+from .attributes import AttributeSnapshot, attribute_reads
+from .capacity import with_spare_capacity
 
 MOST_WIDENINGS = 5
 
@@ -33,7 +33,7 @@ def autocast_state() -> tuple[torch.dtype | None, ...]:
     )
 
 
-class Follower:
+class TrackedEngine:
     """A `view` is the model with its own `forward` and without its own hooks, which run around the engine."""
 
     def __init__(self, model: nn.Module, view: nn.Module, calls: Sequence[Call], options: Options) -> None:
@@ -51,7 +51,7 @@ class Follower:
             tensors = program.signature.flatten(call.args, call.kwargs, is_tensor)
         except InputError:
             return None
-        pairs = zip(tensors, program.contract.inputs, strict=True)
+        pairs = zip(tensors, program.engine_spec.inputs, strict=True)
         return tensors if all(t.dim() == len(s.shape) and dtype_name(t) == s.dtype for t, s in pairs) else None
 
     def side_stream(self) -> contextlib.AbstractContextManager[object]:
@@ -65,11 +65,11 @@ class Follower:
         return torch.cuda.stream(self._side)
 
     def is_current(self, model: nn.Module) -> bool:
-        return self._steering.read(model) == self._reading
+        return self._attributes.read(model) == self._reading
 
     def catch_up(self, model: nn.Module, view: nn.Module, call: Call) -> None:
         """Refits if the graph is still the same, and else converts again."""
-        same_graph = self._steering.read(model)[0] == self._reading[0] or self._exports_the_same(view)
+        same_graph = self._attributes.read(model)[0] == self._reading[0] or self._exports_the_same(view)
         home = next((tensor.device for tensor in owned_tensors(view).values() if tensor.is_cuda), self.module.device)
         moved = self._options.device is None and self.module.backend == "tensorrt" and home != self.module.device
         try:
@@ -85,7 +85,7 @@ class Follower:
     def widen(self, model: nn.Module, view: nn.Module, call: Call) -> None:
         self.widenings += 1
         calls = [*self._calls, self._kept(call)]
-        self._build(view, calls, self.module._program.contract)
+        self._build(view, calls, self.module._program.engine_spec)
         self._calls = calls
         self._observe(model, view)
 
@@ -97,7 +97,7 @@ class Follower:
         setting = (types, *(tensor.device for tensor in tensors))
         if setting not in self._places:
             bare = view()
-            with borrowed(bare), contextlib.ExitStack() as stack:
+            with preserve_state(bare), contextlib.ExitStack() as stack:
                 for kind, dtype in zip(("cpu", "cuda"), types, strict=True):
                     stack.enter_context(torch.autocast(kind, dtype) if dtype else contextlib.nullcontext())
                 own = structure.flatten(tree, bare(*call.args, **call.kwargs), is_tensor)
@@ -118,19 +118,19 @@ class Follower:
     def _covers(self, call: Call) -> bool:
         tensors = self.tensors(call) or ()
         try:
-            self.module._program.contract.admit([tuple(t.shape) for t in tensors], list(map(dtype_name, tensors)))
+            self.module._program.engine_spec.admit([tuple(t.shape) for t in tensors], list(map(dtype_name, tensors)))
         except InputError:
             return False
         return True
 
-    def _build(self, view: nn.Module, calls: Sequence[Call], earlier: Contract | None) -> None:
+    def _build(self, view: nn.Module, calls: Sequence[Call], earlier: EngineSpec | None) -> None:
         options = self._options
         if options.profiles is None:
-            roomy = with_room(view, calls, options, earlier)
+            spacious = with_spare_capacity(view, calls, options, earlier)
             try:
-                return self._convert(view, calls, roomy)
+                return self._convert(view, calls, spacious)
             except (ExportError, BuildError, VerificationError) as error:
-                if not roomy.profiles:
+                if not spacious.profiles:
                     raise
                 log.info("Converting for just the sizes seen: %s", error)
         self._convert(view, calls, options)
@@ -151,9 +151,9 @@ class Follower:
             return False
 
     def _observe(self, model: nn.Module, view: nn.Module) -> None:
-        with borrowed(view), attribute_reads() as reads:
+        with preserve_state(view), attribute_reads() as reads:
             for call in self._calls:
                 view(*call.args, **call.kwargs)
-        self._steering = Steering(model, reads, id(view))
-        self._reading = self._steering.read(model)
+        self._attributes = AttributeSnapshot(model, reads, id(view))
+        self._reading = self._attributes.read(model)
         self._places: dict[object, list[tuple[torch.device, torch.dtype]] | None] = {}

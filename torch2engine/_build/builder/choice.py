@@ -6,9 +6,9 @@ import functools
 
 import onnx.parser
 
-from ..._core.calls.spec import Contract, TensorSpec
-from ..._core.gpu import cuda as _cuda
-from ..._core.gpu.tensorrt import FLAVOURS, RTX, STANDARD, Flavour
+from ..._core.calls.spec import EngineSpec, TensorSpec
+from ..._core.gpu import cuda
+from ..._core.gpu.tensorrt import RTX, STANDARD, VARIANTS, TensorRTVariant
 from ..._core.graph.graph import Graph
 from ...errors import EnvironmentProblem
 from .job import Refusal, Settings, run_builder
@@ -17,35 +17,37 @@ _TRIAL = '<ir_version: 8, opset_import: ["": 13]> trial (float[4] x) => (float[4
 
 
 @functools.cache
-def problem_with(flavour: Flavour, device: int | None) -> str | None:
+def problem_with(variant: TensorRTVariant, device: int | None) -> str | None:
     """Why a flavour cannot build and load a one-layer engine here, or None if it can."""
-    if not flavour.installed:
+    if not variant.installed:
         return "not installed"
-    if device is None and not flavour.builds_without_gpu:
+    if device is None and not variant.builds_without_gpu:
         return "needs a GPU to build"
-    contract = Contract((TensorSpec("x", "float32", (4,)),), (TensorSpec("y", "float32"),))
-    outcome = run_builder(Graph(onnx.parser.parse_model(_TRIAL), {}, contract), Settings(flavour, device, timeout=300))
+    engine_spec = EngineSpec((TensorSpec("x", "float32", (4,)),), (TensorSpec("y", "float32"),))
+    outcome = run_builder(
+        Graph(onnx.parser.parse_model(_TRIAL), {}, engine_spec), Settings(variant, device, timeout=300)
+    )
     return outcome.reason if isinstance(outcome, Refusal) else None
 
 
-def choose_flavour(device: int | None) -> Flavour | None:
+def choose_variant(device: int | None) -> TensorRTVariant | None:
     """With a GPU, the first flavour that works on it. With none, RTX if it is installed."""
     if device is None:
         return RTX if RTX.installed else None
-    installed = [flavour for flavour in FLAVOURS.values() if flavour.installed]
+    installed = [variant for variant in VARIANTS.values() if variant.installed]
     if len(installed) == 1:
         return installed[0]  # A trial would only repeat what the build itself shows.
     return require_working(device)
 
 
-def require_working(device: int | None) -> Flavour:
-    for flavour in FLAVOURS.values():
-        if problem_with(flavour, device) is None:
-            return flavour
-    found = "; ".join(f"{flavour.title}: {problem_with(flavour, device)}" for flavour in FLAVOURS.values())
+def require_working(device: int | None) -> TensorRTVariant:
+    for variant in VARIANTS.values():
+        if problem_with(variant, device) is None:
+            return variant
+    found = "; ".join(f"{variant.title}: {problem_with(variant, device)}" for variant in VARIANTS.values())
     if device is None:
         raise EnvironmentProblem(f"No TensorRT can build without a GPU here ({found}). Run: {RTX.install_hint}")
     raise EnvironmentProblem(
-        f"No installed TensorRT supports {_cuda.describe(device)} ({found}). "
+        f"No installed TensorRT supports {cuda.describe(device)} ({found}). "
         f"For data-centre GPUs and Jetson run: {STANDARD.install_hint}. For RTX GPUs, that or: {RTX.install_hint}"
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ..._core.arrays import DTYPES, Array, Shape
-from ..._core.calls.spec import Contract, TensorSpec
+from ..._core.calls.spec import EngineSpec, TensorSpec
 from ..._core.graph.analysis import Source, ancestors, dependences, typed
 from ..._core.graph.element_types import type_name
 from ..._core.graph.graph import Graph, bodies, operands
@@ -107,8 +107,10 @@ class _Search:
             body = ir.Graph(
                 list(filter(None, alone.inputs)), alone.outputs, nodes=[alone], opset_imports=self._model.opset_imports
             )
-            contract = Contract(tuple(TensorSpec(name, "float32", (1,)) for name in names), ())
-            outcome = self._build(Graph(ir.to_proto(ir.Model(body, ir_version=self._model.ir_version)), {}, contract))
+            engine_spec = EngineSpec(tuple(TensorSpec(name, "float32", (1,)) for name in names), ())
+            outcome = self._build(
+                Graph(ir.to_proto(ir.Model(body, ir_version=self._model.ir_version)), {}, engine_spec)
+            )
             if isinstance(outcome, Refusal) and (_UNKNOWN.search(outcome.reason) or outcome.reason == "false"):
                 blockers += [self.describe(n, outcome, reproduce=False) for n in unreached if n.op_type == node.op_type]
         return blockers
@@ -118,7 +120,7 @@ class _Search:
         reason = refusal.reason
         cause = "plugin" if _UNKNOWN.search(reason) else next(key for key in _REMEDIES if key in reason.lower())
         if cause == "plugin":
-            reason = f"{self._settings.flavour.title} has no layer or plugin for it"
+            reason = f"{self._settings.variant.title} has no layer or plugin for it"
         elif len(reason) < 12:
             reason = f'TensorRT refuses it, saying only "{reason}"'
         reproducer = self._reproducer(node) if reproduce else ""
@@ -168,8 +170,8 @@ class _Search:
         return TensorSpec(name, type_name(value.type.dtype), shape), ranges
 
     def _part(self, nodes: Collection[ir.Node]) -> Graph | None:
-        contract = self._graph.contract
-        specs, profile = list(contract.inputs), dict(contract.profiles[0])
+        engine_spec = self._graph.engine_spec
+        specs, profile = list(engine_spec.inputs), dict(engine_spec.profiles[0])
         chosen, kept, cut = set(nodes), set(), set()
         for node in self._model.graph:
             outside = [v for v in operands(node) if v.producer() not in kept and v.producer() and v.name not in cut]
@@ -192,11 +194,11 @@ class _Search:
         model.graph.outputs[:] = [value for name, value in values.items() if name in ends]
         if not ends:
             return None
-        for spec in specs[len(contract.inputs) :]:
+        for spec in specs[len(engine_spec.inputs) :]:
             stand_in = ir.Value(name=spec.name, type=values[spec.name].type, shape=ir.Shape(spec.shape))
             values[spec.name].replace_all_uses_with(stand_in)
             values[spec.name].name = spec.name + ".replaced"
             model.graph.inputs.append(stand_in)
         model = self._graph.edited(model).edit()
         model.graph.inputs[:] = [value for value in model.graph.inputs if value.uses()]
-        return self._graph.edited(model, contract=Contract(tuple(specs), (), (profile,), contract.values))
+        return self._graph.edited(model, engine_spec=EngineSpec(tuple(specs), (), (profile,), engine_spec.values))

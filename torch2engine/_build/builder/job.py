@@ -12,7 +12,7 @@ from ..._core.arrays import FLOATS
 from ..._core.calls.spec import SEED, SEED_SHAPE, corner
 from ..._core.child import ChildDiedError, Message, run_in_child
 from ..._core.clock import log
-from ..._core.gpu.tensorrt import Flavour
+from ..._core.gpu.tensorrt import TensorRTVariant
 from ..._core.graph.graph import Graph
 from ..._core.storage.spool import Chunk, Spool, blocks
 from ...errors import brief
@@ -27,7 +27,7 @@ _NOISE = re.compile(
 
 @dataclass(frozen=True)
 class Settings:
-    flavour: Flavour
+    variant: TensorRTVariant
     device: int | None = None
     workspace: int | None = None
     plugins: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class Refusal:
 
 
 def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
-    contract = graph.contract
+    engine_spec = graph.engine_spec
     stage = "start"
     with tempfile.TemporaryDirectory(prefix="torch2engine-") as name, progress_bar(settings.progress) as show:
 
@@ -69,7 +69,7 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         folder = Path(name)
         graph.write(folder / "graph.onnx", external=graph.weight_bytes > 64 << 20)
         job = {
-            "flavour": settings.flavour.module,
+            "variant": settings.variant.module,
             "device": settings.device,
             "workspace": settings.workspace,
             "large": graph.weight_bytes > 1 << 30,
@@ -84,17 +84,17 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             "graph": str(folder / "graph.onnx"),
             "plan": str(folder / "plan"),
             "kernels": str(folder / "kernels"),
-            "values": dict(contract.values),
+            "values": dict(engine_spec.values),
             "profiles": [
-                {spec.name: [spec.sized(corner(profile, which)) for which in range(3)] for spec in contract.inputs}
+                {spec.name: [spec.sized(corner(profile, which)) for which in range(3)] for spec in engine_spec.inputs}
                 | {SEED: [SEED_SHAPE] * 3}
-                for profile in contract.plan_profiles
+                for profile in engine_spec.plan_profiles
             ],
         }
         try:
             result = run_in_child("torch2engine._build.builder.worker", job, settings.timeout, listen)
         except ChildDiedError as death:
-            return Refusal("timeout" if death.timed_out else stage, f"{settings.flavour.title} {death}")
+            return Refusal("timeout" if death.timed_out else stage, f"{settings.variant.title} {death}")
         if "problems" in result:
             texts = dict.fromkeys(_NOISE.sub("", brief(problem["text"], 2000)) for problem in result["problems"][:3])
             node = next((problem["node"] for problem in result["problems"] if problem.get("node")), "")

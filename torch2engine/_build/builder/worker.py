@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._core.child import Message, Send
-from ..._core.gpu import cuda as _cuda
-from ..._core.gpu import tensorrt as _tensorrt
+from ..._core.gpu import cuda, tensorrt
 from ..._core.storage.files import replacing
 from ...errors import EnvironmentProblem, InputError
 
@@ -27,8 +26,8 @@ class _RefusedError(Exception):
 
 def work(job: Message, send: Send) -> Message:
     try:
-        trt = _tensorrt.FLAVOURS[job["flavour"]].load()
-        with contextlib.nullcontext() if job["device"] is None else _cuda.Device(job["device"]):
+        trt = tensorrt.VARIANTS[job["variant"]].load()
+        with contextlib.nullcontext() if job["device"] is None else cuda.Device(job["device"]):
             return {"version": trt.__version__, **_Build(trt, job, send).run()}
     except _RefusedError as refusal:
         return {"version": trt.__version__, "stage": refusal.stage, "problems": refusal.problems}
@@ -54,9 +53,9 @@ class _Build:
         except TypeError:  # How the bindings report a null builder.
             builder = None
         self.require(builder, "start", "TensorRT could not create a builder")
-        _tensorrt.load_plugins(trt, self.logger, job["plugins"])
+        tensorrt.load_plugins(trt, self.logger, job["plugins"])
         self.errors.clear()
-        network = _tensorrt.create_network(trt, builder)
+        network = tensorrt.create_network(trt, builder)
         parser = trt.OnnxParser(network, self.logger)
         self.send({"stage": "parse"})
         parsed = parser.parse_from_file(job["graph"])
@@ -81,11 +80,11 @@ class _Build:
         if refittable:
             config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Layers remember the nodes that they came from.
-        timings = self.load_timings(config) if job["timings"] and _tensorrt.keeps_timings(trt) else None
+        timings = self.load_timings(config) if job["timings"] and tensorrt.keeps_timings(trt) else None
         monitor = _monitor(trt, self.send)
         config.progress_monitor = monitor
         with open(job["plan"], "wb") as file:
-            built = _tensorrt.build_into(trt, builder, network, config, file, job["large"])
+            built = tensorrt.build_into(trt, builder, network, config, file, job["large"])
         self.require(built, "build", "the builder gave no reason")
         if timings is not None:
             with contextlib.suppress(InputError), replacing(job["timings"]) as kept:
@@ -128,7 +127,7 @@ class _Build:
         runtime = self.trt.Runtime(self.logger)
         engine = runtime.deserialize_cuda_engine(plan)
         self.require(engine is not None, "load", "the engine does not load on this GPU")
-        factory = _tensorrt.ContextFactory(self.trt, engine)
+        factory = tensorrt.ContextFactory(self.trt, engine)
         self.require(factory.create(one_shape=False) is not None, "load", "the engine's kernels do not compile")
         Path(self.job["kernels"]).write_bytes(factory.serialized())
 

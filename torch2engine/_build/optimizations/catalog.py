@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..._core.gpu.tensorrt import Flavour
+from ..._core.gpu.tensorrt import TensorRTVariant
 from ..rewrites.form import Rewrite
 from . import convolutions, pyramids, ranking, rows, transformers
 from .padding.rules import padded_rows
@@ -32,14 +32,14 @@ HALF_TYPES: list[Rewrite] = [
     transformers.gelu_apart,
     transformers.split_depth,
 ]
-SPEEDUPS = [*ANY_TYPE, *HALF_TYPES]
+OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES]
 
 
-def speedups_for(flavour: Flavour | None, precision: str) -> list[Rewrite]:
+def optimizations_for(variant: TensorRTVariant | None, precision: str) -> list[Rewrite]:
     """Those that were measured to be faster, which is only on TensorRT-RTX. Tuning tries them all anywhere."""
-    if flavour is None or "timed kernels" not in flavour.lacks or precision in ("int8", "fp8"):
+    if variant is None or "timed kernels" not in variant.lacks or precision in ("int8", "fp8"):
         return []
-    return SPEEDUPS if precision in ("fp16", "bf16", "float16", "bfloat16") else ANY_TYPE
+    return OPTIMIZATIONS if precision in ("fp16", "bf16", "float16", "bfloat16") else ANY_TYPE
 
 
 def in_phases(chosen: Sequence[Rewrite]) -> list[list[Rewrite]]:

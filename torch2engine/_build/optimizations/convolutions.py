@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ..._core.arrays import Shape
 from ..._core.graph.analysis import static_shape
 from ..._core.graph.ops import END
-from ..rewrites.form import NotHereError, Replacement, Site, rewrite
+from ..rewrites.form import NotHereError, Replacement, RewriteContext, rewrite
 from .matching import divided, length, padded_to_multiple, weight_shape
 
 _WIDEST_FAST_WINDOW = 32
@@ -30,15 +30,15 @@ class _Conv:
     pads: Shape
 
     @classmethod
-    def at(cls, site: Site) -> _Conv:
-        shape = weight_shape(site, site.operand(1))
-        if site.attribute("group", 1) != 1 or site.attribute("auto_pad", "NOTSET") != "NOTSET":
+    def at(cls, ctx: RewriteContext) -> _Conv:
+        shape = weight_shape(ctx, ctx.operand(1))
+        if ctx.attribute("group", 1) != 1 or ctx.attribute("auto_pad", "NOTSET") != "NOTSET":
             raise NotHereError
         rank = len(shape) - 2
-        strides, dilations = (tuple(site.attribute(name, [1] * rank)) for name in ("strides", "dilations"))
-        bias = [] if site.operand(2) is None else [site.operand(2)]
-        pads = tuple(site.attribute("pads", [0] * 2 * rank))
-        return cls(site.operand(0), site.operand(1), bias, shape, strides, dilations, pads)
+        strides, dilations = (tuple(ctx.attribute(name, [1] * rank)) for name in ("strides", "dilations"))
+        bias = [] if ctx.operand(2) is None else [ctx.operand(2)]
+        pads = tuple(ctx.attribute("pads", [0] * 2 * rank))
+        return cls(ctx.operand(0), ctx.operand(1), bias, shape, strides, dilations, pads)
 
     @property
     def window(self) -> Shape:
@@ -49,43 +49,43 @@ class _Conv:
         return set(self.dilations) != {1}
 
 
-@rewrite("Conv")
-def patch_product(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Conv", name="patch_product")
+def patch_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Patches that do not overlap are the rows of a matrix."""
-    conv = _Conv.at(site)
+    conv = _Conv.at(ctx)
     (filters, channels), rank = conv.shape[:2], len(conv.window)
     if conv.window != conv.strides or any(conv.pads) or conv.is_dilated or channels >= 8 or math.prod(conv.window) < 16:
         return None
     data, counts = conv.data, []
     for axis, side in enumerate(conv.window, 2):
-        size = length(site, conv.data, axis)
-        counts.append(divided(site, size, side))
+        size = length(ctx, conv.data, axis)
+        counts.append(divided(ctx, size, side))
         if not isinstance(size, int) or size % side:
-            data = site.cut(data, axis, 0, size - size % side if isinstance(size, int) else site.Mul(counts[-1], side))
-    batch, depth = length(site, conv.data, 0), math.prod(conv.shape[1:])
-    split = site.reshape(data, batch, channels, *itertools.chain(*zip(counts, conv.window, strict=True)))
+            data = ctx.cut(data, axis, 0, size - size % side if isinstance(size, int) else ctx.Mul(counts[-1], side))
+    batch, depth = length(ctx, conv.data, 0), math.prod(conv.shape[1:])
+    split = ctx.reshape(data, batch, channels, *itertools.chain(*zip(counts, conv.window, strict=True)))
     order = [0, *range(2, 2 + 2 * rank, 2), 1, *range(3, 2 + 2 * rank, 2)]
-    rows = site.reshape(site.Transpose(split, perm=order), batch, *counts, depth)
-    result = site.MatMul(rows, site.Transpose(site.Reshape(conv.weight, [filters, depth]), perm=[1, 0]))
-    result = site.Add(result, *conv.bias) if conv.bias else result
-    return site.Transpose(result, perm=[0, rank + 1, *range(1, rank + 1)])
+    rows = ctx.reshape(ctx.Transpose(split, perm=order), batch, *counts, depth)
+    result = ctx.MatMul(rows, ctx.Transpose(ctx.Reshape(conv.weight, [filters, depth]), perm=[1, 0]))
+    result = ctx.Add(result, *conv.bias) if conv.bias else result
+    return ctx.Transpose(result, perm=[0, rank + 1, *range(1, rank + 1)])
 
 
-def _folded(site: Site, value: ir.Value, batch: ir.Value | int, sizes: list[ir.Value | int]) -> ir.Value:
+def _folded(ctx: RewriteContext, value: ir.Value, batch: ir.Value | int, sizes: list[ir.Value | int]) -> ir.Value:
     """Four channels of 2 by 2 pixels become sixteen of one."""
-    split = site.reshape(value, batch, 4, sizes[0], 2, sizes[1], 2)
-    return site.reshape(site.Transpose(split, perm=[0, 3, 5, 1, 2, 4]), batch, 16, *sizes)
+    split = ctx.reshape(value, batch, 4, sizes[0], 2, sizes[1], 2)
+    return ctx.reshape(ctx.Transpose(split, perm=[0, 3, 5, 1, 2, 4]), batch, 16, *sizes)
 
 
-@rewrite("Conv")
-def folded_stem(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Conv", name="folded_stem")
+def folded_stem(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Tensor cores want 16 channels, and an image has 3. With stride 2, blocks of pixels can make up the number."""
-    conv = _Conv.at(site)
+    conv = _Conv.at(ctx)
     if conv.strides != (2, 2) or conv.is_dilated or conv.shape[1] > 4 or min(conv.window) < 5:
         return None
     fronts, taps, befores, afters, halves = [], [], [], [], []
     for axis, side in enumerate(conv.window):
-        before, size = conv.pads[axis], length(site, conv.data, axis + 2)
+        before, size = conv.pads[axis], length(ctx, conv.data, axis + 2)
         spare = before + conv.pads[axis + 2] - side + 1
         if spare % 2 and not isinstance(size, int):
             return None  # The padding would depend on whether the size is even.
@@ -94,99 +94,99 @@ def folded_stem(node: ir.Node, site: Site) -> Replacement:
         taps.append((side + fronts[-1] + 1) // 2)
         befores.append((before + 1) // 2)
         afters.append((parity + spare + 1) // 2 - parity - befores[-1] + taps[-1] - 1)
-        halves.append(divided(site, size + 1 if isinstance(size, int) else site.Add(size, 1), 2))
+        halves.append(divided(ctx, size + 1 if isinstance(size, int) else ctx.Add(size, 1), 2))
     if min(afters) < 0:
         return None
     extra, backs = 4 - conv.shape[1], [2 * n - f - s for n, f, s in zip(taps, fronts, conv.window, strict=True)]
-    data = site.Pad(padded_to_multiple(site, conv.data, 4, [2, 3], 2), [0] * 5 + [extra, 0, 0])
-    weight = _folded(site, site.Pad(conv.weight, [0, 0, *fronts, 0, extra, *backs]), conv.shape[0], [*taps])
-    return site.Conv(_folded(site, data, length(site, conv.data, 0), halves), weight, *conv.bias, pads=befores + afters)
+    data = ctx.Pad(padded_to_multiple(ctx, conv.data, 4, [2, 3], 2), [0] * 5 + [extra, 0, 0])
+    weight = _folded(ctx, ctx.Pad(conv.weight, [0, 0, *fronts, 0, extra, *backs]), conv.shape[0], [*taps])
+    return ctx.Conv(_folded(ctx, data, length(ctx, conv.data, 0), halves), weight, *conv.bias, pads=befores + afters)
 
 
-@rewrite("Conv")
-def pooled_product(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Conv", name="pooled_product")
+def pooled_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """A convolution of a single pixel, as in squeeze-and-excitation, is a linear layer, which fuses better."""
-    conv = _Conv.at(site)
+    conv = _Conv.at(ctx)
     axes = list(range(2, len(conv.shape)))
-    if set(conv.window) != {1} or any(conv.pads) or any(site.static_size(conv.data, axis) != 1 for axis in axes):
+    if set(conv.window) != {1} or any(conv.pads) or any(ctx.static_size(conv.data, axis) != 1 for axis in axes):
         return None
-    rows = site.Gemm(site.Squeeze(conv.data, axes=axes), site.Flatten(conv.weight), *conv.bias, transB=1)
-    return site.Unsqueeze(rows, axes=axes)
+    rows = ctx.Gemm(ctx.Squeeze(conv.data, axes=axes), ctx.Flatten(conv.weight), *conv.bias, transB=1)
+    return ctx.Unsqueeze(rows, axes=axes)
 
 
-@rewrite("Conv")
-def unrolled_window(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Conv", name="unrolled_window")
+def unrolled_window(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """On few pixels a deep convolution keeps few of the GPU's cores busy, but a matrix product is split among all."""
-    conv = _Conv.at(site)
+    conv = _Conv.at(ctx)
     result = static_shape(node.outputs[0])
     depth = math.prod(conv.shape[1:])
     if result is None or conv.window != (3, 3) or conv.is_dilated or depth < 4096 or math.prod(result) > 1 << 15:
         return None
-    padded = site.Pad(conv.data, [0, 0, *conv.pads[:2], 0, 0, *conv.pads[2:]])
+    padded = ctx.Pad(conv.data, [0, 0, *conv.pads[:2], 0, 0, *conv.pads[2:]])
     spans = [(size - 1) * stride + 1 for size, stride in zip(result[2:], conv.strides, strict=True)]
     taps = [
-        site.Slice(padded, [row, column], [row + spans[0], column + spans[1]], [2, 3], list(conv.strides))
+        ctx.Slice(padded, [row, column], [row + spans[0], column + spans[1]], [2, 3], list(conv.strides))
         for row, column in itertools.product(range(3), repeat=2)
     ]
-    weight = site.Reshape(site.Transpose(conv.weight, perm=[0, 2, 3, 1]), [conv.shape[0], depth, 1, 1])
-    return site.Conv(site.Concat(*taps, axis=1), weight, *conv.bias)
+    weight = ctx.Reshape(ctx.Transpose(conv.weight, perm=[0, 2, 3, 1]), [conv.shape[0], depth, 1, 1])
+    return ctx.Conv(ctx.Concat(*taps, axis=1), weight, *conv.bias)
 
 
-@rewrite("ConvTranspose")
-def polyphase_upsampling(node: ir.Node, site: Site) -> Replacement:
+@rewrite("ConvTranspose", name="polyphase_upsampling")
+def polyphase_upsampling(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Each of the `stride` interleaved parts of a transposed 1-D convolution's result is an ordinary convolution."""
-    conv = _Conv.at(site)
-    if len(conv.window) != 1 or conv.is_dilated or conv.strides == (1,) or site.attribute("output_shape"):
+    conv = _Conv.at(ctx)
+    if len(conv.window) != 1 or conv.is_dilated or conv.strides == (1,) or ctx.attribute("output_shape"):
         return None
     (channels, filters, side), (stride,), (before, after) = conv.shape, conv.strides, conv.pads
     ahead = -(-before // stride)
     front = ahead * stride - before
     taps = -(-(side + front) // stride)
-    extra = side - before - after + site.attribute("output_padding", [0])[0] - stride
+    extra = side - before - after + ctx.attribute("output_padding", [0])[0] - stride
     pads = [taps - 1 - ahead, -(-extra // stride) + ahead]
     if min(pads) < 0 or min(channels, filters) < 16:
         return None
-    weight = site.Pad(conv.weight, [0, 0, front, 0, 0, taps * stride - side - front])
-    weight = site.Slice(site.Reshape(weight, [channels, filters, taps, stride]), [-1], [-END], [2], [-1])
-    weight = site.Reshape(site.Transpose(weight, perm=[3, 1, 0, 2]), [stride * filters, channels, taps])
-    phases = site.Conv(conv.data, weight, *(site.Tile(bias, [stride]) for bias in conv.bias), pads=pads)
-    batch, size = length(site, conv.data, 0), length(site, conv.data, 2)
-    steps = size - (-extra // stride) if isinstance(size, int) else site.size(phases, 2)
-    woven = site.Transpose(site.reshape(phases, batch, stride, filters, steps), perm=[0, 2, 3, 1])
-    result = site.reshape(woven, batch, filters, steps * stride if isinstance(steps, int) else site.Mul(steps, stride))
-    return site.cut(result, 2, 0, -(-extra % stride)) if extra % stride else result
+    weight = ctx.Pad(conv.weight, [0, 0, front, 0, 0, taps * stride - side - front])
+    weight = ctx.Slice(ctx.Reshape(weight, [channels, filters, taps, stride]), [-1], [-END], [2], [-1])
+    weight = ctx.Reshape(ctx.Transpose(weight, perm=[3, 1, 0, 2]), [stride * filters, channels, taps])
+    phases = ctx.Conv(conv.data, weight, *(ctx.Tile(bias, [stride]) for bias in conv.bias), pads=pads)
+    batch, size = length(ctx, conv.data, 0), length(ctx, conv.data, 2)
+    steps = size - (-extra // stride) if isinstance(size, int) else ctx.size(phases, 2)
+    woven = ctx.Transpose(ctx.reshape(phases, batch, stride, filters, steps), perm=[0, 2, 3, 1])
+    result = ctx.reshape(woven, batch, filters, steps * stride if isinstance(steps, int) else ctx.Mul(steps, stride))
+    return ctx.cut(result, 2, 0, -(-extra % stride)) if extra % stride else result
 
 
-@rewrite("Conv")
-def dilation_as_rows(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Conv", name="dilation_as_rows")
+def dilation_as_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """A widely dilated 1-D window gets a slow kernel. In rows of `dilation` samples, it is a plain column."""
-    conv = _Conv.at(site)
+    conv = _Conv.at(ctx)
     if conv.strides != (1,) or conv.shape[1] < 64:
         return None
     (side,), (step,) = conv.window, conv.dilations
     reach = (side - 1) * step
     if step == 1 or reach < _WIDEST_FAST_WINDOW or sum(conv.pads) != reach or conv.pads[0] % step:
         return None
-    batch, size = length(site, conv.data, 0), length(site, conv.data, 2)
-    rows = divided(site, size + step - 1 if isinstance(size, int) else site.Add(size, step - 1), step)
-    padded = padded_to_multiple(site, conv.data, 3, [2], step)
+    batch, size = length(ctx, conv.data, 0), length(ctx, conv.data, 2)
+    rows = divided(ctx, size + step - 1 if isinstance(size, int) else ctx.Add(size, step - 1), step)
+    padded = padded_to_multiple(ctx, conv.data, 3, [2], step)
     pads = [conv.pads[0] // step, 0, conv.pads[1] // step, 0]
-    table = site.reshape(padded, batch, conv.shape[1], rows, step)
-    result = site.Conv(table, site.Unsqueeze(conv.weight, axes=[3]), *conv.bias, pads=pads)
-    result = site.reshape(result, batch, conv.shape[0], rows * step if isinstance(rows, int) else site.Mul(rows, step))
-    return result if padded is conv.data else site.cut(result, 2, 0, size)
+    table = ctx.reshape(padded, batch, conv.shape[1], rows, step)
+    result = ctx.Conv(table, ctx.Unsqueeze(conv.weight, axes=[3]), *conv.bias, pads=pads)
+    result = ctx.reshape(result, batch, conv.shape[0], rows * step if isinstance(rows, int) else ctx.Mul(rows, step))
+    return result if padded is conv.data else ctx.cut(result, 2, 0, size)
 
 
-@rewrite("Conv")
-def product_behind_data(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Conv", name="product_behind_data")
+def product_behind_data(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Where data decides a 1-D convolution's length, TensorRT plans it anew at every call, and compiles it anew."""
-    conv = _Conv.at(site)
-    if conv.strides != (1,) or not site.is_sized_by_data(conv.data):
+    conv = _Conv.at(ctx)
+    if conv.strides != (1,) or not ctx.is_sized_by_data(conv.data):
         return None
     (filters, channels, side), (step,) = conv.shape, conv.dilations
-    rows = site.Transpose(conv.data, perm=[0, 2, 1])
-    padded = site.Pad(rows, [0, conv.pads[0], 0, 0, conv.pads[1], 0]) if any(conv.pads) else rows
-    taps = [site.cut(padded, 1, tap * step, (tap + 1 - side) * step or END) for tap in range(side)]
-    weight = site.Reshape(site.Transpose(conv.weight, perm=[2, 1, 0]), [side * channels, filters])
-    result = site.MatMul(site.Concat(*taps, axis=2) if side > 1 else padded, weight)
-    return site.Transpose(site.Add(result, *conv.bias) if conv.bias else result, perm=[0, 2, 1])
+    rows = ctx.Transpose(conv.data, perm=[0, 2, 1])
+    padded = ctx.Pad(rows, [0, conv.pads[0], 0, 0, conv.pads[1], 0]) if any(conv.pads) else rows
+    taps = [ctx.cut(padded, 1, tap * step, (tap + 1 - side) * step or END) for tap in range(side)]
+    weight = ctx.Reshape(ctx.Transpose(conv.weight, perm=[2, 1, 0]), [side * channels, filters])
+    result = ctx.MatMul(ctx.Concat(*taps, axis=2) if side > 1 else padded, weight)
+    return ctx.Transpose(ctx.Add(result, *conv.bias) if conv.bias else result, perm=[0, 2, 1])

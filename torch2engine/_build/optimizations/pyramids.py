@@ -7,39 +7,39 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..rewrites.form import Replacement, Site, rewrite
+from ..rewrites.form import Replacement, RewriteContext, rewrite
 from ..rewrites.regions import align_settings, aligned_regions
 from .matching import private_producer
 
 
-def _levels(site: Site, node: Any) -> list[Any]:
+def _levels(ctx: RewriteContext, node: Any) -> list[Any]:
     """The RoiAligns among which Wheres choose for each box, if the node is just that."""
     if node is None or node.op_type == "RoiAlign":
         return [node] if node else []
     shape = node.inputs[0].shape
     if node.op_type != "Where" or shape is None or list(shape[1:]) != [1, 1, 1]:
         return []
-    first, second = (_levels(site, private_producer(value, "RoiAlign", "Where")) for value in node.inputs[1:])
+    first, second = (_levels(ctx, private_producer(value, "RoiAlign", "Where")) for value in node.inputs[1:])
     if not first or not second:
         return []
-    kinds = {(align_settings(each, site.opset), site.static_size(each.inputs[0], 1)) for each in (*first, *second)}
+    kinds = {(align_settings(each, ctx.opset), ctx.static_size(each.inputs[0], 1)) for each in (*first, *second)}
     return first + second if len(kinds) == 1 else []
 
 
-@rewrite("Where")
-def levels_in_one_gather(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Where", name="levels_in_one_gather")
+def levels_in_one_gather(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Choosing each box's level before the pixels are read saves reading those of all the others."""
-    levels = _levels(site, node)
-    if not levels or any(user.op_type == "Where" and _levels(site, user) for user in node.outputs[0].consumers()):
+    levels = _levels(ctx, node)
+    if not levels or any(user.op_type == "Where" and _levels(ctx, user) for user in node.outputs[0].consumers()):
         return None
 
     def choose(choice: Any, values: Iterator[ir.Value]) -> ir.Value:
         if choice.op_type == "RoiAlign":
             return next(values)
         branches = [choose(value.producer(), values) for value in choice.inputs[1:]]
-        return site.Where(site.Squeeze(choice.inputs[0], axes=[1, 2, 3]), *branches)
+        return ctx.Where(ctx.Squeeze(choice.inputs[0], axes=[1, 2, 3]), *branches)
 
     def pick(values: Sequence[ir.Value]) -> ir.Value:
         return choose(node, iter(values))
 
-    return aligned_regions(site, levels, pick)
+    return aligned_regions(ctx, levels, pick)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..._core.graph.analysis import Source, constant, producer, static_shape
-from ..rewrites.form import NotHereError, Replacement, Site, rewrite
+from ..rewrites.form import NotHereError, Replacement, RewriteContext, rewrite
 from .matching import length, private_producer, usual_shape, weight_shape
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Relu", "Gelu", "Erf", "Tanh", "Sigmoid")
 
 
-def _rowwise_inputs(node: ir.Node, site: Site, rank: int) -> list[ir.Value] | None:
+def _rowwise_inputs(node: ir.Node, ctx: RewriteContext, rank: int) -> list[ir.Value] | None:
     """The inputs whose rows make the same rows of the result, if the node reads nothing else but weights."""
-    varying = [value for value in node.inputs if value is not None and site.source(value) > Source.WEIGHTS]
+    varying = [value for value in node.inputs if value is not None and ctx.source(value) > Source.WEIGHTS]
     fixed = [static_shape(value) for value in node.inputs if value is not None and value not in varying]
     if node.op_type == "MatMul":
         fine = varying == [node.inputs[0]] and [len(shape or ()) for shape in fixed] == [2]
@@ -25,15 +25,15 @@ def _rowwise_inputs(node: ir.Node, site: Site, rank: int) -> list[ir.Value] | No
     return varying if fine and varying and not node.domain else None
 
 
-@rewrite("Gather")
-def only_used_rows(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Gather", name="only_used_rows")
+def only_used_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Where one token is picked, as a class token is, the layers since the last attention need only that token."""
-    data, index = site.operand(0), constant(site.operand(1))
+    data, index = ctx.operand(0), constant(ctx.operand(1))
     if index is None or index.ndim or not producer(data, "LayerNormalization", "MatMul", *_ELEMENTWISE):
         return None
-    if site.source(data) < Source.DATA or data.dtype is None or not data.dtype.is_floating_point():
+    if ctx.source(data) < Source.DATA or data.dtype is None or not data.dtype.is_floating_point():
         return None
-    rows, axis = usual_shape(site, data)[:-1], site.attribute("axis", 0)
+    rows, axis = usual_shape(ctx, data)[:-1], ctx.attribute("axis", 0)
     axis %= len(rows) + 1
     if axis == len(rows) or len(rows) < 2 or node.graph is None:
         return None
@@ -41,74 +41,74 @@ def only_used_rows(node: ir.Node, site: Site) -> Replacement:
     for earlier in reversed(node.graph):
         result = earlier.outputs[0]
         if result.uses() and not result.is_graph_output() and all(u is node or u in region for u in result.consumers()):
-            inputs = _rowwise_inputs(earlier, site, len(rows) + 1)
-            if inputs and all(usual_shape(site, value)[:-1] == rows for value in inputs):
+            inputs = _rowwise_inputs(earlier, ctx, len(rows) + 1)
+            if inputs and all(usual_shape(ctx, value)[:-1] == rows for value in inputs):
                 region[earlier] = inputs
     if not any(member.op_type == "MatMul" for member in region) or rows[axis] < 2:
         return None
     picked: dict[ir.Value | None, ir.Value] = {}
     for member, inputs in reversed(region.items()):
-        picked.update({v: site.Gather(v, site.operand(1), axis=axis) for v in inputs if v not in picked})
+        picked.update({v: ctx.Gather(v, ctx.operand(1), axis=axis) for v in inputs if v not in picked})
         attributes = {name: each for name, each in member.attributes.items() if name != "axis"}  # It was the last.
         operands = (picked.get(value, value) for value in member.inputs)
-        picked[member.outputs[0]] = getattr(site, member.op_type)(*operands, **attributes)
-        site.nodes[-1].doc_string = member.doc_string
+        picked[member.outputs[0]] = getattr(ctx, member.op_type)(*operands, **attributes)
+        ctx.nodes[-1].doc_string = member.doc_string
     return picked[data]
 
 
-@rewrite("Add")
-def transpose_after_product(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Add", name="transpose_after_product")
+def transpose_after_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Sequence-first attention transposes the result of a norm, which splits the norm's kernel in two."""
     for product, bias in (node.inputs, node.inputs[::-1]):
         matmul = private_producer(product, "MatMul")
         transpose = matmul and private_producer(matmul.inputs[0], "Transpose")
         if matmul and transpose and producer(transpose.inputs[0], "LayerNormalization"):
             order = list(transpose.attributes.get_ints("perm", [1, 0]))
-            if order[-1] != len(order) - 1 or [len(weight_shape(site, v)) for v in (matmul.inputs[1], bias)] != [2, 1]:
+            if order[-1] != len(order) - 1 or [len(weight_shape(ctx, v)) for v in (matmul.inputs[1], bias)] != [2, 1]:
                 raise NotHereError
-            return site.Transpose(site.Add(site.MatMul(transpose.inputs[0], matmul.inputs[1]), bias), perm=order)
+            return ctx.Transpose(ctx.Add(ctx.MatMul(transpose.inputs[0], matmul.inputs[1]), bias), perm=order)
     return None
 
 
-@rewrite("Transpose")
-def needless_transposes(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Transpose", name="needless_transposes")
+def needless_transposes(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Channels that are moved to the front, only to be moved back once the pixels are in one row, can stay."""
-    reshape = private_producer(site.operand(0), "Reshape")
+    reshape = private_producer(ctx.operand(0), "Reshape")
     first = reshape and private_producer(reshape.inputs[0], "Transpose")
-    if first is None or list(site.attribute("perm", ())) != [0, 2, 1] or first.inputs[0] is None:
+    if first is None or list(ctx.attribute("perm", ())) != [0, 2, 1] or first.inputs[0] is None:
         return None
     if list(first.attributes.get_ints("perm", [])) != [0, 3, 1, 2]:
         return None
-    batch, height, width, channels = usual_shape(site, first.inputs[0])
-    if usual_shape(site, site.operand(0)) != (batch, channels, height * width):
+    batch, height, width, channels = usual_shape(ctx, first.inputs[0])
+    if usual_shape(ctx, ctx.operand(0)) != (batch, channels, height * width):
         return None
-    sizes = [length(site, first.inputs[0], axis) for axis in range(4)]
-    pixels = height * width if static_shape(first.inputs[0]) else site.Mul(*map(site.vector, sizes[1:3]))
-    return site.reshape(first.inputs[0], sizes[0], pixels, sizes[3])
+    sizes = [length(ctx, first.inputs[0], axis) for axis in range(4)]
+    pixels = height * width if static_shape(first.inputs[0]) else ctx.Mul(*map(ctx.vector, sizes[1:3]))
+    return ctx.reshape(first.inputs[0], sizes[0], pixels, sizes[3])
 
 
-def _before_idle_reshape(site: Site, value: ir.Value | None) -> ir.Value | None:
+def _before_idle_reshape(ctx: RewriteContext, value: ir.Value | None) -> ir.Value | None:
     """With dynamic sizes, onnxsim cannot tell that a Reshape changes nothing."""
     reshape = private_producer(value, "Reshape")
     source = reshape.inputs[0] if reshape else None
-    return source if source and value and site.seen_shapes(source) == site.seen_shapes(value) != [] else value
+    return source if source and value and ctx.seen_shapes(source) == ctx.seen_shapes(value) != [] else value
 
 
-@rewrite("MatMul")
-def row_factor_after_product(node: ir.Node, site: Site) -> Replacement:
+@rewrite("MatMul", name="row_factor_after_product")
+def row_factor_after_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Masked attention scales whole rows of its result. Behind the output projection, that needs no kernel."""
-    reshape = private_producer(site.operand(0), "Reshape")
+    reshape = private_producer(ctx.operand(0), "Reshape")
     transpose = reshape and private_producer(reshape.inputs[0], "Transpose")
-    scaling = transpose and private_producer(_before_idle_reshape(site, transpose.inputs[0]), "Mul")
+    scaling = transpose and private_producer(_before_idle_reshape(ctx, transpose.inputs[0]), "Mul")
     if not (reshape and transpose and scaling) or list(transpose.attributes.get_ints("perm", [])) != [0, 2, 1, 3]:
         return None
     heads, factor = scaling.inputs
     if heads is None or factor is None or not producer(heads, "MatMul") or not producer(factor, "Cast"):
         return None
-    weights, seen, scale = weight_shape(site, site.operand(1)), usual_shape(site, heads), usual_shape(site, factor)
+    weights, seen, scale = weight_shape(ctx, ctx.operand(1)), usual_shape(ctx, heads), usual_shape(ctx, factor)
     if len(weights) != 2 or len(scale) != 4 or (scale[1], scale[3]) != (1, 1) or seen[1] < 2:
         return None
-    if usual_shape(site, site.operand(0)) != (seen[0], seen[2], weights[0]):
+    if usual_shape(ctx, ctx.operand(0)) != (seen[0], seen[2], weights[0]):
         return None
-    rows = site.Reshape(site.Transpose(heads, perm=[0, 2, 1, 3]), [0, 0, weights[0]])
-    return site.Mul(site.MatMul(rows, site.operand(1)), site.Squeeze(factor, axes=[1]))
+    rows = ctx.Reshape(ctx.Transpose(heads, perm=[0, 2, 1, 3]), [0, 0, weights[0]])
+    return ctx.Mul(ctx.MatMul(rows, ctx.operand(1)), ctx.Squeeze(factor, axes=[1]))

@@ -12,28 +12,28 @@ from ..._core.arrays import Calls
 from ..._core.calls.spec import corner
 from ..._core.graph.graph import Graph
 
-MOST_PINNED = 4
-MOST_PINNED_WHEN_TUNING = 12
+MOST_STATIC = 4
+MOST_STATIC_WHEN_TUNING = 12
 # Each profile is a build of its own, which a tiny model does not repay and a huge one cannot afford.
 WEIGHT_BYTES = range(4 << 20, 1 << 30)
 
 
-def pinned_sizes(graph: Graph, calls: Calls, tune: bool) -> tuple[Mapping[str, int], ...]:
+def static_sizes(graph: Graph, calls: Calls, tune: bool) -> tuple[Mapping[str, int], ...]:
     """Each profile's `opt`; its ends, if one axis varies; the samples' commonest sizes; if tuning, powers of two."""
-    contract = graph.contract
-    if graph.weight_bytes not in WEIGHT_BYTES or any(check.on_data for check in contract.checks):
+    engine_spec = graph.engine_spec
+    if graph.weight_bytes not in WEIGHT_BYTES or any(guard.on_data for guard in engine_spec.checks):
         return ()
-    ranged = [(p, [axis for axis, (low, _, high) in p.items() if low < high]) for p in contract.profiles]
+    ranged = [(p, [axis for axis, (low, _, high) in p.items() if low < high]) for p in engine_spec.profiles]
     lines = [(profile, axes[0]) for profile, axes in ranged if len(axes) == 1]
     points = [corner(profile, 1) for profile, axes in ranged if axes]
     if not points:
         return ()
     points += [corner(profile, which) for profile, _ in lines for which in (2, 0)]
-    seen = Counter(tuple(contract.sizes_of(call).items()) for call in calls)
+    seen = Counter(tuple(engine_spec.sizes_of(call).items()) for call in calls)
     points += [dict(sizes) for sizes, _ in seen.most_common()]
     for profile, axis in lines if tune else ():
         low, _, high = profile[axis]
         points += [{**corner(profile, 1), axis: 1 << n} for n in range(high.bit_length()) if 1 << n >= low]
-    valid = [sizes for sizes in points if all(sizes.values()) and all(c.holds(sizes) for c in contract.conditions)]
+    valid = [sizes for sizes in points if all(sizes.values()) and all(c.holds(sizes) for c in engine_spec.conditions)]
     distinct = {tuple(sorted(sizes.items())): sizes for sizes in valid}
-    return tuple(distinct.values())[: MOST_PINNED_WHEN_TUNING if tune else MOST_PINNED]
+    return tuple(distinct.values())[: MOST_STATIC_WHEN_TUNING if tune else MOST_STATIC]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ..._core.graph.analysis import constant, producer, static_shape
-from ..rewrites.form import NotHereError, Replacement, Site, rewrite
+from ..rewrites.form import NotHereError, Replacement, RewriteContext, rewrite
 from .matching import length, private_producer, usual_shape, weight_shape
 
 _FEW_ROWS = 256
@@ -27,7 +27,7 @@ class _Projection:
     heads: int
 
     @classmethod
-    def of(cls, site: Site, value: ir.Value | None, order: list[int]) -> _Projection:
+    def of(cls, ctx: RewriteContext, value: ir.Value | None, order: list[int]) -> _Projection:
         scale = 1.0
         if (product := private_producer(value, "Mul")) and (factor := constant(product.inputs[1])) is not None:
             value, scale = (product.inputs[0], float(factor.item())) if factor.size == 1 else (None, 1.0)
@@ -41,74 +41,74 @@ class _Projection:
         matmul = private_producer(linear, "MatMul")
         if matmul is None or matmul.inputs[0] is None or matmul.inputs[1] is None:
             raise NotHereError
-        shape, split = weight_shape(site, matmul.inputs[1]), usual_shape(site, reshape.outputs[0])
-        whole = len(shape) == 2 and usual_shape(site, matmul.outputs[0]) == (*split[:2], math.prod(split[2:]))
-        if not whole or (bias is not None and weight_shape(site, bias) != shape[1:]):
+        shape, split = weight_shape(ctx, matmul.inputs[1]), usual_shape(ctx, reshape.outputs[0])
+        whole = len(shape) == 2 and usual_shape(ctx, matmul.outputs[0]) == (*split[:2], math.prod(split[2:]))
+        if not whole or (bias is not None and weight_shape(ctx, bias) != shape[1:]):
             raise NotHereError
         return cls(matmul.inputs[0], matmul.inputs[1], bias, scale, split[2])
 
-    def by_head(self, site: Site, value: ir.Value | None, *lead: int) -> ir.Value:
-        scaled = value if self.scale == 1 else site.Mul(value, self.scale)
-        split: ir.Value = site.Reshape(scaled, [*lead, self.heads, -1])
+    def by_head(self, ctx: RewriteContext, value: ir.Value | None, *lead: int) -> ir.Value:
+        scaled = value if self.scale == 1 else ctx.Mul(value, self.scale)
+        split: ir.Value = ctx.Reshape(scaled, [*lead, self.heads, -1])
         return split
 
 
-@rewrite("MatMul")
-def fused_projections(node: ir.Node, site: Site) -> Replacement:
+@rewrite("MatMul", name="fused_projections")
+def fused_projections(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Self-attention's query, key and value come from one product, laid out so that one kernel splits the heads."""
-    softmax = private_producer(site.operand(0), "Softmax")
+    softmax = private_producer(ctx.operand(0), "Softmax")
     masking = softmax and private_producer(softmax.inputs[0], "Add")
     scores = softmax and private_producer((masking or softmax).inputs[0], "MatMul")
     if softmax is None or scores is None:
         return None
-    roles = zip((*scores.inputs, site.operand(1)), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
-    parts = [_Projection.of(site, value, order) for value, order in roles]
+    roles = zip((*scores.inputs, ctx.operand(1)), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+    parts = [_Projection.of(ctx, value, order) for value, order in roles]
     if len({(p.source, p.heads, static_shape(p.weight), p.bias is None) for p in parts}) > 1:
         return None
-    (depth, width), heads = weight_shape(site, parts[0].weight), parts[0].heads
-    weight = site.Concat(*(part.by_head(site, part.weight, depth) for part in parts), axis=-1)
-    joined = site.MatMul(parts[0].source, site.Reshape(weight, [depth, 3 * width]))
+    (depth, width), heads = weight_shape(ctx, parts[0].weight), parts[0].heads
+    weight = ctx.Concat(*(part.by_head(ctx, part.weight, depth) for part in parts), axis=-1)
+    joined = ctx.MatMul(parts[0].source, ctx.Reshape(weight, [depth, 3 * width]))
     if parts[0].bias is not None:
-        joined = site.Add(joined, site.Reshape(site.Concat(*(p.by_head(site, p.bias) for p in parts), axis=-1), [-1]))
+        joined = ctx.Add(joined, ctx.Reshape(ctx.Concat(*(p.by_head(ctx, p.bias) for p in parts), axis=-1), [-1]))
     size = width // heads
-    by_head = site.Transpose(site.Reshape(joined, [0, 0, heads, 3 * size]), perm=[0, 2, 1, 3])
-    query, key, value = (site.cut(by_head, 3, index * size, (index + 1) * size) for index in range(3))
-    result = site.MatMul(query, site.Transpose(key, perm=[0, 1, 3, 2]))
-    result = site.Add(result, masking.inputs[1]) if masking else result
-    return site.MatMul(site.Softmax(result, **softmax.attributes), value)
+    by_head = ctx.Transpose(ctx.Reshape(joined, [0, 0, heads, 3 * size]), perm=[0, 2, 1, 3])
+    query, key, value = (ctx.cut(by_head, 3, index * size, (index + 1) * size) for index in range(3))
+    result = ctx.MatMul(query, ctx.Transpose(key, perm=[0, 1, 3, 2]))
+    result = ctx.Add(result, masking.inputs[1]) if masking else result
+    return ctx.MatMul(ctx.Softmax(result, **softmax.attributes), value)
 
 
-@rewrite("MatMul")
-def split_depth(node: ir.Node, site: Site) -> Replacement:
+@rewrite("MatMul", name="split_depth")
+def split_depth(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """A deep product of few rows keeps few of the GPU's cores busy. In parts, it uses more."""
-    data, shape = site.operand(0), weight_shape(site, site.operand(1))
+    data, shape = ctx.operand(0), weight_shape(ctx, ctx.operand(1))
     sizes = static_shape(data)  # With many rows the parts are slower, so the number must be known.
     if sizes is None or len(sizes) != 3 or not 16 <= sizes[0] * sizes[1] <= _FEW_ROWS:
         return None
     if len(shape) != 2 or shape[0] < max(2048, 2 * shape[1]) or shape[0] % (8 * _PARTS):
         return None
     each, width = shape[0] // _PARTS, shape[1]
-    left = site.Transpose(site.reshape(data, sizes[0] * sizes[1], _PARTS, each), perm=[1, 0, 2])
-    partial = site.MatMul(left, site.reshape(site.operand(1), _PARTS, each, width))
-    return site.reshape(site.ReduceSum(partial, axes=[0], keepdims=0), *sizes[:2], width)
+    left = ctx.Transpose(ctx.reshape(data, sizes[0] * sizes[1], _PARTS, each), perm=[1, 0, 2])
+    partial = ctx.MatMul(left, ctx.reshape(ctx.operand(1), _PARTS, each, width))
+    return ctx.reshape(ctx.ReduceSum(partial, axes=[0], keepdims=0), *sizes[:2], width)
 
 
-@rewrite("Gelu")
-def gelu_apart(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Gelu", name="gelu_apart")
+def gelu_apart(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Fused into a large product, the error function halves its speed. A reshape keeps the two apart."""
-    data = site.operand(0)
+    data = ctx.operand(0)
     addition = producer(data, "Add")
     product = addition and next(filter(None, (producer(value, "MatMul") for value in addition.inputs)), None)
-    if product is None or site.attribute("approximate", "none") != "none" or site.rank(data) != 3:
+    if product is None or ctx.attribute("approximate", "none") != "none" or ctx.rank(data) != 3:
         return None
-    width, sizes = weight_shape(site, product.inputs[1])[-1], static_shape(data)
+    width, sizes = weight_shape(ctx, product.inputs[1])[-1], static_shape(data)
     if width < 1024 or width % (8 * _PARTS) or (sizes is not None and sizes[0] * sizes[1] < _MANY_ROWS):
         return None
-    batch, rows = (length(site, data, axis) for axis in (0, 1))
+    batch, rows = (length(ctx, data, axis) for axis in (0, 1))
     if sizes is not None:
-        narrow = site.reshape(data, batch, sizes[1] * _PARTS, width // _PARTS)
+        narrow = ctx.reshape(data, batch, sizes[1] * _PARTS, width // _PARTS)
     else:  # With few rows the shape stays as it is. TensorRT works that out for each profile of a single shape.
-        beyond = site.Sub(site.Div(site.Reshape(site.Size(data), [1]), width), _MANY_ROWS - 1)
-        parts = site.Add(site.Mul(site.Min(site.Max(beyond, 0), 1), _PARTS - 1), 1)
-        narrow = site.reshape(data, batch, site.Mul(site.vector(rows), parts), site.Div(width, parts))
-    return site.reshape(site.Gelu(narrow), batch, rows, width)
+        beyond = ctx.Sub(ctx.Div(ctx.Reshape(ctx.Size(data), [1]), width), _MANY_ROWS - 1)
+        parts = ctx.Add(ctx.Mul(ctx.Min(ctx.Max(beyond, 0), 1), _PARTS - 1), 1)
+        narrow = ctx.reshape(data, batch, ctx.Mul(ctx.vector(rows), parts), ctx.Div(width, parts))
+    return ctx.reshape(ctx.Gelu(narrow), batch, rows, width)

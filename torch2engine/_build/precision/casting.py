@@ -11,7 +11,7 @@ from ..._core.graph.ops import FLOAT, Ops, fresh_names
 from .choice import main_operands
 
 
-def narrow_nodes(model: ir.Model, nodes: Collection[ir.Node], dtype: ir.DataType) -> None:
+def cast_down(model: ir.Model, nodes: Collection[ir.Node], dtype: ir.DataType) -> None:
     """The inputs and outputs of the graph, and of each subgraph, keep their types."""
     opset, names = model.opset_imports[""], fresh_names(model)
     ordered = list(model.graph.all_nodes())

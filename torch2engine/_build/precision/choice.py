@@ -12,14 +12,14 @@ import onnx_ir as ir
 from ..._core.graph.analysis import constant, producer, static_shape, static_values
 from ..._core.graph.graph import Graph, bodies, operands
 from ..._core.graph.ops import BOOL, FLOAT
-from .flops import product_name
+from .flops import layer_name
 from .operators import (
     COMPARISONS,
+    COMPUTE_OPS,
     EXACT_OPERANDS,
     FOLLOWERS,
     MOVES,
     NORMS,
-    PRODUCTS,
     REDUCTIONS,
     ROUNDINGS,
     SATURATING,
@@ -71,7 +71,7 @@ def products_before_roundings(model: ir.Model) -> set[str]:
     """Those whose error can turn a whole number, such as a predicted duration, into the next."""
     nodes = [node for node in model.graph.all_nodes() if node.op_type in (*ROUNDINGS, "Cast")]
     before = _upstream([value for node in nodes for value in _exact_operands(node)], ())
-    return {product_name(node) for node in before if node.op_type in PRODUCTS}
+    return {layer_name(node) for node in before if node.op_type in COMPUTE_OPS}
 
 
 class Chooser:
@@ -86,8 +86,8 @@ class Chooser:
         limits = ml_dtypes.finfo(dtype.numpy())
         self._largest, self._least = float(limits.max) / MARGIN, float(limits.smallest_normal) * _HEADROOM_BELOW
         everything = list(model.graph.all_nodes())
-        self._exact = _upstream([value for node in everything for value in _exact_operands(node)], PRODUCTS)
-        products = [node for node in everything if node.op_type in PRODUCTS]
+        self._exact = _upstream([value for node in everything for value in _exact_operands(node)], COMPUTE_OPS)
+        products = [node for node in everything if node.op_type in COMPUTE_OPS]
         self._before_a_product = _upstream([value for node in products for value in operands(node)], ())
         self._masks = {value for node in everything if self._hides_a_huge_constant(node) for value in node.outputs}
         self._steep: set[ir.Value] = set()
@@ -96,8 +96,8 @@ class Chooser:
         """`kept` has the products that must stay in float32, each with the reason."""
         choice = Choice()
         for node in self._nodes:
-            is_product = node.op_type in PRODUCTS
-            reason = (is_product and kept.get(product_name(node))) or self._objection(node)
+            is_product = node.op_type in COMPUTE_OPS
+            reason = (is_product and kept.get(layer_name(node))) or self._objection(node)
             follows = any(value is not None and value.producer() in choice.narrow for value in node.inputs)
             if reason:
                 notable = is_product or node.op_type in NORMS or (follows and reason != _NO_FORM)
@@ -124,10 +124,10 @@ class Chooser:
 
     def _spread(self, node: ir.Node) -> None:
         """What the samples did not show of a mask or a steep function is also true of what is made from it."""
-        if node.op_type not in PRODUCTS | SATURATING | NORMS and self._masks.intersection(node.inputs):
+        if node.op_type not in COMPUTE_OPS | SATURATING | NORMS and self._masks.intersection(node.inputs):
             self._masks.update(node.outputs)
         varying = [value for value in node.inputs if value and value.dtype == FLOAT and value not in self._static]
-        inherited = varying and self._steep.issuperset(varying) and node.op_type not in PRODUCTS | SATURATING | NORMS
+        inherited = varying and self._steep.issuperset(varying) and node.op_type not in COMPUTE_OPS | SATURATING | NORMS
         if (self._is_steep(node) and node.op_type != "Div") or inherited:
             self._steep.update(node.outputs)
 
@@ -137,9 +137,9 @@ class Chooser:
             return "a norm" if kind in NORMS else "a reduction"
         if node in self._exact:
             return "box or index arithmetic"
-        if self._is_steep(node) or (kind not in PRODUCTS and self._steep.intersection(node.inputs)):
+        if self._is_steep(node) or (kind not in COMPUTE_OPS and self._steep.intersection(node.inputs)):
             return "a power or a quotient"
-        if node.domain or kind not in PRODUCTS | FOLLOWERS or not self._is_allowed(node):
+        if node.domain or kind not in COMPUTE_OPS | FOLLOWERS or not self._is_allowed(node):
             return _NO_FORM
         if any(producer(value, "DequantizeLinear") for value in node.inputs):
             return "quantized"
@@ -158,8 +158,8 @@ class Chooser:
 
     def _is_addend(self, value: ir.Value, node: ir.Node) -> bool:
         """Whether the value is only added to larger ones. A lone small constant is there to keep something from 0."""
-        adds = value in node.inputs[2:] if node.op_type in PRODUCTS else node.op_type in ("Add", "Sub", "Concat")
-        lone = value in self._static and static_shape(value) in ((), (1,)) and node.op_type not in PRODUCTS
+        adds = value in node.inputs[2:] if node.op_type in COMPUTE_OPS else node.op_type in ("Add", "Sub", "Concat")
+        lone = value in self._static and static_shape(value) in ((), (1,)) and node.op_type not in COMPUTE_OPS
         return adds and value in node.inputs and not lone
 
     def _is_allowed(self, node: ir.Node) -> bool:

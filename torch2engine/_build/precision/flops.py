@@ -11,18 +11,18 @@ from ..._core.arrays import Array, Shape
 from ..._core.graph.analysis import static_shape, typed
 from ..._core.graph.graph import Graph
 from ..._runtime.observation import observe_shapes
-from .operators import PRODUCTS
+from .operators import COMPUTE_OPS
 
 
-def measure_work(graph: Graph, call: Sequence[Array]) -> dict[str, int]:
+def count_flops(graph: Graph, call: Sequence[Array]) -> dict[str, int]:
     """The FLOPs of each product on this call, by the name of its result, in the graph's order."""
-    nodes = [node for node in typed(graph).graph.all_nodes() if node.op_type in PRODUCTS and len(node.inputs) > 1]
+    nodes = [node for node in typed(graph).graph.all_nodes() if node.op_type in COMPUTE_OPS and len(node.inputs) > 1]
     known = all(static_shape(value) for node in nodes for value in (*node.inputs[:2], node.outputs[0]) if value)
     seen = {} if known else next(iter(observe_shapes(graph, [call])), {})
-    return {product_name(node): _flops(node, lambda v: static_shape(v) or seen.get(str(v.name))) for node in nodes}
+    return {layer_name(node): _flops(node, lambda v: static_shape(v) or seen.get(str(v.name))) for node in nodes}
 
 
-def product_name(node: ir.Node) -> str:
+def layer_name(node: ir.Node) -> str:
     return next(str(value.name) for value in node.outputs if value.name)
 
 

@@ -17,12 +17,12 @@ from ..._core.graph.graph import Graph
 from ..._core.graph.normalize import at_opset
 from ..._core.graph.origin import Origin
 from ...errors import BuildError, EnvironmentProblem, ExportError, InputError
-from .casting import narrow_nodes
+from .casting import cast_down
 from .choice import Chooser, products_before_roundings
-from .flops import measure_work, product_name
-from .operators import PRODUCTS
+from .flops import count_flops, layer_name
+from .operators import COMPUTE_OPS
 from .quantizing import LARGEST, calibrate, quantize_nodes
-from .ranges import measure_peaks
+from .ranges import measure_ranges
 
 TYPES = {
     "fp16": ir.DataType.FLOAT16,
@@ -58,7 +58,7 @@ def in_float32(graph: Graph, precision: str | None) -> Graph:
     return graph
 
 
-class Reducer:
+class MixedPrecision:
     """`graph` is the float32 graph that all forms start from."""
 
     def __init__(self, graph: Graph, precision: str, calls: Calls, keep_opset: bool) -> None:
@@ -74,12 +74,12 @@ class Reducer:
 
     @property
     def _is_narrow(self) -> bool:
-        products = [node for node in typed(self.graph).graph.all_nodes() if node.op_type in PRODUCTS]
+        products = [node for node in typed(self.graph).graph.all_nodes() if node.op_type in COMPUTE_OPS]
         return bool(products) and all(node.inputs[0] and node.inputs[0].dtype == self._dtype for node in products)
 
     @cached_property
     def work(self) -> dict[str, int]:
-        return measure_work(self.graph, self._calls[0])
+        return count_flops(self.graph, self._calls[0])
 
     @cached_property
     def _ranges(self) -> dict[str, float]:
@@ -87,7 +87,7 @@ class Reducer:
             return (
                 calibrate(self.graph, self._calls, self._dtype)
                 if self.quantizes
-                else measure_peaks(self.graph, self._calls)
+                else measure_ranges(self.graph, self._calls)
             )
         except (EnvironmentProblem, InputError) as error:
             raise BuildError(f"Reduced precision needs the ranges of values, from ONNX Runtime. {error}") from error
@@ -106,8 +106,8 @@ class Reducer:
 
     def plainest(self) -> Reduced:
         """Only convolutions and matrix products, which every TensorRT takes in 16 bits."""
-        nodes = [node for node in typed(self.graph).graph.all_nodes() if node.op_type in PRODUCTS - _PLAIN]
-        return self._form(dict.fromkeys(map(product_name, nodes), "TensorRT refused it"), products_only=True)
+        nodes = [node for node in typed(self.graph).graph.all_nodes() if node.op_type in COMPUTE_OPS - _PLAIN]
+        return self._form(dict.fromkeys(map(layer_name, nodes), "TensorRT refused it"), products_only=True)
 
     def wider(self, error_of: Callable[[Graph], float]) -> Iterator[Reduced]:
         """Products go back to float32 in groups: first those that alone cause the most error for their work."""
@@ -131,16 +131,16 @@ class Reducer:
     def _form(self, widened: Mapping[str, str], products_only: bool = False) -> Reduced:
         graph, model = self.graph, typed(self.graph)
         kept = {**widened, **self._before_roundings}
-        products = [node for node in model.graph.all_nodes() if node.op_type in PRODUCTS and len(node.inputs) > 1]
-        work = {node: self.work[product_name(node)] for node in products}
+        products = [node for node in model.graph.all_nodes() if node.op_type in COMPUTE_OPS and len(node.inputs) > 1]
+        work = {node: self.work[layer_name(node)] for node in products}
         if self.quantizes:
             narrow = quantize_nodes(model, graph, self._ranges, self._dtype, kept)
-            reasons = {n: kept.get(product_name(n), "no quantized form") for n in products if n not in narrow}
+            reasons = {n: kept.get(layer_name(n), "no quantized form") for n in products if n not in narrow}
             done = narrow
         else:
             choice = Chooser(model, graph, self._ranges, self._dtype).choose(kept, products_only)
             narrow, reasons = choice.narrow, choice.reasons
-            narrow_nodes(model, narrow, self._dtype)
+            cast_down(model, narrow, self._dtype)
             done = {node for node in products if any(value.dtype == self._dtype for value in node.outputs)}
         listed = [
             {"submodule": Origin.parse(node.doc_string).submodule, "operator": node.op_type, "reason": reason}

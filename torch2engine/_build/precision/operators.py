@@ -1,6 +1,6 @@
 """How each operator stands to reduced precision. One that is not named here stays in float32."""
 
-PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"})
+COMPUTE_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"})
 
 # These only move numbers, so their results lie in their operands' range.
 MOVES = frozenset(

@@ -12,7 +12,7 @@ from ..._core.graph.analysis import static_shape, static_values, typed
 from ..._core.graph.graph import Graph
 from ..._core.graph.ops import FLOAT, Ops, fresh_names
 from ..._runtime.on_onnxruntime import CpuSession
-from .flops import product_name
+from .flops import layer_name
 
 LARGEST = {ir.DataType.INT8: 127.0, ir.DataType.FLOAT8E4M3FN: 448.0}
 _BIN_BITS = 19  # A histogram's bins are the floats' own leading bits: 16 for each power of two, at any scale.
@@ -80,7 +80,7 @@ def quantize_nodes(
 ) -> set[ir.Node]:
     """The weights' scales are computed by nodes, so that they follow from the weights when those are replaced."""
     names = fresh_names(model)
-    chosen = {node: axis for node, axis in channel_axes(model, graph, dtype).items() if product_name(node) not in kept}
+    chosen = {node: axis for node, axis in channel_axes(model, graph, dtype).items() if layer_name(node) not in kept}
     copies: dict[ir.Value, ir.Value] = {}
     for node, axis in chosen.items():
         ops = Ops(graph.opset, names, node.doc_string)

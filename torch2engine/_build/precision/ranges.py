@@ -14,12 +14,12 @@ from ..._core.graph.analysis import constant, static_shape, typed
 from ..._core.graph.graph import Graph, bodies
 from ..._core.graph.ops import FLOAT, Ops, fresh_names
 from ..._runtime.on_onnxruntime import CpuSession
-from .operators import MOVES, PRODUCTS, SATURATING
+from .operators import COMPUTE_OPS, MOVES, SATURATING
 
 _UNSEEN = -1.0
 
 
-def measure_peaks(graph: Graph, calls: Calls) -> dict[str, float]:
+def measure_ranges(graph: Graph, calls: Calls) -> dict[str, float]:
     """By name. A value that no sample reaches is left out. The infinities that masks write do not count."""
     model = typed(graph)
     peaks = {name: _peak(weight.read()) for name, weight in graph.weights.items() if weight.dtype == "float32"}
@@ -29,7 +29,7 @@ def measure_peaks(graph: Graph, calls: Calls) -> dict[str, float]:
             if value is not None and value.dtype == FLOAT and (array := constant(value)) is not None:
                 peaks[str(value.name)] = _peak(array)
                 infinite.update([value] if np.isinf(array).any() else [])
-        if node.op_type not in PRODUCTS | SATURATING and infinite.intersection(node.inputs):
+        if node.op_type not in COMPUTE_OPS | SATURATING and infinite.intersection(node.inputs):
             infinite.update(node.outputs)
     names, vector = _Meters(graph.opset, fresh_names(model), set(peaks), infinite).install(model.graph)
     model.graph.outputs[:] = [vector]

@@ -14,10 +14,10 @@ from ..._core.graph.graph import Graph, discard
 from ..._core.graph.normalize import at_opset, forget_shapes
 from ..._core.graph.ops import OpsetTooOldError, fresh_names
 from ...errors import BuildError, Error, brief
-from .form import ANY_OPERATOR, Limits, NotHereError, Rewrite, Site, Survey
+from .form import ANY_OPERATOR, Limits, NotHereError, Rewrite, RewriteContext, ShapeInfo
 
 _WORKING_OPSET = 20
-_MOST_SWEEPS = 12
+_MOST_PASSES = 12
 
 
 def apply_rewrites(
@@ -32,9 +32,9 @@ def apply_rewrites(
 
     A rewrite may use operators that other rewrites replace.
     """
-    for _ in range(_MOST_SWEEPS):
+    for _ in range(_MOST_PASSES):
         try:
-            changed = _sweep(graph, calls, largest, limits, rewrites)
+            changed = _one_pass(graph, calls, largest, limits, rewrites)
         except OpsetTooOldError as lack:
             if keep_opset or graph.opset >= _WORKING_OPSET:
                 raise BuildError(
@@ -48,34 +48,34 @@ def apply_rewrites(
     raise BuildError(f"The rewrites {list(graph.rewrites)} keep changing the graph. One must match its own result.")
 
 
-def _sweep(
+def _one_pass(
     graph: Graph, calls: Calls, largest: Callable[[], Calls], limits: Limits, rewrites: Sequence[Rewrite]
 ) -> Graph | None:
     model = typed(graph)
-    survey = Survey(graph, calls, largest, limits)
+    info = ShapeInfo(graph, calls, largest, limits)
     names = fresh_names(model)
     counts: Counter[str] = Counter()
     for node in list(model.graph.all_nodes()):
         for candidate in rewrites:
-            if {node.op_type, ANY_OPERATOR} & set(candidate.operators) and _try(candidate, node, model, survey, names):
+            if {node.op_type, ANY_OPERATOR} & set(candidate.operators) and _try(candidate, node, model, info, names):
                 counts[candidate.name] += 1
                 break
     if not counts:
         return None
-    model.graph.outputs.extend(value for _, value in survey.checks)
+    model.graph.outputs.extend(value for _, value in info.checks)
     forget_shapes(model)
-    contract = replace(graph.contract, checks=(*graph.contract.checks, *(check for check, _ in survey.checks)))
-    return graph.edited(model, contract=contract, rewrites=dict(Counter(graph.rewrites) + counts))
+    engine_spec = replace(graph.engine_spec, checks=(*graph.engine_spec.checks, *(guard for guard, _ in info.checks)))
+    return graph.edited(model, engine_spec=engine_spec, rewrites=dict(Counter(graph.rewrites) + counts))
 
 
-def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, survey: Survey, names: Iterator[str]) -> bool:
+def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, info: ShapeInfo, names: Iterator[str]) -> bool:
     owner = node.graph
     discarded = owner is None or (node.inputs and not any(node.inputs))
     if discarded or owner is None or not any(value.uses() or value.is_graph_output() for value in node.outputs):
         return False
-    site = Site(node, survey, names, model.graph)
+    ctx = RewriteContext(node, info, names, model.graph)
     try:
-        result = candidate.apply(node, site)
+        result = candidate.apply(node, ctx)
     except NotHereError:
         return False
     except (OpsetTooOldError, Error):
@@ -87,12 +87,12 @@ def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, survey: Survey, nam
     for old, new in zip(node.outputs, [result] if isinstance(result, ir.Value) else result, strict=False):
         if new is not None:
             # The new value takes over the old one's name, by which steps are compared and outputs are bound.
-            fresh = new.producer() in site.nodes and not new.is_graph_output() and str(new.name).startswith("t2e.")
-            heir = new if fresh and not any(new is flag for _, flag in site.checks) else site.Identity(new)
+            fresh = new.producer() in ctx.nodes and not new.is_graph_output() and str(new.name).startswith("t2e.")
+            heir = new if fresh and not any(new is flag for _, flag in ctx.checks) else ctx.Identity(new)
             heir.name, old.name = old.name, next(names)
             heir.shape, heir.type = old.shape, old.type or heir.type
             old.replace_all_uses_with(heir, replace_graph_outputs=True)
-    owner.insert_before(node, site.nodes)
+    owner.insert_before(node, ctx.nodes)
     discard(node)
-    survey.checks.extend(site.checks)
+    info.checks.extend(ctx.checks)
     return True

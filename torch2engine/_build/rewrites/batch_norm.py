@@ -6,38 +6,38 @@ import onnx_ir as ir
 
 from ..._core.graph.analysis import producer
 from ..._core.graph.ops import FLOAT
-from .form import Replacement, Site, rewrite
+from .form import Replacement, RewriteContext, rewrite
 
 
-@rewrite("BatchNormalization")
-def batch_norm_into_conv(node: ir.Node, site: Site) -> Replacement:
+@rewrite("BatchNormalization", name="batch_norm_into_conv")
+def batch_norm_into_conv(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """onnxsim would merge the two from the weights' values. Written as nodes, the merge stays in the derivation."""
-    data = site.operand(0)
+    data = ctx.operand(0)
     conv = producer(data, "Conv")
-    if conv is None or len(data.uses()) > 1 or data.is_graph_output() or site.attribute("training_mode"):
+    if conv is None or len(data.uses()) > 1 or data.is_graph_output() or ctx.attribute("training_mode"):
         return None
     source, kernel, bias = (*conv.inputs, None)[:3]
     parts = [value for value in (kernel, bias, *node.inputs[1:]) if value is not None]
-    if kernel is None or not all(map(site.is_weight, parts)):
+    if kernel is None or not all(map(ctx.is_weight, parts)):
         return None
-    gain, shift, mean, variance = (site.cast(value, FLOAT) for value in parts[-4:])
-    scale = site.Div(gain, site.Sqrt(site.Add(variance, site.attribute("epsilon", 1e-5))))
-    centre = site.Neg(mean) if bias is None else site.Sub(site.cast(bias, FLOAT), mean)
-    scaled = site.Mul(site.cast(kernel, FLOAT), site.Reshape(scale, [-1] + [1] * (site.rank(kernel) - 1)))
-    merged = (site.cast(value, kernel.dtype) for value in (scaled, site.Add(site.Mul(centre, scale), shift)))
-    result: ir.Value = site.Conv(source, *merged, **conv.attributes)
-    site.nodes[-1].doc_string = conv.doc_string
+    gain, shift, mean, variance = (ctx.cast(value, FLOAT) for value in parts[-4:])
+    scale = ctx.Div(gain, ctx.Sqrt(ctx.Add(variance, ctx.attribute("epsilon", 1e-5))))
+    centre = ctx.Neg(mean) if bias is None else ctx.Sub(ctx.cast(bias, FLOAT), mean)
+    scaled = ctx.Mul(ctx.cast(kernel, FLOAT), ctx.Reshape(scale, [-1] + [1] * (ctx.rank(kernel) - 1)))
+    merged = (ctx.cast(value, kernel.dtype) for value in (scaled, ctx.Add(ctx.Mul(centre, scale), shift)))
+    result: ir.Value = ctx.Conv(source, *merged, **conv.attributes)
+    ctx.nodes[-1].doc_string = conv.doc_string
     return result
 
 
-@rewrite("BatchNormalization")
-def batch_norm_as_scale(node: ir.Node, site: Site) -> Replacement:
+@rewrite("BatchNormalization", name="batch_norm_as_scale")
+def batch_norm_as_scale(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT's parser would merge the four weights into two of its own, which a refit could not name."""
-    data = site.operand(0)
-    if site.attribute("training_mode"):
+    data = ctx.operand(0)
+    if ctx.attribute("training_mode"):
         return None
-    gain, shift, mean, variance = (site.cast(site.operand(index), FLOAT) for index in range(1, 5))
-    scale = site.Div(gain, site.Sqrt(site.Add(variance, site.attribute("epsilon", 1e-5))))
-    shape = [-1] + [1] * (site.rank(data) - 2)
-    scaled = site.Mul(site.cast(data, FLOAT), site.Reshape(scale, shape))
-    return site.cast(site.Add(scaled, site.Reshape(site.Sub(shift, site.Mul(mean, scale)), shape)), data.dtype)
+    gain, shift, mean, variance = (ctx.cast(ctx.operand(index), FLOAT) for index in range(1, 5))
+    scale = ctx.Div(gain, ctx.Sqrt(ctx.Add(variance, ctx.attribute("epsilon", 1e-5))))
+    shape = [-1] + [1] * (ctx.rank(data) - 2)
+    scaled = ctx.Mul(ctx.cast(data, FLOAT), ctx.Reshape(scale, shape))
+    return ctx.cast(ctx.Add(scaled, ctx.Reshape(ctx.Sub(shift, ctx.Mul(mean, scale)), shape)), data.dtype)

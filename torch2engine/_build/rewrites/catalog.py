@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..._core.gpu.tensorrt import Flavour
+from ..._core.gpu.tensorrt import TensorRTVariant
 from ...errors import InputError
 from . import (
     arithmetic,
@@ -92,7 +92,7 @@ def register_rewrite(*operators: str) -> Callable[[Apply], Apply]:
         raise InputError('Name the ONNX operators to match: @register_rewrite("Det").')
 
     def register(apply: Apply) -> Apply:
-        _registered.insert(0, rewrite(*operators)(apply))
+        _registered.insert(0, rewrite(*operators, name=apply.__name__)(apply))
         return apply
 
     return register
@@ -102,17 +102,17 @@ def has_registered_rewrites() -> bool:
     return bool(_registered)
 
 
-def rewrites_for(flavour: Flavour | None, refittable: bool) -> tuple[list[Rewrite], list[Rewrite]]:
+def rewrites_for(variant: TensorRTVariant | None, refittable: bool) -> tuple[list[Rewrite], list[Rewrite]]:
     """Those that tidy, and those that this TensorRT needs."""
-    needed = [each for each in REWRITES if each.lacking is None or flavour is None or each.lacking in flavour.lacks]
+    needed = [each for each in REWRITES if each.lacking is None or variant is None or each.lacking in variant.lacks]
     return [*_registered, *TIDYING], [*_registered, *needed, *(FOR_REFITTING if refittable else ())]
 
 
-def last_rewrites_for(flavour: Flavour | None, tf32: bool) -> list[Rewrite]:
+def last_rewrites_for(variant: TensorRTVariant | None, tf32: bool) -> list[Rewrite]:
     """Those for what is still in float32 once the precision is settled."""
-    return [full_precision.split_products] if flavour and "TF32 switch" in flavour.lacks and not tf32 else []
+    return [full_precision.split_products] if variant and "TF32 switch" in variant.lacks and not tf32 else []
 
 
-def rewrites_at_build(flavour: Flavour) -> list[Rewrite]:
+def rewrites_at_build(variant: TensorRTVariant) -> list[Rewrite]:
     """Those that a graph from a saved file may need too. They take no samples, and make no weights or checks."""
-    return [races.unfused_operands] if flavour.has_races else []
+    return [races.unfused_operands] if variant.has_races else []

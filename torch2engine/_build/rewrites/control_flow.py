@@ -6,21 +6,21 @@ import onnx_ir as ir
 
 from ..._core.graph.analysis import constant, producer
 from ..._core.graph.ops import BOOL, INT64, SETTLED
-from .form import Replacement, Site, rewrite
+from .form import Replacement, RewriteContext, rewrite
 
 
-def _inline(branch: ir.Graph, site: Site) -> list[ir.Value]:
+def _inline(branch: ir.Graph, ctx: RewriteContext) -> list[ir.Value]:
     """Moves a branch's nodes into the surrounding graph."""
     results = list(branch.outputs)
     branch.outputs.clear()
     for value in list(branch.initializers.values()):
-        copy = site.Constant(value=value.const_value)
+        copy = ctx.Constant(value=value.const_value)
         value.replace_all_uses_with(copy)
         results = [copy if result is value else result for result in results]
     nodes = list(branch)
     branch.remove(nodes)
-    site.nodes += nodes
-    return [site.Identity(result) for result in results]
+    ctx.nodes += nodes
+    return [ctx.Identity(result) for result in results]
 
 
 def _ranks_differ(yes: ir.Graph, no: ir.Graph) -> bool:
@@ -32,37 +32,37 @@ def _ranks_differ(yes: ir.Graph, no: ir.Graph) -> bool:
     return False
 
 
-@rewrite("If")
-def if_of_two_ranks(node: ir.Node, site: Site) -> Replacement:
+@rewrite("If", name="if_of_two_ranks")
+def if_of_two_ranks(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT needs one rank for each tensor, so a conditional squeeze keeps the example's branch, and checks it."""
-    yes, no, condition = site.attribute("then_branch"), site.attribute("else_branch"), site.operand(0)
+    yes, no, condition = ctx.attribute("then_branch"), ctx.attribute("else_branch"), ctx.operand(0)
     fixed = constant(condition)
     if fixed is not None:
-        return _inline(yes if fixed.item() else no, site)
+        return _inline(yes if fixed.item() else no, ctx)
     if not _ranks_differ(yes, no):
         return None
-    taken = site.seen_value(condition).item()
+    taken = ctx.seen_value(condition).item()
     squeezes = any(producer(value, "Squeeze") for value in yes.outputs)
     outcome = ("an axis of size 1" if taken else "an axis whose size is not 1") if squeezes else f"a {taken} condition"
     message = f"gives results of different rank, and an engine can hold only one: the example's, with {outcome}"
-    site.check(condition if taken else site.Not(condition), "branch", message)
-    return _inline(yes if taken else no, site)
+    ctx.check(condition if taken else ctx.Not(condition), "branch", message)
+    return _inline(yes if taken else no, ctx)
 
 
-@rewrite("Squeeze")
-def squeeze_without_axes(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Squeeze", name="squeeze_without_axes")
+def squeeze_without_axes(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT cannot tell which dynamic axes are 1, so the example tells, and each call is checked."""
-    data = site.operand(0)
-    if site.operand(1) is not None or site.attribute("axes") or (data.shape is not None and data.shape.is_static()):
+    data = ctx.operand(0)
+    if ctx.operand(1) is not None or ctx.attribute("axes") or (data.shape is not None and data.shape.is_static()):
         return None
-    seen = site.seen_shapes(data)
+    seen = ctx.seen_shapes(data)
     if not seen:
         return None
     ones = [all(shape[axis] == 1 for shape in seen) for axis in range(len(seen[0]))]
     axes = [axis for axis, one in enumerate(ones) if one]
-    changed = site.any(site.Xor(site.Equal(site.Shape(data), 1), ones))
-    site.check(site.Not(changed), "branch", f"drops every axis of size 1, and was converted for those being {axes}")
-    return site.Squeeze(data, axes=axes) if axes else data
+    changed = ctx.any(ctx.Xor(ctx.Equal(ctx.Shape(data), 1), ones))
+    ctx.check(ctx.Not(changed), "branch", f"drops every axis of size 1, and was converted for those being {axes}")
+    return ctx.Squeeze(data, axes=axes) if axes else data
 
 
 def _always_true(value: ir.Value | None, carried: ir.Value | None = None) -> bool:
@@ -72,44 +72,44 @@ def _always_true(value: ir.Value | None, carried: ir.Value | None = None) -> boo
     return value is None or value is carried or (fixed is not None and bool(fixed.all()))
 
 
-@rewrite("Loop")
-def bounded_loop(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Loop", name="bounded_loop")
+def bounded_loop(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """A scan output is as long as the trip count even if the loop stops early, so count the steps and cut it."""
     trips, start, *state = node.inputs
-    body: ir.Graph = site.attribute("body")
+    body: ir.Graph = ctx.attribute("body")
     counted = trips is not None and _always_true(start) and _always_true(body.outputs[0], body.inputs[1])
     if counted or SETTLED in node.metadata_props or (start is None and trips is not None):
         return None
-    limit = site.limits.max_loop_steps
+    limit = ctx.limits.max_loop_steps
     fixed = constant(trips)
-    bound = site.constant(limit if fixed is None else min(limit, fixed.item()))
+    bound = ctx.constant(limit if fixed is None else min(limit, fixed.item()))
     if trips is not None and fixed is None:
-        bound = site.Min(site.scalar(trips), bound)
-    if not site.can_check:
+        bound = ctx.Min(ctx.scalar(trips), bound)
+    if not ctx.can_check:
         return None
 
-    steps, going = site.value(INT64, ()), site.value(BOOL, ())
-    inner = site.nested()
+    steps, going = ctx.value(INT64, ()), ctx.value(BOOL, ())
+    inner = ctx.nested()
     results = [inner.Add(steps, 1), inner.scalar(body.outputs[0])]
     body.extend(inner.nodes)
     body.inputs.extend([steps, going])
     body.outputs[:] = [*body.outputs[: 1 + len(state)], *results, *body.outputs[1 + len(state) :]]
     del node.attributes["body"]
     kinds = [value.dtype for value in node.outputs]
-    first = site.constant(True) if start is None else start
-    outputs = site.Loop(
+    first = ctx.constant(True) if start is None else start
+    outputs = ctx.Loop(
         bound,
         first,
         *state,
         0,
-        site.scalar(first),
+        ctx.scalar(first),
         body=body,
         results=[*kinds[: len(state)], INT64, BOOL, *kinds[len(state) :]],
     )
-    site.nodes[-1].metadata_props[SETTLED] = "yes"
+    ctx.nodes[-1].metadata_props[SETTLED] = "yes"
     taken, unfinished, *scans = outputs[len(state) :]
     if fixed is None or fixed.item() > limit:
-        cut_short = unfinished if trips is None else site.And(unfinished, site.Less(taken, site.scalar(trips)))
+        cut_short = unfinished if trips is None else ctx.And(unfinished, ctx.Less(taken, ctx.scalar(trips)))
         message = f"had not stopped after max_loop_steps={limit} steps. Convert with a larger max_loop_steps"
-        site.check(site.Not(cut_short), "bound", message)
-    return [*outputs[: len(state)], *(site.cut(scan, 0, 0, site.Reshape(taken, [1])) for scan in scans)]
+        ctx.check(ctx.Not(cut_short), "bound", message)
+    return [*outputs[: len(state)], *(ctx.cut(scan, 0, 0, ctx.Reshape(taken, [1])) for scan in scans)]

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ..._core.arrays import Array, Calls, Shape
-from ..._core.calls.spec import SEED, SEED_SHAPE, Check
+from ..._core.calls.spec import SEED, SEED_SHAPE, Guard
 from ..._core.graph.analysis import Dependence, Source, constant, dependences
 from ..._core.graph.graph import Graph
 from ..._core.graph.ops import Ops
@@ -22,7 +22,7 @@ ANY_OPERATOR = "*"
 PAIRWISE_ITEMS = 16384
 
 Replacement = ir.Value | Sequence[ir.Value | None] | None
-Apply = Callable[[ir.Node, "Site"], Replacement]
+Apply = Callable[[ir.Node, "RewriteContext"], Replacement]
 
 
 class NotHereError(Exception):
@@ -42,8 +42,9 @@ class Rewrite:
     lacking: str | None = None
 
 
-def rewrite(*operators: str, lacking: str | None = None) -> Callable[[Apply], Rewrite]:
-    return lambda apply: Rewrite(apply.__name__, operators, apply, lacking)
+def rewrite(*operators: str, name: str, lacking: str | None = None) -> Callable[[Apply], Rewrite]:
+    """`name` goes into reports and saved files, and some names change how a file loads, so it must never change."""
+    return lambda apply: Rewrite(name, operators, apply, lacking)
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,14 @@ class Limits:
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
+class ShapeInfo:
     """What one sweep over a graph knows of it, and the checks that the sweep adds."""
 
     graph: Graph
     calls: Calls
     largest: Callable[[], Calls]
     limits: Limits
-    checks: list[tuple[Check, ir.Value]] = field(default_factory=list)
+    checks: list[tuple[Guard, ir.Value]] = field(default_factory=list)
 
     @cached_property
     def shapes(self) -> list[dict[str, Shape]]:
@@ -79,15 +80,15 @@ class Survey:
         return racing_operands(self.graph)
 
 
-class Site(Ops):
+class RewriteContext(Ops):
     """Writes the nodes that replace one node, and answers questions about the values around it."""
 
-    def __init__(self, node: ir.Node, survey: Survey, names: Iterator[str], root: ir.Graph) -> None:
-        super().__init__(survey.graph.opset, names, node.doc_string)
-        self.limits = survey.limits
-        self.checks: list[tuple[Check, ir.Value]] = []
+    def __init__(self, node: ir.Node, info: ShapeInfo, names: Iterator[str], root: ir.Graph) -> None:
+        super().__init__(info.graph.opset, names, node.doc_string)
+        self.limits = info.limits
+        self.checks: list[tuple[Guard, ir.Value]] = []
         self._node = node
-        self._survey = survey
+        self._info = info
         self.can_check = node.graph is root
         self._root = root
 
@@ -113,26 +114,26 @@ class Site(Ops):
         return next(value for value in self._root.inputs if value.name == SEED)
 
     def is_weight(self, value: ir.Value) -> bool:
-        return value.name in self._survey.graph.weights or constant(value) is not None
+        return value.name in self._info.graph.weights or constant(value) is not None
 
     def seen_shapes(self, value: ir.Value) -> list[Shape]:
         """The value's shape on each sample."""
-        return [shapes[value.name] for shapes in self._survey.shapes if value.name in shapes]
+        return [shapes[value.name] for shapes in self._info.shapes if value.name in shapes]
 
     def largest_shapes(self, value: ir.Value) -> list[Shape]:
         """The value's shape at each profile's largest inputs."""
-        return [shapes[value.name] for shapes in self._survey.largest_shapes if value.name in shapes]
+        return [shapes[value.name] for shapes in self._info.largest_shapes if value.name in shapes]
 
     def source(self, value: ir.Value) -> Source:
-        found = self._survey.sources.get(value.name)
+        found = self._info.sources.get(value.name)
         return Source.DATA if found is None else found.value
 
     def is_sized_by_data(self, value: ir.Value) -> bool:
-        found = self._survey.sources.get(value.name)
+        found = self._info.sources.get(value.name)
         return found is not None and found.shape > Source.INPUT_SHAPES
 
     def racing_operands(self) -> list[int]:
-        return self._survey.races.get(self._node.outputs[0].name, [])
+        return self._info.races.get(self._node.outputs[0].name, [])
 
     def bounded(self, items: ir.Value, expected: int) -> ir.Value:
         """Items that will be compared pairwise. A call with more than `max_items` of them fails."""
@@ -143,7 +144,7 @@ class Site(Ops):
 
     def seen_value(self, value: ir.Value) -> Array:
         """The value on the example."""
-        found = observe_values(self._survey.graph, self._survey.calls[0], [str(value.name)])
+        found = observe_values(self._info.graph, self._info.calls[0], [str(value.name)])
         if value.name not in found:
             raise NotHereError
         return found[value.name]
@@ -182,4 +183,4 @@ class Site(Ops):
         )
         flag = self.Reshape(holds, [1])
         flag.shape = ir.Shape([1])
-        self.checks.append((Check(flag.name, kind, f"{subject} {message}."), flag))
+        self.checks.append((Guard(flag.name, kind, f"{subject} {message}."), flag))

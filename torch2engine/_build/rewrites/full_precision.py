@@ -5,19 +5,19 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..._core.graph.ops import FLOAT, SETTLED
-from .form import Replacement, Site, rewrite
+from .form import Replacement, RewriteContext, rewrite
 
 
-def _interleaved(site: Site, whole: ir.Value, parts: list[ir.Value], axis: int) -> ir.Value:
+def _interleaved(ctx: RewriteContext, whole: ir.Value, parts: list[ir.Value], axis: int) -> ir.Value:
     """Along the axis, each element gives way to its three parts. So the groups of a convolution stay together."""
-    stacked = site.Concat(*(site.Unsqueeze(part, axes=[axis + 1]) for part in parts), axis=axis + 1)
-    sizes = [site.static_size(whole, each) or site.size(whole, each) for each in range(site.rank(whole))]
-    tripled = sizes[axis] * 3 if isinstance(sizes[axis], int) else site.Mul(sizes[axis], 3)
-    return site.reshape(stacked, *sizes[:axis], tripled, *sizes[axis + 1 :])
+    stacked = ctx.Concat(*(ctx.Unsqueeze(part, axes=[axis + 1]) for part in parts), axis=axis + 1)
+    sizes = [ctx.static_size(whole, each) or ctx.size(whole, each) for each in range(ctx.rank(whole))]
+    tripled = sizes[axis] * 3 if isinstance(sizes[axis], int) else ctx.Mul(sizes[axis], 3)
+    return ctx.reshape(stacked, *sizes[:axis], tripled, *sizes[axis + 1 :])
 
 
-@rewrite("Conv", "ConvTranspose", "Gemm", "MatMul")
-def split_products(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Conv", "ConvTranspose", "Gemm", "MatMul", name="split_products")
+def split_products(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TF32 keeps 11 bits of each factor. A factor's first 8 bits pass unharmed, so three products keep about 19."""
     left, right, *rest = node.inputs
     if left is None or right is None or left.dtype != FLOAT or SETTLED in node.metadata_props:
@@ -25,15 +25,15 @@ def split_products(node: ir.Node, site: Site) -> Replacement:
     axes = {
         "Conv": (1, 1),
         "ConvTranspose": (1, 0),
-        "Gemm": (1 - site.attribute("transA", 0), site.attribute("transB", 0)),
-        "MatMul": (-1, max(site.rank(right) - 2, 0)),
+        "Gemm": (1 - ctx.attribute("transA", 0), ctx.attribute("transB", 0)),
+        "MatMul": (-1, max(ctx.rank(right) - 2, 0)),
     }[node.op_type]
-    a, b = (site.cast(site.cast(value, ir.DataType.BFLOAT16), FLOAT) for value in (left, right))
-    sides = [a, site.Sub(left, a), a], [b, right, site.Sub(right, b)]
-    if node.op_type.startswith("Conv") and site.attribute("group", 1) > 1:
-        factors = [_interleaved(site, *each) for each in zip((left, right), sides, axes, strict=True)]
+    a, b = (ctx.cast(ctx.cast(value, ir.DataType.BFLOAT16), FLOAT) for value in (left, right))
+    sides = [a, ctx.Sub(left, a), a], [b, right, ctx.Sub(right, b)]
+    if node.op_type.startswith("Conv") and ctx.attribute("group", 1) > 1:
+        factors = [_interleaved(ctx, *each) for each in zip((left, right), sides, axes, strict=True)]
     else:
-        factors = [site.Concat(*parts, axis=axis) for parts, axis in zip(sides, axes, strict=True)]
-    result = getattr(site, node.op_type)(*factors, *rest, **node.attributes)
-    site.nodes[-1].metadata_props[SETTLED] = "yes"
+        factors = [ctx.Concat(*parts, axis=axis) for parts, axis in zip(sides, axes, strict=True)]
+    result = getattr(ctx, node.op_type)(*factors, *rest, **node.attributes)
+    ctx.nodes[-1].metadata_props[SETTLED] = "yes"
     return result

@@ -9,62 +9,62 @@ import onnx_ir as ir
 
 from ..._core.calls.spec import SEED_PRIME
 from ..._core.graph.ops import FLOAT, INT32, INT64
-from .form import Replacement, Site, rewrite
+from .form import Replacement, RewriteContext, rewrite
 
 
-def _uniform(site: Site, like: ir.Value) -> ir.Value:
+def _uniform(ctx: RewriteContext, like: ir.Value) -> ir.Value:
     """Strictly between 0 and 1: the call's seed in a linear form modulo a prime, with coefficients for each element."""
-    total = site.Gather(site.seed(), 2)
+    total = ctx.Gather(ctx.seed(), 2)
     for index in range(2):
-        draw = site.RandomUniformLike(
+        draw = ctx.RandomUniformLike(
             like, high=float(SEED_PRIME), seed=float(zlib.crc32(str(total.name).encode()) >> 8)
         )
-        total = site.Add(total, site.Mul(site.cast(draw, INT64), site.Gather(site.seed(), index)))
-    return site.Div(site.cast(site.Add(site.Mod(total, SEED_PRIME), 1), FLOAT), SEED_PRIME + 2.0)
+        total = ctx.Add(total, ctx.Mul(ctx.cast(draw, INT64), ctx.Gather(ctx.seed(), index)))
+    return ctx.Div(ctx.cast(ctx.Add(ctx.Mod(total, SEED_PRIME), 1), FLOAT), SEED_PRIME + 2.0)
 
 
-@rewrite("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
-def fresh_noise(node: ir.Node, site: Site) -> Replacement:
+@rewrite("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike", name="fresh_noise")
+def fresh_noise(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT draws the same numbers at every call, so they are mixed with a seed that comes in as an input."""
-    if site.attribute("seed") is not None:
+    if ctx.attribute("seed") is not None:
         return None
-    shape = site.Shape(site.operand(0)) if node.inputs else site.constant(site.attribute("shape"), INT64)
-    like = site.full(shape, 0, FLOAT)
+    shape = ctx.Shape(ctx.operand(0)) if node.inputs else ctx.constant(ctx.attribute("shape"), INT64)
+    like = ctx.full(shape, 0, FLOAT)
     if "Uniform" in node.op_type:
-        low, high = site.attribute("low", 0.0), site.attribute("high", 1.0)
-        noise = site.Add(site.Mul(_uniform(site, like), high - low), low)
+        low, high = ctx.attribute("low", 0.0), ctx.attribute("high", 1.0)
+        noise = ctx.Add(ctx.Mul(_uniform(ctx, like), high - low), low)
     else:  # Box and Muller's transform.
-        radius = site.Sqrt(site.Mul(site.Log(_uniform(site, like)), -2.0))
-        normal = site.Mul(radius, site.Cos(site.Mul(_uniform(site, like), 2 * math.pi)))
-        noise = site.Add(site.Mul(normal, site.attribute("scale", 1.0)), site.attribute("mean", 0.0))
-    return site.cast(noise, node.outputs[0].dtype)
+        radius = ctx.Sqrt(ctx.Mul(ctx.Log(_uniform(ctx, like)), -2.0))
+        normal = ctx.Mul(radius, ctx.Cos(ctx.Mul(_uniform(ctx, like), 2 * math.pi)))
+        noise = ctx.Add(ctx.Mul(normal, ctx.attribute("scale", 1.0)), ctx.attribute("mean", 0.0))
+    return ctx.cast(noise, node.outputs[0].dtype)
 
 
-@rewrite("Bernoulli")
-def bernoulli(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Bernoulli", name="bernoulli")
+def bernoulli(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """A uniform draw below the probability."""
-    chance = site.cast(site.operand(0), FLOAT)
-    return site.cast(site.Less(site.RandomUniformLike(chance), chance), node.outputs[0].dtype)
+    chance = ctx.cast(ctx.operand(0), FLOAT)
+    return ctx.cast(ctx.Less(ctx.RandomUniformLike(chance), chance), node.outputs[0].dtype)
 
 
-@rewrite("Dropout")
-def active_dropout(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Dropout", name="active_dropout")
+def active_dropout(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Some speech decoders keep dropout on at inference, which TensorRT refuses."""
-    data, given, training = map(site.operand, range(3))
-    if training is None or not site.known(training).item():
+    data, given, training = map(ctx.operand, range(3))
+    if training is None or not ctx.known(training).item():
         return None
-    ratio = site.constant(0.5) if given is None else site.cast(given, FLOAT)
-    kept = site.Greater(site.RandomUniformLike(site.cast(data, FLOAT)), ratio)
-    gain = site.Where(kept, site.Div(1.0, site.Sub(1.0, ratio)), 0.0)
-    return [site.Mul(data, site.cast(gain, data.dtype)), kept]
+    ratio = ctx.constant(0.5) if given is None else ctx.cast(given, FLOAT)
+    kept = ctx.Greater(ctx.RandomUniformLike(ctx.cast(data, FLOAT)), ratio)
+    gain = ctx.Where(kept, ctx.Div(1.0, ctx.Sub(1.0, ratio)), 0.0)
+    return [ctx.Mul(data, ctx.cast(gain, data.dtype)), kept]
 
 
-@rewrite("Multinomial")
-def multinomial(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Multinomial", name="multinomial")
+def multinomial(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """The number of cumulative probabilities that a uniform draw has passed."""
-    logits = site.cast(site.operand(0), FLOAT)
-    totals = site.Unsqueeze(site.CumSum(site.Softmax(logits, axis=1), 1), axes=[1])
-    shape = site.vector(site.size(logits, 0), site.attribute("sample_size", 1), 1)
-    draws = site.Mul(site.RandomUniformLike(site.full(shape, 0, FLOAT)), site.cut(totals, 2, -1))
-    passed = site.ReduceSum(site.cast(site.Less(totals, draws), INT32), axes=[2], keepdims=0)
-    return site.cast(passed, node.outputs[0].dtype)
+    logits = ctx.cast(ctx.operand(0), FLOAT)
+    totals = ctx.Unsqueeze(ctx.CumSum(ctx.Softmax(logits, axis=1), 1), axes=[1])
+    shape = ctx.vector(ctx.size(logits, 0), ctx.attribute("sample_size", 1), 1)
+    draws = ctx.Mul(ctx.RandomUniformLike(ctx.full(shape, 0, FLOAT)), ctx.cut(totals, 2, -1))
+    passed = ctx.ReduceSum(ctx.cast(ctx.Less(totals, draws), INT32), axes=[2], keepdims=0)
+    return ctx.cast(passed, node.outputs[0].dtype)

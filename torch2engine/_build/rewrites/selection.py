@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..._core.graph.analysis import producer
 from ..._core.graph.ops import BOOL, INT32, INT64, Ops
-from .form import NotHereError, Replacement, Site, rewrite
+from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 _MOST_COLUMNS = 16
 _LONG, _ROW = 8192, 1024
@@ -48,83 +48,83 @@ def hits(ops: Ops, data: ir.Value, rank: int, usual_size: int) -> tuple[ir.Value
     return ops.Concat(*(ops.Unsqueeze(row, axes=[0]) for row in (flat, *reversed(rows))), axis=0), count
 
 
-@rewrite("NonZero")
-def repeated_nonzero(node: ir.Node, site: Site) -> Replacement:
+@rewrite("NonZero", name="repeated_nonzero")
+def repeated_nonzero(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Each NonZero makes the GPU wait for the host, and exporters write one for every use of a mask."""
-    mask = site.operand(0)
+    mask = ctx.operand(0)
     if (expand := producer(mask, "Expand")) and (source := expand.inputs[0]) is not None:
-        seen = site.seen_shapes(source)
-        if seen and seen == site.seen_shapes(mask):
-            changed = site.any(site.Not(site.Equal(site.Shape(source), site.Shape(mask))))
-            site.check(site.Not(changed), "branch", "was converted for a mask that is not broadcast")
-            return site.NonZero(source)
+        seen = ctx.seen_shapes(source)
+        if seen and seen == ctx.seen_shapes(mask):
+            changed = ctx.any(ctx.Not(ctx.Equal(ctx.Shape(source), ctx.Shape(mask))))
+            ctx.check(ctx.Not(changed), "branch", "was converted for a mask that is not broadcast")
+            return ctx.NonZero(source)
     twins = {user for user in mask.consumers() if user.op_type == "NonZero" and user.graph is node.graph}
     first = next(each for each in node.graph or () if each in twins) if len(twins) > 1 else node
     return None if first is node else first.outputs[0]
 
 
-@rewrite("NonZero", lacking="NonZero")
-def nonzero(node: ir.Node, site: Site) -> Replacement:
+@rewrite("NonZero", lacking="NonZero", name="nonzero")
+def nonzero(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """A running count gives each hit its place."""
-    data = site.operand(0)
-    if (rank := site.rank(data)) == 0:
+    data = ctx.operand(0)
+    if (rank := ctx.rank(data)) == 0:
         return None
-    columns, count = hits(site, data, rank, max(map(math.prod, site.seen_shapes(data)), default=0))
-    return site.cut(columns, 1, 0, count)
+    columns, count = hits(ctx, data, rank, max(map(math.prod, ctx.seen_shapes(data)), default=0))
+    return ctx.cut(columns, 1, 0, count)
 
 
-@rewrite("Compress")
-def compress(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Compress", name="compress")
+def compress(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """A Gather at the condition's NonZero."""
-    data, axis = site.operand(0), site.attribute("axis")
-    source = site.Reshape(data, [-1]) if axis is None else data
-    return site.Gather(source, site.Gather(site.NonZero(site.operand(1)), 0), axis=axis or 0)
+    data, axis = ctx.operand(0), ctx.attribute("axis")
+    source = ctx.Reshape(data, [-1]) if axis is None else data
+    return ctx.Gather(source, ctx.Gather(ctx.NonZero(ctx.operand(1)), 0), axis=axis or 0)
 
 
-@rewrite("Unique")
-def unique(node: ir.Node, site: Site) -> Replacement:
+@rewrite("Unique", name="unique")
+def unique(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Every item is compared with every other, so their number is bounded by `max_items`."""
-    data, axis = site.operand(0), site.attribute("axis")
+    data, axis = ctx.operand(0), ctx.attribute("axis")
     if axis is None:
-        items = site.Reshape(data, [-1])
-        bounded = site.bounded(items, max((math.prod(shape) for shape in site.largest_shapes(data)), default=0))
+        items = ctx.Reshape(data, [-1])
+        bounded = ctx.bounded(items, max((math.prod(shape) for shape in ctx.largest_shapes(data)), default=0))
         columns = [bounded]
     else:
-        if site.rank(data) != 2 or (width := site.fixed_size(data, 1 - axis % 2)) > _MOST_COLUMNS:
+        if ctx.rank(data) != 2 or (width := ctx.fixed_size(data, 1 - axis % 2)) > _MOST_COLUMNS:
             raise NotHereError
-        items = data if axis % 2 == 0 else site.Transpose(data, perm=[1, 0])
-        bounded = site.bounded(items, max((shape[axis] for shape in site.largest_shapes(data)), default=0))
-        columns = [site.Gather(bounded, column, axis=1) for column in range(width)]
+        items = data if axis % 2 == 0 else ctx.Transpose(data, perm=[1, 0])
+        bounded = ctx.bounded(items, max((shape[axis] for shape in ctx.largest_shapes(data)), default=0))
+        columns = [ctx.Gather(bounded, column, axis=1) for column in range(width)]
     # In these matrices, row j and column i tell how item j stands to item i.
-    same, less = site.constant(True), site.constant(False)
-    for column in (site.cast(column, INT32) if column.dtype == BOOL else column for column in columns):
-        down = site.Unsqueeze(column, axes=[1])
-        less = site.Or(less, site.And(same, site.Less(down, column)))
-        same = site.And(same, site.Equal(down, column))
-    index = site.cast(site.count(site.size(bounded, 0)), INT32)
-    rows = site.Unsqueeze(index, axes=[1])
-    first = site.ReduceMin(site.Where(same, rows, 2**30), axes=[0], keepdims=0)
-    is_first = site.Equal(first, index)
-    before = less if site.attribute("sorted", 1) else site.Less(rows, first)
+    same, less = ctx.constant(True), ctx.constant(False)
+    for column in (ctx.cast(column, INT32) if column.dtype == BOOL else column for column in columns):
+        down = ctx.Unsqueeze(column, axes=[1])
+        less = ctx.Or(less, ctx.And(same, ctx.Less(down, column)))
+        same = ctx.And(same, ctx.Equal(down, column))
+    index = ctx.cast(ctx.count(ctx.size(bounded, 0)), INT32)
+    rows = ctx.Unsqueeze(index, axes=[1])
+    first = ctx.ReduceMin(ctx.Where(same, rows, 2**30), axes=[0], keepdims=0)
+    is_first = ctx.Equal(first, index)
+    before = less if ctx.attribute("sorted", 1) else ctx.Less(rows, first)
 
     def tally(matrix: ir.Value) -> ir.Value:
-        return site.ReduceSum(site.cast(matrix, INT32), axes=[0], keepdims=0)
+        return ctx.ReduceSum(ctx.cast(matrix, INT32), axes=[0], keepdims=0)
 
-    inverse = tally(site.And(before, site.Unsqueeze(is_first, axes=[1])))
-    chosen, count = placed(site, index, inverse, is_first)
-    chosen = site.cut(chosen, 0, 0, count)
-    values = site.Gather(items, chosen) if axis is None else site.Gather(data, chosen, axis=axis)
-    return [values, *(site.cast(part, INT64) for part in (chosen, inverse, site.Gather(tally(same), chosen)))]
+    inverse = tally(ctx.And(before, ctx.Unsqueeze(is_first, axes=[1])))
+    chosen, count = placed(ctx, index, inverse, is_first)
+    chosen = ctx.cut(chosen, 0, 0, count)
+    values = ctx.Gather(items, chosen) if axis is None else ctx.Gather(data, chosen, axis=axis)
+    return [values, *(ctx.cast(part, INT64) for part in (chosen, inverse, ctx.Gather(tally(same), chosen)))]
 
 
-@rewrite("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", lacking="NonZero")
-def stored_reduction(node: ir.Node, site: Site) -> Replacement:
+@rewrite("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", lacking="NonZero", name="stored_reduction")
+def stored_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Over a size that data decides, a reduction that is fused with the gathers before it can take 0.2 s."""
-    data, result = site.operand(0), node.outputs[0]
+    data, result = ctx.operand(0), node.outputs[0]
     if _STORED in node.metadata_props or data.dtype is None or not data.dtype.is_floating_point():
         return None
-    if not site.is_sized_by_data(data) or {math.prod(shape) for shape in site.seen_shapes(result)} != {1}:
+    if not ctx.is_sized_by_data(data) or {math.prod(shape) for shape in ctx.seen_shapes(result)} != {1}:
         return None
-    reduced = site.add(node.op_type, site.apart(data), *node.inputs[1:], results=[data.dtype], **node.attributes)
-    site.nodes[-1].metadata_props[_STORED] = "yes"
-    return site.apart(reduced)
+    reduced = ctx.add(node.op_type, ctx.apart(data), *node.inputs[1:], results=[data.dtype], **node.attributes)
+    ctx.nodes[-1].metadata_props[_STORED] = "yes"
+    return ctx.apart(reduced)

@@ -10,39 +10,39 @@ import onnx_ir as ir
 
 from ..._core.graph.analysis import Source, constant
 from ..._core.graph.ops import INT64, SETTLED
-from .form import NotHereError, Replacement, Site, rewrite
+from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 LARGEST_K = 3840
 _MOST_ROUNDS = 32
 
 
-@rewrite("TopK")
-def large_top_k(node: ir.Node, site: Site) -> Replacement:
+@rewrite("TopK", name="large_top_k")
+def large_top_k(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT's K ends at 3840. Take that many, strike them out, and repeat."""
-    data, k, axis = site.operand(0), site.operand(1), site.attribute("axis", -1)
+    data, k, axis = ctx.operand(0), ctx.operand(1), ctx.attribute("axis", -1)
     if k is None or SETTLED in node.metadata_props:
         return None
     fixed = constant(k)
     if fixed is not None:
         bound = int(fixed.item())
-    elif site.source(k) > Source.INPUT_SHAPES:
-        seen = max((shape[axis] for shape in site.largest_shapes(node.outputs[0])), default=0)
-        bound = site.limits.max_items or max(LARGEST_K, 2 * seen)
+    elif ctx.source(k) > Source.INPUT_SHAPES:
+        seen = max((shape[axis] for shape in ctx.largest_shapes(node.outputs[0])), default=0)
+        bound = ctx.limits.max_items or max(LARGEST_K, 2 * seen)
     else:
-        bound = max((shape[axis] for shape in site.largest_shapes(node.outputs[0])), default=0)
-    if bound <= LARGEST_K and (fixed is not None or site.source(k) <= Source.INPUT_SHAPES):
+        bound = max((shape[axis] for shape in ctx.largest_shapes(node.outputs[0])), default=0)
+    if bound <= LARGEST_K and (fixed is not None or ctx.source(k) <= Source.INPUT_SHAPES):
         return None
     rounds = math.ceil(bound / LARGEST_K)
     if rounds > _MOST_ROUNDS:
         raise NotHereError
     if fixed is None:
-        site.check(site.Less(k, bound + 1), "bound", f"ranks more than {bound} items. Convert with a larger max_items")
-        k = site.Min(k, bound)
-    largest = site.attribute("largest", 1)
+        ctx.check(ctx.Less(k, bound + 1), "bound", f"ranks more than {bound} items. Convert with a larger max_items")
+        k = ctx.Min(k, bound)
+    largest = ctx.attribute("largest", 1)
 
     def top(values: ir.Value, count: ir.Value | list[int]) -> list[ir.Value]:
-        results = site.TopK(values, count, axis=axis, largest=largest, results=[data.dtype, INT64])
-        site.nodes[-1].metadata_props[SETTLED] = "yes"
+        results = ctx.TopK(values, count, axis=axis, largest=largest, results=[data.dtype, INT64])
+        ctx.nodes[-1].metadata_props[SETTLED] = "yes"
         return results
 
     if rounds == 1:
@@ -55,12 +55,12 @@ def large_top_k(node: ir.Node, site: Site) -> Replacement:
             (np.iinfo(kind).min + 1, np.iinfo(kind).min) if largest else (np.iinfo(kind).max - 1, np.iinfo(kind).max)
         )
     # Real items stay ahead of struck ones, and filler lets every round take a full count.
-    along = np.arange(site.rank(data)) == axis % site.rank(data)
-    filler = site.full(site.Where(along, site.constant(rounds * LARGEST_K), site.Shape(data)), struck, data.dtype)
-    keys = site.Concat(site.add("Max" if largest else "Min", data, worst), filler, axis=axis)
+    along = np.arange(ctx.rank(data)) == axis % ctx.rank(data)
+    padding = ctx.full(ctx.Where(along, ctx.constant(rounds * LARGEST_K), ctx.Shape(data)), struck, data.dtype)
+    keys = ctx.Concat(ctx.add("Max" if largest else "Min", data, worst), padding, axis=axis)
     found = [top(keys, [LARGEST_K])[1]]
     for _ in range(rounds - 1):
-        keys = site.ScatterElements(keys, found[-1], site.full(site.Shape(found[-1]), struck, data.dtype), axis=axis)
+        keys = ctx.ScatterElements(keys, found[-1], ctx.full(ctx.Shape(found[-1]), struck, data.dtype), axis=axis)
         found.append(top(keys, [LARGEST_K])[1])
-    indices = site.cut(site.Concat(*found, axis=axis), axis, 0, k)
-    return [site.GatherElements(data, indices, axis=axis), indices]
+    indices = ctx.cut(ctx.Concat(*found, axis=axis), axis, 0, k)
+    return [ctx.GatherElements(data, indices, axis=axis), indices]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..arrays import Array, Shape
-from .spec import Contract, Profile, Range, TensorSpec, ValueRange
+from .spec import EngineSpec, Profile, Range, TensorSpec, ValueRange
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 Profiles = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -26,7 +26,7 @@ _LARGEST_SIZE = 2**31 - 1
 class Axes:
     """`open_minimum` names the axes whose minimum is only the smallest size seen, and may be lowered to 1."""
 
-    contract: Contract
+    engine_spec: EngineSpec
     open_minimum: tuple[str, ...]
 
 
@@ -70,17 +70,17 @@ def plan_axes(
         TensorSpec(spec.name, spec.dtype, tuple(names.get((spec.name, a), size) for a, size in enumerate(spec.shape)))
         for spec in inputs
     )
-    bare = Contract(specs, ())
+    bare = EngineSpec(specs, ())
     sizes = [bare.sizes_of(call) for call in calls]
     given = [_given_ranges(request, ranges, names, by_name) for request, ranges in zip(requests, asked, strict=True)]
     axes = list(dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str)))
     complete = tuple(
         {axis: ranges.get(axis) or _default_range(axis, specs, sizes) for axis in axes} for ranges in given
     )
-    contract = Contract(specs, (), complete, values)
+    engine_spec = EngineSpec(specs, (), complete, values)
     for call_sizes in sizes:
-        contract.choose_profile(call_sizes)
-    return Axes(contract, tuple(axis for axis in axes if not any(axis in ranges for ranges in given)))
+        engine_spec.choose_profile(call_sizes)
+    return Axes(engine_spec, tuple(axis for axis in axes if not any(axis in ranges for ranges in given)))
 
 
 def _check_calls_agree(inputs: Sequence[TensorSpec], calls: Sequence[Sequence[Array]]) -> None:

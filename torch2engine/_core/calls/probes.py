@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ..arrays import FLOATS, Array, Shape, is_float, numpy_dtype
-from .spec import Contract, Profile, corner
+from .spec import EngineSpec, Profile, corner
 
 Sizes = Mapping[str, int]
 
@@ -28,20 +28,20 @@ def sizes_between(profile: Profile, seen: Sequence[Sizes]) -> list[Sizes]:
     return [awkward, regular, corner(profile, 1)]
 
 
-def resized_calls(contract: Contract, calls: Sequence[Sequence[Array]], sizes: Sizes) -> Iterator[list[Array]]:
+def resized_calls(engine_spec: EngineSpec, calls: Sequence[Sequence[Array]], sizes: Sizes) -> Iterator[list[Array]]:
     """Calls of these sizes, the likeliest to be valid first.
 
     They are cut or tiled from the samples, so that ids, masks and boxes stay what they are. Fractions are shaken,
     so that a frozen value or a mixed-up row shows.
     """
     random = np.random.default_rng(0)
-    shapes = [spec.sized(sizes) for spec in contract.inputs]
+    shapes = [spec.sized(sizes) for spec in engine_spec.inputs]
     usable = (call for call in calls if all(array.size for array in call))
     nearest = heapq.nsmallest(
         2, usable, key=lambda call: sum(abs(a.size - math.prod(s)) for a, s in zip(call, shapes, strict=True))
     )
-    for call in nearest or [made_up_call(contract, sizes)]:
-        arrays = [_shaken(_tiled(array, shape), random) for array, shape in zip(call, shapes, strict=True)]
+    for call in nearest or [synthetic_call(engine_spec, sizes)]:
+        arrays = [_perturbed(_tiled(array, shape), random) for array, shape in zip(call, shapes, strict=True)]
         yield arrays
     if sizes and any(array.dtype.kind == "i" for array in arrays):
         # Integers may be lengths of a dynamic axis, or indices into one.
@@ -61,7 +61,7 @@ def _tiled(array: Array, shape: Sequence[int]) -> Array:
     return array
 
 
-def _shaken(array: Array, random: np.random.Generator) -> Array:
+def _perturbed(array: Array, random: np.random.Generator) -> Array:
     return with_fractions_scaled(array, lambda shape: 1 - 0.1 * random.random(shape, np.float32))
 
 
@@ -75,11 +75,11 @@ def with_fractions_scaled(array: Array, factors: Callable[[Shape], Array]) -> Ar
     return np.where(values == np.round(values), values, scaled).astype(array.dtype)
 
 
-def made_up_call(contract: Contract, sizes: Sizes, like: Sequence[Array] | None = None) -> list[Array]:
+def synthetic_call(engine_spec: EngineSpec, sizes: Sizes, like: Sequence[Array] | None = None) -> list[Array]:
     """Seeded noise. It takes only the range of each of `like`, and nothing else."""
     random = np.random.default_rng(0)
     arrays = []
-    for index, spec in enumerate(contract.inputs):
+    for index, spec in enumerate(engine_spec.inputs):
         shape = spec.sized(sizes)
         model = (
             None
@@ -89,8 +89,8 @@ def made_up_call(contract: Contract, sizes: Sizes, like: Sequence[Array] | None 
         low, high = (0, 1) if model is None else (math.floor(model.min()), math.ceil(model.max()))
         if spec.dtype in FLOATS:
             array: Array = random.uniform(low, high, shape)
-        elif model is None and spec.name in contract.values:
-            array = np.reshape(contract.values[spec.name][1], shape)
+        elif model is None and spec.name in engine_spec.values:
+            array = np.reshape(engine_spec.values[spec.name][1], shape)
         else:
             array = random.integers(low, high, shape, endpoint=True)
         arrays.append(np.asarray(array).astype(numpy_dtype(spec.dtype)))

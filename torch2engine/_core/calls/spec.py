@@ -42,7 +42,7 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Check:
+class Guard:
     """An assumption that the graph itself tests.
 
     `kind` is "branch" for a path that Python took, "value" for a number that Python read, and "bound" for a limit.
@@ -60,13 +60,13 @@ class Check:
 class BrokenAssumption(InputError):
     """A call fits the profiles, but not something else that the graph assumes."""
 
-    def __init__(self, message: str, check: Check | None = None) -> None:
+    def __init__(self, message: str, guard: Guard | None = None) -> None:
         super().__init__(message)
-        self.check = check
+        self.guard = guard
 
 
 @dataclass(frozen=True)
-class Contract:
+class EngineSpec:
     """`values` holds the range of each small integer input; it binds those in `shape_inputs`.
 
     Each of `pinned` is one point of the profiles. The plan has a further profile for it, compiled as if static.
@@ -77,7 +77,7 @@ class Contract:
     profiles: tuple[Profile, ...] = ({},)
     values: Mapping[str, ValueRange] = field(default_factory=dict)
     conditions: tuple[Condition, ...] = ()
-    checks: tuple[Check, ...] = ()
+    checks: tuple[Guard, ...] = ()
     shape_inputs: tuple[str, ...] = ()
     pinned: tuple[Mapping[str, int], ...] = ()
 
@@ -158,9 +158,9 @@ class Contract:
         if number > len(self.checks):  # A raw plan has its checks, but not their descriptions.
             raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks assumption {number} of the graph.")
         if number:
-            check = self.checks[number - 1]
+            guard = self.checks[number - 1]
             raise BrokenAssumption(
-                f"{self.show_call(shapes)}, and breaks an assumption of the graph. {check.message}", check
+                f"{self.show_call(shapes)}, and breaks an assumption of the graph. {guard.message}", guard
             )
 
     def show_call(self, shapes: Sequence[Shape]) -> str:
@@ -171,30 +171,32 @@ class Contract:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Contract:
+    def from_json(cls, data: Mapping[str, Any]) -> EngineSpec:
         def specs(items: Sequence[Mapping[str, Any]]) -> tuple[TensorSpec, ...]:
             if unknown := [item["dtype"] for item in items if item["dtype"] not in DTYPES]:
                 raise ValueError(f"unknown element type {unknown[0]!r}")
             return tuple(TensorSpec(item["name"], item["dtype"], tuple(item["shape"])) for item in items)
 
-        contract = cls(
+        engine_spec = cls(
             specs(data["inputs"]),
             specs(data["outputs"]),
             tuple({axis: (a, b, c) for axis, (a, b, c) in profile.items()} for profile in data["profiles"]),
             {name: (tuple(a), tuple(b), tuple(c)) for name, (a, b, c) in data["values"].items()},
             tuple(Condition(**item) for item in data["conditions"]),
-            tuple(Check(**item) for item in data["checks"]),
+            tuple(Guard(**item) for item in data["checks"]),
             tuple(data["shape_inputs"]),
             tuple(map(dict, data.get("pinned", ()))),
         )
-        if not contract.profiles or not set(contract.shape_inputs) <= set(contract.values):
+        if not engine_spec.profiles or not set(engine_spec.shape_inputs) <= set(engine_spec.values):
             raise ValueError("a profile is missing")
-        for sizes in (corner(profile, which) for profile in contract.plan_profiles for which in range(3)):
-            if not is_shape(list(sizes.values())) or not all(is_shape(spec.sized(sizes)) for spec in contract.inputs):
+        for sizes in (corner(profile, which) for profile in engine_spec.plan_profiles for which in range(3)):
+            if not is_shape(list(sizes.values())) or not all(
+                is_shape(spec.sized(sizes)) for spec in engine_spec.inputs
+            ):
                 raise ValueError("a shape is malformed")
-            for condition in contract.conditions:
+            for condition in engine_spec.conditions:
                 condition.holds(sizes)  # Raises if it is malformed.
-        return contract
+        return engine_spec
 
 
 def _outside(profile: Profile, sizes: Mapping[str, int]) -> list[str]:

@@ -7,12 +7,12 @@ import sys
 from typing import Any
 
 from ...errors import EnvironmentProblem, InputError
-from . import cuda as _cuda
+from . import cuda
 
 
 def gpu_index(device: Any) -> int | None:
     """The GPU that `device` names, by default the current one. None if there is no GPU and none was named."""
-    count = _cuda.device_count()
+    count = cuda.device_count()
     match = re.fullmatch(r"cuda|(?:cuda:)?(\d+)", "cuda" if device is None else str(device))
     if match is None:
         raise InputError(
@@ -42,7 +42,7 @@ def execution_device(backend: str, device: Any, home: Any = None, for_torch: boo
     torch = sys.modules.get("torch")
     if index is not None and for_torch and torch and not torch.cuda.is_available():
         raise EnvironmentProblem(
-            f"This machine has {_cuda.describe(index)}, but torch {torch.__version__} cannot use it. "
+            f"This machine has {cuda.describe(index)}, but torch {torch.__version__} cannot use it. "
             "Install a CUDA build of torch that the driver supports, or pass backend='onnxruntime'."
         )
     return index

@@ -17,7 +17,7 @@ _compiling = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Flavour:
+class TensorRTVariant:
     """`lacks` names what other flavours have and this one rejects; a rewrite can ask for it."""
 
     module: str
@@ -48,8 +48,8 @@ class Flavour:
             ) from error
 
 
-STANDARD = Flavour("tensorrt", "TensorRT", "tensorrt", False, frozenset())
-RTX = Flavour(
+STANDARD = TensorRTVariant("tensorrt", "TensorRT", "tensorrt", False, frozenset())
+RTX = TensorRTVariant(
     "tensorrt_rtx",
     "TensorRT-RTX",
     "rtx",
@@ -66,7 +66,7 @@ RTX = Flavour(
         }
     ),
 )
-FLAVOURS = {flavour.module: flavour for flavour in (STANDARD, RTX)}
+VARIANTS = {variant.module: variant for variant in (STANDARD, RTX)}
 
 
 def create_network(trt: Any, builder: Any) -> Any:

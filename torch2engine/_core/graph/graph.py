@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ...errors import InputError
 from ..arrays import StoredArray, numpy_dtype
-from ..calls.spec import Contract
+from ..calls.spec import EngineSpec
 from ..storage.files import PathLike, replacing
 
 RANDOM_OPERATORS = frozenset(
@@ -33,7 +33,7 @@ class Graph:
 
     skeleton: onnx.ModelProto
     weights: Mapping[str, StoredArray]
-    contract: Contract
+    engine_spec: EngineSpec
     derivation: onnx.ModelProto | None = None
     rewrites: Mapping[str, int] = field(default_factory=dict)
     is_prepared: bool = False  # Rewritten, folded and with its checks sealed, as TensorRT gets it.
@@ -47,9 +47,13 @@ class Graph:
         return model
 
     @property
-    def is_hollow(self) -> bool:
+    def lacks_graph(self) -> bool:
         """Whether only the contract is known, as of a raw plan."""
         return not self.skeleton.graph.output
+
+    # The names that earlier releases had for these.
+    contract = property(lambda self: self.engine_spec)
+    is_hollow = lacks_graph
 
     @property
     def is_random(self) -> bool:
@@ -96,7 +100,7 @@ class Graph:
         return model
 
     def _without_weight_inputs(self) -> onnx.ModelProto:
-        if self.is_hollow:
+        if self.lacks_graph:
             raise InputError("There is no graph: this engine is a raw plan, or was saved with graph=False.")
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
@@ -122,12 +126,12 @@ class Graph:
         used = {name: weight for name, weight in weights.items() if name in names}
         return replace(self, skeleton=ir.to_proto(model), weights=used, **changes)
 
-    def with_contract(self, **changes: Any) -> Graph:
-        return replace(self, contract=replace(self.contract, **changes))
+    def with_spec(self, **changes: Any) -> Graph:
+        return replace(self, engine_spec=replace(self.engine_spec, **changes))
 
     def __repr__(self) -> str:
-        inputs = "; ".join(map(str, self.contract.inputs))
-        if self.is_hollow:
+        inputs = "; ".join(map(str, self.engine_spec.inputs))
+        if self.lacks_graph:
             return f"Graph({inputs}; not stored)"
         return f"Graph({inputs}; opset {self.opset}, {len(self.skeleton.graph.node)} nodes)"
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from ..calls.conditions import Condition, Expression, axes_in, evaluate
-from ..calls.spec import DATA_CHECK, SHAPE_CHECK, Check
+from ..calls.spec import DATA_CHECK, SHAPE_CHECK, Guard
 from .analysis import Source, constant, dependences, producer, typed
 from .graph import Graph
 from .ops import INT32, INT64, Ops, fresh_names
@@ -21,19 +21,19 @@ _SYMBOLS = {
 _CARRIERS = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Cast")
 
 
-def settle_checks(graph: Graph) -> Graph:
+def resolve_guards(graph: Graph) -> Graph:
     """Drops the checks that cannot fail, and turns those on axis sizes alone into conditions of the contract."""
-    contract = graph.contract
-    if not contract.checks:
+    engine_spec = graph.engine_spec
+    if not engine_spec.checks:
         return graph
     model = typed(graph)
     sources = dependences(model.graph, graph.weights)
     outputs = {value.name: value for value in model.graph.outputs}
-    axes = set(contract.profiles[0])
-    conditions = {repr(condition.expression): condition for condition in contract.conditions}
+    axes = set(engine_spec.profiles[0])
+    conditions = {repr(condition.expression): condition for condition in engine_spec.conditions}
     kept = []
-    for check in contract.checks:
-        value = outputs[check.name]
+    for guard in engine_spec.checks:
+        value = outputs[guard.name]
         source = sources[value].value
         expression = _expression(value, axes)
         # Each check held when it was made, so one that depends on nothing holds always.
@@ -42,33 +42,33 @@ def settle_checks(graph: Graph) -> Graph:
         ):
             model.graph.outputs.remove(value)
         elif expression is not None:
-            conditions.setdefault(repr(expression), Condition(expression, check.message.rstrip(".")))
+            conditions.setdefault(repr(expression), Condition(expression, guard.message.rstrip(".")))
             model.graph.outputs.remove(value)
         else:
-            kept.append(replace(check, on_data=source > Source.INPUT_SHAPES))
-    return graph.edited(model).with_contract(checks=tuple(kept), conditions=tuple(conditions.values()))
+            kept.append(replace(guard, on_data=source > Source.INPUT_SHAPES))
+    return graph.edited(model).with_spec(checks=tuple(kept), conditions=tuple(conditions.values()))
 
 
-def frozen_values(graph: Graph) -> list[Check]:
+def frozen_values(graph: Graph) -> list[Guard]:
     """The checks that would refuse almost every call.
 
     They pin a number read from the inputs' data, or a line that the data sent both ways, as it does a `while`.
     """
-    if not _suspects(graph.contract.checks):
+    if not _suspects(graph.engine_spec.checks):
         return []
     model = graph.edit()
     sources = dependences(model.graph, graph.weights)
     on_data = {value.name for value in model.graph.outputs if sources[value].value == Source.DATA}
-    return _suspects([check for check in graph.contract.checks if check.name in on_data])
+    return _suspects([guard for guard in graph.engine_spec.checks if guard.name in on_data])
 
 
-def _suspects(checks: Sequence[Check]) -> list[Check]:
-    said = {check.message for check in checks}
+def _suspects(checks: Sequence[Guard]) -> list[Guard]:
+    said = {guard.message for guard in checks}
     return [
-        check
-        for check in checks
-        if check.kind == "value"
-        or ("was True" in check.message and check.message.replace("was True", "was False") in said)
+        guard
+        for guard in checks
+        if guard.kind == "value"
+        or ("was True" in guard.message and guard.message.replace("was True", "was False") in said)
     ]
 
 
@@ -103,9 +103,9 @@ def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:
     return ["trunc", expression] if node.op_type == "Div" else expression
 
 
-def seal_checks(graph: Graph) -> Graph:
+def merge_guard_outputs(graph: Graph) -> Graph:
     """Replaces the checks' outputs by the two that an engine reports through."""
-    checks = graph.contract.checks
+    checks = graph.engine_spec.checks
     if graph.is_prepared or not checks:
         return replace(graph, is_prepared=True)
     model = graph.edit()
@@ -114,26 +114,26 @@ def seal_checks(graph: Graph) -> Graph:
     inputs = {value.name: value for value in model.graph.inputs}
     places = {
         size: (spec.name, axis)
-        for spec in graph.contract.inputs
+        for spec in graph.engine_spec.inputs
         if spec.name in inputs
         for axis, size in enumerate(spec.shape)
     }
 
-    def holds(check: Check) -> ir.Value:
-        flag = outputs[check.name]
-        for name, axis in (places[axis] for axis in check.unless_one if axis in places):
+    def holds(guard: Guard) -> ir.Value:
+        flag = outputs[guard.name]
+        for name, axis in (places[axis] for axis in guard.unless_one if axis in places):
             flag = ops.Or(flag, ops.Equal(ops.size(inputs[name], axis), 1))
         return flag
 
     for on_data, name in ((True, DATA_CHECK), (False, SHAPE_CHECK)):
-        numbered = [(number, holds(check)) for number, check in enumerate(checks, 1) if check.on_data == on_data]
+        numbered = [(number, holds(guard)) for number, guard in enumerate(checks, 1) if guard.on_data == on_data]
         if numbered:
             first = _first_failure(ops, numbered)
             report = ops.Identity(first) if on_data else ops.full(ops.cast(first, INT64), 0, INT32)
             report.name, report.shape = name, ir.Shape([1 if on_data else None])
             model.graph.outputs.append(report)
-    for check in checks:
-        model.graph.outputs.remove(outputs[check.name])
+    for guard in checks:
+        model.graph.outputs.remove(outputs[guard.name])
     model.graph.extend(ops.nodes)
     return graph.edited(model, is_prepared=True)
 

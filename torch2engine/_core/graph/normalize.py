@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ...errors import ExportError, brief
-from ..calls.spec import Contract, TensorSpec
+from ..calls.spec import EngineSpec, TensorSpec
 from .graph import Graph
 from .ops import Ops, fresh_names
 
@@ -51,10 +51,10 @@ def normalize(model: ir.Model, inputs: Sequence[TensorSpec]) -> None:
     passes.RemoveUnusedOpsetsPass()(model)
 
 
-def with_inputs(graph: Graph, contract: Contract) -> Graph:
+def with_inputs(graph: Graph, engine_spec: EngineSpec) -> Graph:
     model = graph.edit()
-    normalize(model, contract.inputs)
-    return graph.edited(model, contract=contract)
+    normalize(model, engine_spec.inputs)
+    return graph.edited(model, engine_spec=engine_spec)
 
 
 def at_opset(graph: Graph, opset: int) -> Graph:

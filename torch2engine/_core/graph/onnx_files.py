@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from ...errors import InputError, LoadError, brief
 from ..arrays import DTYPES, FLOATS, StoredArray
-from ..calls.spec import Contract, TensorSpec
+from ..calls.spec import EngineSpec, TensorSpec
 from ..storage.files import PathLike, explain_file, opened
 from ..storage.spool import Spool
 from .element_types import type_name
@@ -89,7 +89,7 @@ def _as_graph(model: ir.Model, opset: int, label: str) -> Graph:
                 raise ValueError(f"{node.op_type} node {node.name!r} reads {value.name!r}, which nothing produces")
     normalize(model, ())
     outputs = tuple(_spec(value, label, is_input=False) for value in graph.outputs)
-    return Graph(onnx.ModelProto(), weights, Contract(inputs, outputs)).edited(model)
+    return Graph(onnx.ModelProto(), weights, EngineSpec(inputs, outputs)).edited(model)
 
 
 def _in_memory(tensor: ir.TensorProtocol, label: str) -> ir.TensorProtocol:

@@ -19,11 +19,11 @@ from ... import __version__
 from ...errors import InputError, LoadError, brief
 from ..arrays import DTYPES, StoredArray, is_shape, numpy_dtype
 from ..calls.signature import Signature
-from ..calls.spec import SEED, Contract
+from ..calls.spec import SEED, EngineSpec
 from ..engine import Engine
-from ..gpu.tensorrt import FLAVOURS
+from ..gpu.tensorrt import VARIANTS
 from ..graph.graph import Graph, all_graphs, all_nodes
-from ..program import Host, Part, Program, Reference
+from ..program import Host, Part, Program, StoredTestCase
 from ..report.report import Report
 from .files import PathLike, explain_file, opened, replacing
 from .spool import Chunk, Spool, blocks
@@ -84,36 +84,36 @@ class _Writer:
     def host(self, host: Host) -> dict[str, Any]:
         return {
             "signature": host.signature.to_json(),
-            "contract": host.contract.to_json(),
+            "contract": host.engine_spec.to_json(),
             "on_cpu": host.on_cpu,
             "state": self.arrays("state", host.state),
         }
 
     def part(self, folder: str, part: Part, with_graph: bool) -> dict[str, Any]:
-        graph, engine, reference = part.graph, part.engine, part.reference
+        graph, engine, test_case = part.graph, part.engine, part.test_case
         if not with_graph:
-            graph, reference = replace(graph, skeleton=onnx.ModelProto(), weights={}, derivation=None), None
+            graph, test_case = replace(graph, skeleton=onnx.ModelProto(), weights={}, derivation=None), None
         return {
             "submodule": part.path,
             "signature": part.signature.to_json(),
-            "contract": graph.contract.to_json(),
-            "graph": self.model(f"{folder}/graph.onnx", None if graph.is_hollow else graph.skeleton),
+            "contract": graph.engine_spec.to_json(),
+            "graph": self.model(f"{folder}/graph.onnx", None if graph.lacks_graph else graph.skeleton),
             "derivation": self.model(f"{folder}/derivation.onnx", graph.derivation),
             "rewrites": dict(graph.rewrites),
             "weights": self.arrays(f"{folder}/weights", graph.weights),
             "plan": engine
             and {
-                "flavour": engine.flavour.module,
+                "flavour": engine.variant.module,
                 "version": engine.version,
                 "tf32": engine.tf32,
                 "refittable": engine.refittable,
                 "data": self.member(f"{folder}/plan", engine.stored_plan),
                 "kernels": self.member(f"{folder}/kernels", engine.kernels),
             },
-            "reference": reference
+            "reference": test_case
             and {
                 side: self.arrays(
-                    f"{folder}/reference-{side}", {str(n): a for n, a in enumerate(getattr(reference, side))}
+                    f"{folder}/reference-{side}", {str(n): a for n, a in enumerate(getattr(test_case, side))}
                 )
                 for side in ("inputs", "outputs")
             },
@@ -226,25 +226,25 @@ class _Reader:
 
     def part(self, entry: Mapping[str, Any]) -> Part:
         derivation = entry["derivation"] and self.model(entry["derivation"])
-        contract = Contract.from_json(entry["contract"])
+        engine_spec = EngineSpec.from_json(entry["contract"])
         skeleton = self.model(entry["graph"]) if entry["graph"] else onnx.ModelProto()
         graph = Graph(
-            skeleton, self.arrays(entry["weights"]), contract, derivation or None, {**entry["rewrites"]}, True
+            skeleton, self.arrays(entry["weights"]), engine_spec, derivation or None, {**entry["rewrites"]}, True
         )
-        engine = reference = None
+        engine = test_case = None
         if plan := entry["plan"]:
             stored = self._members[plan["data"]], self._members[plan["kernels"]]
             engine = Engine(
                 graph,
-                FLAVOURS[plan["flavour"]],
+                VARIANTS[plan["flavour"]],
                 plan["version"],
                 *stored,
                 plan["tf32"],
                 tuple(plan.get("refittable", ())),
             )
         if sides := entry["reference"]:
-            reference = Reference(*(list(self.arrays(sides[side]).values()) for side in ("inputs", "outputs")))
-        part = Part(entry["submodule"], Signature.from_json(entry["signature"], self._known), graph, engine, reference)
+            test_case = StoredTestCase(*(list(self.arrays(sides[side]).values()) for side in ("inputs", "outputs")))
+        part = Part(entry["submodule"], Signature.from_json(entry["signature"], self._known), graph, engine, test_case)
         _require_consistent(part)
         return part
 
@@ -261,18 +261,18 @@ class _Reader:
             raise ValueError("it lists no engine")
         host = None
         if entry := manifest["host"]:
-            call = Signature.from_json(entry["signature"], self._known), Contract.from_json(entry["contract"])
+            call = Signature.from_json(entry["signature"], self._known), EngineSpec.from_json(entry["contract"])
             host = Host(*call, tuple(entry["on_cpu"]), self.arrays(entry["state"]))
         return Program(parts, self.report(), manifest["cuda_graphs"], host, manifest.get("layout"), self._checksum)
 
 
 def _require_consistent(part: Part) -> None:
-    graph, contract, signature = part.graph, part.graph.contract, part.signature
-    if signature.tensor_names != [spec.name for spec in contract.inputs]:
+    graph, engine_spec, signature = part.graph, part.graph.engine_spec, part.signature
+    if signature.tensor_names != [spec.name for spec in engine_spec.inputs]:
         raise ValueError("its signature and its inputs disagree")
-    if len(signature.result.tensor_names) != len(contract.outputs) or not isinstance(part.path, str):
+    if len(signature.result.tensor_names) != len(engine_spec.outputs) or not isinstance(part.path, str):
         raise ValueError("its signature and its outputs disagree")
-    if graph.is_hollow:
+    if graph.lacks_graph:
         if part.engine is None:
             raise ValueError("it has neither a graph nor a plan")
         return
@@ -280,5 +280,5 @@ def _require_consistent(part: Part) -> None:
     wanted, made = (
         {value.name for value in side} for side in (graph.skeleton.graph.input, graph.skeleton.graph.output)
     )
-    if not (given >= wanted >= set(graph.weights) and made >= {spec.name for spec in contract.outputs}):
+    if not (given >= wanted >= set(graph.weights) and made >= {spec.name for spec in engine_spec.outputs}):
         raise ValueError("its graph and its manifest disagree")

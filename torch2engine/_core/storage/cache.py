@@ -22,8 +22,8 @@ import platformdirs
 from ... import __version__
 from ...errors import Error, InputError
 from ..clock import log
-from ..gpu import cuda as _cuda
-from ..gpu.tensorrt import Flavour
+from ..gpu import cuda
+from ..gpu.tensorrt import TensorRTVariant
 from ..paths import PACKAGE_ROOT
 from ..program import Program
 from .archive import load_program, save_program
@@ -84,13 +84,13 @@ class Cache:
             log.warning("The engine was not cached: %s", error)
         self.trim(self.limit)
 
-    def timings(self, flavour: Flavour, gpu: int | None) -> Path | None:
+    def timings(self, variant: TensorRTVariant, gpu: int | None) -> Path | None:
         """Where a TensorRT that times its kernels keeps the results, for all models."""
-        if "timed kernels" in flavour.lacks:
+        if "timed kernels" in variant.lacks:
             return None
         with contextlib.suppress(OSError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        return self.folder / f"{digest([], environment(flavour, gpu))}.timings"
+        return self.folder / f"{digest([], environment(variant, gpu))}.timings"
 
     def entries(self) -> list[Entry]:
         """The most recently used first."""
@@ -130,12 +130,12 @@ def _own_code() -> str:
     return digest((file.read_bytes() for file in files), __version__)
 
 
-def environment(flavour: Flavour | None, gpu: int | None, plugins: Iterable[str] = ()) -> list[object]:
+def environment(variant: TensorRTVariant | None, gpu: int | None, plugins: Iterable[str] = ()) -> list[object]:
     """All outside the model and its options that an engine depends on."""
     facts: list[object] = [_own_code(), os.environ.get("NVIDIA_TF32_OVERRIDE")]
     facts += [importlib.import_module(name).__version__ for name in ("numpy", "onnx", "onnx_ir", "onnxruntime")]
-    facts += [flavour.module, flavour.load().__version__] if flavour else []
-    facts += [] if gpu is None else [_cuda.describe(gpu), _cuda.driver_version()]
+    facts += [variant.module, variant.load().__version__] if variant else []
+    facts += [] if gpu is None else [cuda.describe(gpu), cuda.driver_version()]
     for path in filter(os.path.isfile, plugins):  # The build reports those that are missing.
         with opened(path) as file:
             facts.append(digest(blocks(file), ""))

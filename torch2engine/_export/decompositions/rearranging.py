@@ -153,6 +153,6 @@ def pad_sequence(
     longest = torch.stack([each.shape[0] for each in sequences]).max()  # type: ignore[misc]
     padded = []
     for each in sequences:
-        filler = each.new_full((longest - each.shape[0], *each.shape[1:]), padding_value)  # type: ignore[arg-type]
-        padded.append(torch.cat([each, filler] if padding_side == "right" else [filler, each]))
+        padding = each.new_full((longest - each.shape[0], *each.shape[1:]), padding_value)  # type: ignore[arg-type]
+        padded.append(torch.cat([each, padding] if padding_side == "right" else [padding, each]))
     return torch.stack(padded, 0 if batch_first else 1)

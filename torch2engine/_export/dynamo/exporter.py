@@ -34,7 +34,7 @@ def export(job: ExportJob) -> Graph:
     flat = Flat(job.model, job.signature, around)
     dynamic = tuple(
         {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for spec in job.contract.inputs
+        for spec in job.engine_spec.inputs
     )
     # Size-oblivious reasoning keeps sizes of 0 and 1 from being special cases.
     with ExitStack() as stack:
@@ -59,8 +59,8 @@ def export(job: ExportJob) -> Graph:
         notes.clear()
     state = {**dict(flat.named_buffers(remove_duplicate=False)), **dict(flat.named_parameters(remove_duplicate=False))}
     weights = {value: state[name] for name, value in model.graph.initializers.items() if name in state}
-    contract = replace(job.contract, conditions=conditions_of(program, job.contract.inputs))
-    graph = as_graph(model, list(model.graph.inputs), weights, contract)
+    engine_spec = replace(job.engine_spec, conditions=conditions_of(program, job.engine_spec.inputs))
+    graph = as_graph(model, list(model.graph.inputs), weights, engine_spec)
     # torch's own clean-up, now that it cannot see the weights' values.
     model = graph.edit()
     onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)

@@ -23,7 +23,7 @@ from ..flat import PREFIX, Flat, as_graph
 from ..job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
 from .cells import swap_cells
 from .numbers import rounding_allowed
-from .tracing import Guards
+from .tracing import GuardRecorder
 from .views import Views
 
 Scopes = Sequence[dict[str, Any]]
@@ -58,7 +58,7 @@ def export_keeping_numbers(job: ExportJob) -> Graph:
 def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, Scopes]:
     with warnings.catch_warnings(record=True) as log:
         warnings.simplefilter("always")
-        guards = Guards(job.model, log)
+        guards = GuardRecorder(job.model, log)
 
         @contextmanager
         def around() -> Iterator[Sequence[torch.Tensor]]:
@@ -68,7 +68,7 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
 
         flat = Flat(job.model, job.signature, around)
         model = _run(flat, job, verbose=True)
-    checked = replace(job, contract=replace(job.contract, checks=tuple(guards.checks)))
+    checked = replace(job, engine_spec=replace(job.engine_spec, checks=tuple(guards.checks)))
     return model, flat, checked, list(guards.readers.values())
 
 
@@ -98,7 +98,7 @@ def _run(module: torch.nn.Module, job: ExportJob, verbose: bool) -> ir.Model:
         raise ExportError(f"The TorchScript exporter stops at opset {NEWEST_OPSET}. Leave exporter or opset out.")
     axes = {
         name: {axis: size for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for name, spec in zip(_input_names(job), job.contract.inputs, strict=True)
+        for name, spec in zip(_input_names(job), job.engine_spec.inputs, strict=True)
     }
     file = io.BytesIO()
     torch.onnx.export(
@@ -129,7 +129,7 @@ def _finish(model: ir.Model, owner: torch.nn.Module, job: ExportJob) -> Graph:
     found, names = {str(value.name): value for value in model.graph.inputs}, _input_names(job)
     state = {**dict(owner.named_buffers(remove_duplicate=False)), **owner.state_dict(keep_vars=True)}
     weights = {value: state[name] for name, value in found.items() if name not in names}
-    return as_graph(model, [found.get(name) for name in names], weights, job.contract)
+    return as_graph(model, [found.get(name) for name in names], weights, job.engine_spec)
 
 
 def _submodule(node_name: str, paths: Collection[str]) -> str:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ..._core.calls.spec import Check
+from ..._core.calls.spec import Guard
 from ..._core.graph.origin import Origin
 from ..decompositions.elementwise import isclose
 from ..decompositions.form import untraced
@@ -39,7 +39,7 @@ _INTERCEPTING = {"__torch_function__", "handle_torch_function", "__len__"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
 
-class Guards(TorchFunctionMode):
+class GuardRecorder(TorchFunctionMode):
     """`flags` are traced truth values that held during the trace; `checks` say where each comes from.
 
     `readers` has the globals of each module whose code may have read a tensor through `int`, `min` or their like.
@@ -48,7 +48,7 @@ class Guards(TorchFunctionMode):
     def __init__(self, model: nn.Module, log: list[warnings.WarningMessage]) -> None:
         super().__init__()
         self.flags: list[Tensor] = []
-        self.checks: list[Check] = []
+        self.checks: list[Guard] = []
         self.readers: dict[int, dict[str, Any]] = {}
         self._log = log
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -140,7 +140,7 @@ class Guards(TorchFunctionMode):
         subject = f"`{code}` at {location}" if code else f"The code at {location or 'an unknown place'}"
         self.flags.append(flag.reshape(1))
         message = f"{subject} {outcome} when it was traced."
-        self.checks.append(Check(f"t2e.check.{len(self.checks)}", kind, message, submodule=origin.submodule))
+        self.checks.append(Guard(f"t2e.check.{len(self.checks)}", kind, message, submodule=origin.submodule))
 
 
 def _caller() -> FrameType:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..._core.calls.spec import Contract, Range, TensorSpec, corner
+from ..._core.calls.spec import EngineSpec, Range, TensorSpec, corner
 from ..._core.options import Options
 from ..._export.describe import described
 from ...errors import Error
@@ -19,38 +19,38 @@ def inner_axes(module: nn.Module, recording: Recording, options: Options) -> Ite
     if recording.data_sizes:
         try:
             with described(module, None, recording.calls, options) as source:
-                contract = source.contract
-                for size in _suspect_sizes(contract, recording):
-                    wider = _opened(contract, size, options.max_items)
-                    if not isinstance(source.judge.probe(wider, [corner(wider.profiles[0], 2)], ""), str):
-                        contract = wider
+                engine_spec = source.engine_spec
+                for size in _suspect_sizes(engine_spec, recording):
+                    wider = _opened(engine_spec, size, options.max_items)
+                    if not isinstance(source.verifier.probe(wider, [corner(wider.profiles[0], 2)], ""), str):
+                        engine_spec = wider
         except Error:
             pass  # The plain attempt fails in the same way, and reports it.
         else:
-            axes = {s.name: {a: n for a, n in enumerate(s.shape) if isinstance(n, str)} for s in contract.inputs}
-            if contract != source.contract:
-                yield replace(options, dynamic_axes=axes, profiles=contract.profiles[0])
+            axes = {s.name: {a: n for a, n in enumerate(s.shape) if isinstance(n, str)} for s in engine_spec.inputs}
+            if engine_spec != source.engine_spec:
+                yield replace(options, dynamic_axes=axes, profiles=engine_spec.profiles[0])
     yield options
 
 
-def _suspect_sizes(contract: Contract, recording: Recording) -> list[int | str]:
+def _suspect_sizes(engine_spec: EngineSpec, recording: Recording) -> list[int | str]:
     """Leading axes, which count boxes or tokens, and axes as long as something that data decided."""
-    profile = contract.profiles[0]
+    profile = engine_spec.profiles[0]
     return list(
         dict.fromkeys(
             size
-            for spec in contract.inputs
+            for spec in engine_spec.inputs
             for axis, size in enumerate(spec.shape)
             if axis == 0 or recording.data_sizes & set(profile[size] if isinstance(size, str) else [size]) - {1}
         )
     )
 
 
-def _opened(contract: Contract, size: int | str, max_items: int | None) -> Contract:
-    _, opt, high = contract.profiles[0][size] if isinstance(size, str) else (size, size, size)
+def _opened(engine_spec: EngineSpec, size: int | str, max_items: int | None) -> EngineSpec:
+    _, opt, high = engine_spec.profiles[0][size] if isinstance(size, str) else (size, size, size)
     name = size if isinstance(size, str) else f"items_{size}"
-    room: Range = (1, max(opt, 1), max(high, max_items or (2 * high + 16 if high > 1 else 1)))
+    capacity: Range = (1, max(opt, 1), max(high, max_items or (2 * high + 16 if high > 1 else 1)))
     inputs = tuple(
-        TensorSpec(s.name, s.dtype, tuple(name if n == size else n for n in s.shape)) for s in contract.inputs
+        TensorSpec(s.name, s.dtype, tuple(name if n == size else n for n in s.shape)) for s in engine_spec.inputs
     )
-    return replace(contract, inputs=inputs, profiles=({**contract.profiles[0], name: room},))
+    return replace(engine_spec, inputs=inputs, profiles=({**engine_spec.profiles[0], name: capacity},))

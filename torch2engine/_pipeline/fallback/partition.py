@@ -11,7 +11,7 @@ from torch import nn
 
 from ..._core.arrays import Array, Calls
 from ..._core.calls import structure
-from ..._core.calls.spec import Contract, corner
+from ..._core.calls.spec import EngineSpec, corner
 from ..._core.clock import Clock
 from ..._core.options import Options
 from ..._core.program import Host, Program
@@ -19,8 +19,8 @@ from ..._core.report.report import Report
 from ..._export.describe import Source, described
 from ..._runtime.pytorch.hybrid import private_copy, run_path, stored_state, submodule
 from ..._runtime.pytorch.memory import from_numpy, is_tensor, to_numpy
-from ..._verify.reference import OriginalFailedError
-from ..._verify.torch_reference import TorchOriginal
+from ..._verify.reference import ReferenceFailedError
+from ..._verify.torch_reference import TorchReference
 from ..._verify.verifier import Findings, MismatchError
 from ...errors import BuildError, Error, ExportError, InputError, VerificationError, brief
 from ...runtime import EngineModule, torch_device
@@ -35,13 +35,13 @@ _WORTH_IT = 0.5  # Below this share, an engine for just the example's path throu
 
 def convert_in_parts(source: Source, target: Target, options: Options, failure: Error) -> EngineModule:
     """`failure` is why the whole does not convert. It is raised again if no part does."""
-    original = source.judge.original
-    assert isinstance(original, TorchOriginal)
-    contract = _down_to_one(source)
-    search = _Search(original, _calls(source, contract), target, options)
+    reference = source.verifier.reference
+    assert isinstance(reference, TorchReference)
+    engine_spec = _down_to_one(source)
+    search = _Search(reference, _calls(source, engine_spec), target, options)
     one_path = _samples_path(source, target, options, search.clock, failure)
     if one_path is None:
-        search.descend("", original.model, failure)
+        search.descend("", reference.model, failure)
         one_path = _one_path(source, target, options, search.clock) if sum(search.shares) < _WORTH_IT else None
     if one_path is not None:
         search.parts, search.shares = [one_path], [1.0]
@@ -50,32 +50,37 @@ def convert_in_parts(source: Source, target: Target, options: Options, failure: 
         failure.args = (f"{failure}\nNo submodule converts by itself either, so nothing would run in an engine.",)
         raise failure
 
-    twin = private_copy(original.model, torch_device(target.gpu))
-    host = Host(source.signature, contract, original.inputs_on_cpu, stored_state(twin))
-    program = Program([each.part for each in search.parts], _merged(search, contract), options.cuda_graphs, host)
+    twin = private_copy(reference.model, torch_device(target.gpu))
+    host = Host(source.signature, engine_spec, reference.inputs_on_cpu, stored_state(twin))
+    program = Program([each.part for each in search.parts], _merged(search, engine_spec), options.cuda_graphs, host)
     executors = [each.executor for each in search.parts]
     findings = None
     if options.verify:
         with search.clock("verify"):
             findings = _verify(EngineModule(program, executors, target.gpu, twin), source, program, target)
-    report = replace(with_findings(program.report, findings, source.judge, target), seconds=search.clock.seconds)
+    report = replace(with_findings(program.report, findings, source.verifier, target), seconds=search.clock.seconds)
     return EngineModule(replace(program, report=report), executors, target.gpu, twin)
 
 
-def _down_to_one(source: Source) -> Contract:
-    contract = source.contract
+def _down_to_one(source: Source) -> EngineSpec:
+    engine_spec = source.engine_spec
     for axis in source.open_minimum:
-        if not isinstance(source.judge.probe(contract, [{**corner(contract.profiles[0], 0), axis: 1}], ""), str):
-            lowered = tuple({**each, axis: (min(1, each[axis][0]), *each[axis][1:])} for each in contract.profiles)
-            contract = replace(contract, profiles=lowered)
-    return contract
+        if not isinstance(
+            source.verifier.probe(engine_spec, [{**corner(engine_spec.profiles[0], 0), axis: 1}], ""), str
+        ):
+            lowered = tuple({**each, axis: (min(1, each[axis][0]), *each[axis][1:])} for each in engine_spec.profiles)
+            engine_spec = replace(engine_spec, profiles=lowered)
+    return engine_spec
 
 
-def _calls(source: Source, contract: Contract) -> list[Sequence[Array]]:
+def _calls(source: Source, engine_spec: EngineSpec) -> list[Sequence[Array]]:
     """The samples and the profiles' corners, which together show the range of each inner size."""
-    corners = [corner(profile, which) for profile in contract.profiles for which in (0, 2) if profile]
-    trials = [source.judge.probe(contract, [sizes], "") for sizes in corners]
-    return [*source.judge.calls, *(trial.arrays for trial in trials if not isinstance(trial, str))]
+    corners = [corner(profile, which) for profile in engine_spec.profiles for which in (0, 2) if profile]
+    test_inputs = [source.verifier.probe(engine_spec, [sizes], "") for sizes in corners]
+    return [
+        *source.verifier.calls,
+        *(test_input.arrays for test_input in test_inputs if not isinstance(test_input, str)),
+    ]
 
 
 def _reason(failure: Error) -> str:
@@ -85,7 +90,7 @@ def _reason(failure: Error) -> str:
 
 @dataclass
 class _Search:
-    original: TorchOriginal
+    reference: TorchReference
     calls: Sequence[Sequence[Array]]
     target: Target
     options: Options
@@ -98,31 +103,31 @@ class _Search:
     def descend(self, path: str, module: nn.Module, failure: Error | None, prefix: str | None = None) -> None:
         """Tries what is inside a module. The blockers of `failure`, named from `prefix` on, say what to skip."""
         prefix = path if prefix is None else prefix
-        blamed = [_joined(prefix, blocker.submodule) for blocker in (failure.blockers if failure else ())]
+        named = [_joined(prefix, blocker.submodule) for blocker in (failure.blockers if failure else ())]
         inside = {_joined(path, name): child for name, child in module.named_children() if id(child) not in self.seen}
         self.seen.update(map(id, inside.values()))
-        guilty = {child for child in inside if any(f"{name}.".startswith(child + ".") for name in blamed)}
-        if failure and (path in blamed or not guilty):
+        failing = {child for child in inside if any(f"{name}.".startswith(child + ".") for name in named)}
+        if failure and (path in named or not failing):
             self.left.append({"submodule": path, "reason": _reason(failure)})
-        groups = dict(_groups(path, module, list(inside), guilty))
-        recordings, total = record(self.original, [name for name in groups if name not in guilty], self.calls)
+        groups = dict(_groups(path, module, list(inside), failing))
+        recordings, total = record(self.reference, [name for name in groups if name not in failing], self.calls)
         for name, members in groups.items():
-            if name in guilty:
+            if name in failing:
                 self.descend(name, inside[name], failure, prefix)
             elif not recordings[name].calls:  # A container, or a module that is not called as one.
                 self.descend(name, inside[members[0]], None)
             elif (error := self.attempt(name, recordings[name], total)) and len(members) == 1:
                 self.descend(name, inside[name], error)
             elif error:
-                singles, _ = record(self.original, members, self.calls)
+                singles, _ = record(self.reference, members, self.calls)
                 for member in members:
                     if error := self.attempt(member, singles[member], total):
                         self.descend(member, inside[member], error)
 
     def attempt(self, path: str, recording: Recording, total: Work) -> Error | None:
         """Converts one submodule, or gives the error. One without heavy work is quicker in PyTorch, and is left."""
-        module = submodule(self.original.model, path)
-        self.original.restore()
+        module = submodule(self.reference.model, path)
+        self.reference.restore()
         if not recording.calls or (
             total.flops and not recording.work.flops and not any(True for _ in module.parameters())
         ):
@@ -146,14 +151,14 @@ def _joined(path: str, name: str) -> str:
     return f"{path}.{name}".strip(".")
 
 
-def _groups(path: str, module: nn.Module, children: list[str], guilty: set[str]) -> Iterator[tuple[str, list[str]]]:
+def _groups(path: str, module: nn.Module, children: list[str], failing: set[str]) -> Iterator[tuple[str, list[str]]]:
     """The children one by one, or for a Sequential, in the runs between its guilty layers."""
-    if not (guilty and type(module).forward is nn.Sequential.forward and len(children) == len(module._modules)):
+    if not (failing and type(module).forward is nn.Sequential.forward and len(children) == len(module._modules)):
         yield from ((child, [child]) for child in children)
         return
-    for is_guilty, run in itertools.groupby(children, guilty.__contains__):
+    for is_failing, run in itertools.groupby(children, failing.__contains__):
         members = list(run)
-        if is_guilty or len(members) == 1:
+        if is_failing or len(members) == 1:
             yield from ((child, [child]) for child in members)
         else:
             yield run_path(path, children.index(members[0]), children.index(members[-1]) + 1), members
@@ -161,39 +166,39 @@ def _groups(path: str, module: nn.Module, children: list[str], guilty: set[str])
 
 def _samples_path(source: Source, target: Target, options: Options, clock: Clock, failure: Error) -> Converted | None:
     """The whole model, if samples of several sizes all take one path, as multiples of a stride do past padding code."""
-    seen = [source.contract.sizes_of(call) for call in source.judge.calls]
+    seen = [source.engine_spec.sizes_of(call) for call in source.verifier.calls]
     if not failure._right_on_the_samples or any(len({sizes[axis] for sizes in seen}) < 2 for axis in seen[0]):
         return None
     hosted = replace(options, exporter=failure._right_on_the_samples, _may_decline=True)
-    return _whole_again(source, source.judge.calls, target, hosted, clock)
+    return _whole_again(source, source.verifier.calls, target, hosted, clock)
 
 
 def _one_path(source: Source, target: Target, options: Options, clock: Clock) -> Converted | None:
     """The whole model for the example alone: across the profile if its data picks the path, else at its shapes."""
     axes = {
-        spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in source.contract.inputs
+        spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in source.engine_spec.inputs
     }
     ranges = replace(options, dynamic_axes=axes, profiles=list(_down_to_one(source).profiles))
     for narrowed in (ranges, replace(options, dynamic_axes=None, profiles=None))[
-        : 2 if source.contract.profiles[0] else 1
+        : 2 if source.engine_spec.profiles[0] else 1
     ]:
-        if converted := _whole_again(source, source.judge.calls[:1], target, narrowed, clock):
+        if converted := _whole_again(source, source.verifier.calls[:1], target, narrowed, clock):
             return converted
     return None
 
 
 def _whole_again(source: Source, calls: Calls, target: Target, options: Options, clock: Clock) -> Converted | None:
-    original = source.judge.original
-    assert isinstance(original, TorchOriginal)
-    samples = [source.signature.call(original.tensors(call)) for call in calls]
+    reference = source.verifier.reference
+    assert isinstance(reference, TorchReference)
+    samples = [source.signature.call(reference.tensors(call)) for call in calls]
     try:
-        with described(original.model, None, samples, options) as again:
+        with described(reference.model, None, samples, options) as again:
             return convert_whole(again, target, options, clock)
     except _FAILURES:
         return None
 
 
-def _merged(search: _Search, contract: Contract) -> Report:
+def _merged(search: _Search, engine_spec: EngineSpec) -> Report:
     reports = [each.report for each in search.parts]
     names = ", ".join(each.part.path or "the example's path" for each in search.parts)
     reduced = [(report.reduced_share, share) for report, share in zip(reports, search.shares, strict=True)]
@@ -202,8 +207,8 @@ def _merged(search: _Search, contract: Contract) -> Report:
         opset=max(report.opset for report in reports),
         simplified=all(report.simplified for report in reports),
         precision=reports[0].precision,
-        inputs=[str(spec) for spec in contract.inputs],
-        profiles=contract.profiles,
+        inputs=[str(spec) for spec in engine_spec.inputs],
+        profiles=engine_spec.profiles,
         built_with=reports[0].built_with,
         rewrites=dict(sum((Counter(report.rewrites) for report in reports), Counter[str]())),
         notes=[f"In engines: {names}. A call that one of them does not cover runs that part in PyTorch."],
@@ -230,11 +235,11 @@ def _verify(module: EngineModule, source: Source, program: Program, target: Targ
             raise BuildError(f"the model failed around its engines: {brief(error)}") from error
         return [to_numpy(leaf) for leaf in structure.flatten(source.signature.result, result, is_tensor)]
 
-    judge = source.judge
-    loosest = max((part.graph for part in program.parts), key=lambda graph: judge.tolerance_for(graph, False))
+    verifier = source.verifier
+    loosest = max((part.graph for part in program.parts), key=lambda graph: verifier.tolerance_for(graph, False))
     try:
-        return judge.verify(run, replace(loosest, contract=program.contract), target.gpu is not None)
-    except (MismatchError, OriginalFailedError) as error:
+        return verifier.verify(run, replace(loosest, engine_spec=program.engine_spec), target.gpu is not None)
+    except (MismatchError, ReferenceFailedError) as error:
         raise VerificationError(
             f"Each part converted, but together they differ from PyTorch. {error} "
             "If rounding explains it, pass a larger tolerance."

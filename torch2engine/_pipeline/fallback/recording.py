@@ -17,8 +17,8 @@ from ..._core.calls.call import Call
 from ..._core.calls.signature import Signature
 from ..._runtime.pytorch.hybrid import intercept, submodule
 from ..._runtime.pytorch.memory import is_tensor
-from ..._verify.reference import OriginalFailedError
-from ..._verify.torch_reference import TorchOriginal
+from ..._verify.reference import ReferenceFailedError
+from ..._verify.torch_reference import TorchReference
 from ...errors import InputError
 
 _MOST_CALLS = 12
@@ -93,7 +93,7 @@ def _recurrent_flops(func: Any, args: Sequence[Any]) -> int:
 
 
 def record(
-    original: TorchOriginal, paths: Sequence[str], calls: Sequence[Sequence[Array]]
+    reference: TorchReference, paths: Sequence[str], calls: Sequence[Sequence[Array]]
 ) -> tuple[dict[str, Recording], Work]:
     """Runs the model on each call, the example first. Also gives the example's total work."""
     recordings = {path: Recording() for path in paths}
@@ -114,11 +114,11 @@ def record(
                 meter.open = outer
 
         for path, recording in recordings.items():  # Each run ends by putting the model back as it was.
-            module = submodule(original.model, path)
+            module = submodule(reference.model, path)
             intercept(module, functools.partial(watch, recording, module, meter, total is None))
         try:
-            original.call_once(arrays, meter)
-        except OriginalFailedError:
+            reference.call_once(arrays, meter)
+        except ReferenceFailedError:
             continue
         total = total or meter.total
     return recordings, total or Work()

@@ -84,7 +84,7 @@ def _shortcut(
         tensors = part.signature.flatten(args, kwargs, is_tensor)
         outputs = execute(tensors)
     except InputError as error:
-        if isinstance(error, BrokenAssumption) and error.check is not None and error.check.kind == "bound":
+        if isinstance(error, BrokenAssumption) and error.guard is not None and error.guard.kind == "bound":
             raise
         return own_call(*args, **kwargs)
     if (log := ENGINE_CALLS.get()) is not None:
@@ -92,12 +92,12 @@ def _shortcut(
     return structure.assemble(part.signature.result, iter(outputs))
 
 
-class HostedModel:
+class HybridModule:
     def __init__(self, model: nn.Module, program: Program, executors: Sequence[Any], device: torch.device) -> None:
         self._model = model
         self._program = program
         on_cpu = program.host.on_cpu if program.host else ()
-        self._devices = [torch.device("cpu") if spec.name in on_cpu else device for spec in program.contract.inputs]
+        self._devices = [torch.device("cpu") if spec.name in on_cpu else device for spec in program.engine_spec.inputs]
         for part, execute in zip(program.parts if program.host else (), executors, strict=False):
             try:
                 intercept(submodule(model, part.path), functools.partial(_shortcut, part, execute))
@@ -106,8 +106,8 @@ class HostedModel:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         program = self._program
-        program.contract.choose_profile(
-            program.contract.sizes([t.shape for t in tensors], list(map(dtype_name, tensors)))
+        program.engine_spec.choose_profile(
+            program.engine_spec.sizes([t.shape for t in tensors], list(map(dtype_name, tensors)))
         )
         call = program.signature.call(
             [tensor.to(device) for tensor, device in zip(tensors, self._devices, strict=True)]

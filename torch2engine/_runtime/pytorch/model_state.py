@@ -102,7 +102,7 @@ def undecorated() -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def preserve_state(model: nn.Module) -> Iterator[None]:
     """Eval mode with no gradients and no autocast. Attributes, flags and random states come back afterwards."""
     snapshot = Snapshot(model)
     tensors = owned_tensors(model)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...rewrites.form import NotHereError, Site
+from ...rewrites.form import NotHereError, RewriteContext
 from .counts import Count, Size
 
 _KEY = "t2e.rows"
-_MOST_FILLER = 1 << 24  # Elements. Working on more takes longer than waiting for the count.
+_MOST_PADDING = 1 << 24  # Elements. Working on more takes longer than waiting for the count.
 
 Sizes = Sequence[int | None]
 
@@ -30,23 +30,23 @@ class Rows:
     length: ir.Value
     shape: Sizes
 
-    def are_real(self, site: Site) -> ir.Value:
-        return site.along(site.Less(numbers(site, self.count.room(site)), self.length), self.axis, len(self.shape))
+    def are_real(self, ctx: RewriteContext) -> ir.Value:
+        return ctx.along(ctx.Less(numbers(ctx, self.count.capacity(ctx)), self.length), self.axis, len(self.shape))
 
-    def filled(self, site: Site, filler: float) -> ir.Value:
+    def filled(self, ctx: RewriteContext, padding: float) -> ir.Value:
         """The buffer, with this value as its filler."""
-        if self.buffer.dtype == ir.DataType.BOOL and not filler:
-            return site.And(self.are_real(site), self.buffer)
-        return site.Where(self.are_real(site), self.buffer, filler)
+        if self.buffer.dtype == ir.DataType.BOOL and not padding:
+            return ctx.And(self.are_real(ctx), self.buffer)
+        return ctx.Where(self.are_real(ctx), self.buffer, padding)
 
-    def size(self, site: Site, axis: int) -> Size:
+    def size(self, ctx: RewriteContext, axis: int) -> Size:
         """The buffer's own."""
-        known = self.count.room(site) if axis == self.axis else self.shape[axis]
-        return site.size(self.buffer, axis) if known is None else known
+        known = self.count.capacity(ctx) if axis == self.axis else self.shape[axis]
+        return ctx.size(self.buffer, axis) if known is None else known
 
 
-def numbers(site: Site, length: Size) -> ir.Value:
-    return site.Range(0, site.constant(length), 1) if isinstance(length, int) else site.count(length)
+def numbers(ctx: RewriteContext, length: Size) -> ir.Value:
+    return ctx.Range(0, ctx.constant(length), 1) if isinstance(length, int) else ctx.count(length)
 
 
 def rows_of(value: ir.Value | None) -> Rows | None:
@@ -57,24 +57,24 @@ def buffer_of(value: ir.Value | None) -> ir.Value | None:
     return rows.buffer if (rows := rows_of(value)) else value
 
 
-def shape_of(site: Site, value: ir.Value) -> Sizes:
-    return rows.shape if (rows := rows_of(value)) else [site.static_size(value, n) for n in range(site.rank(value))]
+def shape_of(ctx: RewriteContext, value: ir.Value) -> Sizes:
+    return rows.shape if (rows := rows_of(value)) else [ctx.static_size(value, n) for n in range(ctx.rank(value))]
 
 
-def cut_to_size(site: Site, replaced: ir.Value, rows: Rows) -> ir.Value:
+def cut_to_size(ctx: RewriteContext, replaced: ir.Value, rows: Rows) -> ir.Value:
     """What takes a value's place. It goes away if all its readers work on the buffer."""
-    seen = site.seen_shapes(replaced)
+    seen = ctx.seen_shapes(replaced)
     if not seen or not rows.count.is_never_negative:
         raise NotHereError
     fullest = max(seen, key=lambda shape: shape[rows.axis])
     row = math.prod(size for axis, size in enumerate(fullest) if axis != rows.axis)
-    if (rows.count.usual - fullest[rows.axis]) * row > _MOST_FILLER:
+    if (rows.count.usual - fullest[rows.axis]) * row > _MOST_PADDING:
         raise NotHereError
     if replaced.is_graph_output() and any(rows.shape):  # Through a Slice, ONNX would lose the sizes that are fixed.
-        cut = site.Gather(
-            rows.buffer, site.cut(numbers(site, rows.count.room(site)), 0, 0, rows.length), axis=rows.axis
+        cut = ctx.Gather(
+            rows.buffer, ctx.cut(numbers(ctx, rows.count.capacity(ctx)), 0, 0, rows.length), axis=rows.axis
         )
     else:
-        cut = site.cut(rows.buffer, rows.axis, 0, rows.length)
+        cut = ctx.cut(rows.buffer, rows.axis, 0, rows.length)
     cut.meta[_KEY] = rows
     return cut

@@ -18,7 +18,7 @@ class Found:
     """How many rows an operator found, and has room for. `usual` is that room at the largest inputs."""
 
     value: ir.Value
-    room: Size
+    capacity: Size
     usual: int
 
 
@@ -30,10 +30,10 @@ class Least:
     limit: int
 
     @property
-    def room(self) -> int:
-        return min(self.limit, self.count.usual) if self.count.has_fixed_room else self.limit
+    def capacity(self) -> int:
+        return min(self.limit, self.count.usual) if self.count.has_fixed_capacity else self.limit
 
-    usual = room
+    usual = capacity
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,15 @@ class Count:
         return all(factor >= 0 for factor in (self.constant, *self.terms.values()))
 
     @property
-    def has_fixed_room(self) -> bool:
-        return all(isinstance(term.room, int) for term in self.terms)
+    def has_fixed_capacity(self) -> bool:
+        return all(isinstance(term.capacity, int) for term in self.terms)
 
     @property
     def usual(self) -> int:
         return self.constant + sum(term.usual * factor for term, factor in self.terms.items())
 
-    def room(self, ops: Ops) -> Size:
-        return self.usual if self.has_fixed_room else self._sum(ops, [term.room for term in self.terms])
+    def capacity(self, ops: Ops) -> Size:
+        return self.usual if self.has_fixed_capacity else self._sum(ops, [term.capacity for term in self.terms])
 
     def value(self, ops: Ops) -> ir.Value:
         parts = [t.value if isinstance(t, Found) else ops.Min(t.count.value(ops), t.limit) for t in self.terms]

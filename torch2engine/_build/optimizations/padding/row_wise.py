@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from ...._core.graph.analysis import constant
-from ...rewrites.form import NotHereError, Replacement, Site
+from ...rewrites.form import NotHereError, Replacement, RewriteContext
 from .buffers import Rows, Sizes, buffer_of, cut_to_size, rows_of, shape_of
 
 _ELEMENTWISE = {
@@ -32,34 +32,34 @@ OPERATORS = _ELEMENTWISE | _PER_ITEM | _ALONG_AN_AXIS | _REARRANGING | {"Concat"
 _ROWS = "rows"
 
 
-def _is_row_wise(node: ir.Node, site: Site, rows: Rows, padded: Sequence[bool]) -> bool:
+def _is_row_wise(node: ir.Node, ctx: RewriteContext, rows: Rows, padded: Sequence[bool]) -> bool:
     kind = node.op_type
     if kind in _ELEMENTWISE:  # Filler could be a divisor of 0.
-        return kind not in ("Div", "Mod") or not padded[1] or site.operand(1).dtype.is_floating_point()
+        return kind not in ("Div", "Mod") or not padded[1] or ctx.operand(1).dtype.is_floating_point()
     if kind in ("Concat", "RoiAlign"):
         return all(padded) if kind == "Concat" else padded == [False, True, True]
     if any(padded[1:]):
         return False
     if kind in _PER_ITEM:
-        others = [shape_of(site, each) for each in node.inputs[2:] if each is not None]
+        others = [shape_of(ctx, each) for each in node.inputs[2:] if each is not None]
         return rows.axis == 0 and len(node.outputs) == 1 and all(len(shape) < 2 for shape in others)
     if kind in _ALONG_AN_AXIS:  # Some of these take in all later axes too.
-        return rows.axis < site.attribute("axis", -1 if site.opset >= 13 else 1) % len(rows.shape)
+        return rows.axis < ctx.attribute("axis", -1 if ctx.opset >= 13 else 1) % len(rows.shape)
     return True
 
 
-def _inferred(node: ir.Node, site: Site) -> list[tuple[int, Sizes]]:
+def _inferred(node: ir.Node, ctx: RewriteContext) -> list[tuple[int, Sizes]]:
     """For each output, the axis of its rows, and its shape."""
     types, known = {}, {}
     for value in filter(None, node.inputs):
         if value.dtype is None:
             raise NotHereError
         rows = rows_of(value)
-        shape = [_ROWS if rows and axis == rows.axis else size for axis, size in enumerate(shape_of(site, value))]
+        shape = [_ROWS if rows and axis == rows.axis else size for axis, size in enumerate(shape_of(ctx, value))]
         types[str(value.name)] = onnx.helper.make_tensor_type_proto(int(value.dtype), shape)
         if not value.dtype.is_floating_point() and (array := constant(value)) is not None:
             known[str(value.name)] = onnx.numpy_helper.from_array(array)
-    schema, opsets = onnx.defs.get_schema(node.op_type, site.opset), [onnx.helper.make_opsetid("", site.opset)]
+    schema, opsets = onnx.defs.get_schema(node.op_type, ctx.opset), [onnx.helper.make_opsetid("", ctx.opset)]
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types, known, opset_imports=opsets)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
@@ -73,21 +73,21 @@ def _inferred(node: ir.Node, site: Site) -> list[tuple[int, Sizes]]:
     return results
 
 
-def row_wise(node: ir.Node, site: Site) -> Replacement:
+def row_wise(node: ir.Node, ctx: RewriteContext) -> Replacement:
     found = [rows_of(value) for value in node.inputs]
     first, *others = filter(None, found)
     if any(other.count != first.count for other in others):
         return None
-    if not _is_row_wise(node, site, first, [rows is not None for rows in found]):
+    if not _is_row_wise(node, ctx, first, [rows is not None for rows in found]):
         return None
-    shapes = _inferred(node, site)
+    shapes = _inferred(node, ctx)
     # RoiAlign reads memory where its boxes say.
     inputs = [
-        rows.filled(site, 0) if rows and node.op_type == "RoiAlign" else buffer_of(value)
+        rows.filled(ctx, 0) if rows and node.op_type == "RoiAlign" else buffer_of(value)
         for rows, value in zip(found, node.inputs, strict=True)
     ]
-    results = site.add(node.op_type, *inputs, results=[value.dtype for value in node.outputs], **node.attributes)
+    results = ctx.add(node.op_type, *inputs, results=[value.dtype for value in node.outputs], **node.attributes)
     return [
-        cut_to_size(site, old, replace(first, buffer=new, axis=axis, shape=shape))
+        cut_to_size(ctx, old, replace(first, buffer=new, axis=axis, shape=shape))
         for old, new, (axis, shape) in zip(node.outputs, results if len(shapes) > 1 else [results], shapes, strict=True)
     ]

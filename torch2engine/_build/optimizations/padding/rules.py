@@ -6,7 +6,7 @@ import contextlib
 
 import onnx_ir as ir
 
-from ...rewrites.form import ANY_OPERATOR, Apply, NotHereError, Replacement, Site, rewrite
+from ...rewrites.form import ANY_OPERATOR, Apply, NotHereError, Replacement, RewriteContext, rewrite
 from . import across_rows, row_wise, shaping, sizes, sources
 from .buffers import rows_of
 
@@ -28,15 +28,15 @@ _RULES: dict[str, list[Apply]] = {
 _STARTS = ("NonZero", "NonMaxSuppression", "ConstantOfShape", "Expand", "Range")
 
 
-@rewrite(ANY_OPERATOR)
-def padded_rows(node: ir.Node, site: Site) -> Replacement:
+@rewrite(ANY_OPERATOR, name="padded_rows")
+def padded_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """One sweep goes down the whole graph, as each cut to size is marked for the nodes that read it."""
     is_marked = any(value is not None and value.meta for value in node.inputs)
-    if node.domain or not site.can_check or not (is_marked or node.op_type in _STARTS):
+    if node.domain or not ctx.can_check or not (is_marked or node.op_type in _STARTS):
         return None
     takes_rows = node.op_type in row_wise.OPERATORS and any(map(rows_of, node.inputs))
     for rule in (*_RULES.get(node.op_type, ()), *([row_wise.row_wise] if takes_rows else ())):
         with contextlib.suppress(NotHereError):
-            if (result := rule(node, site)) is not None:
+            if (result := rule(node, ctx)) is not None:
                 return result
     return None

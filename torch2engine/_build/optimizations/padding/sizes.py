@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ...._core.graph.analysis import Source, constant, static_shape
 from ...._core.graph.ops import INT64
-from ...rewrites.form import NotHereError, Replacement, Site
+from ...rewrites.form import NotHereError, Replacement, RewriteContext
 from .buffers import rows_of
 from .counts import Count, Least, Size
 
@@ -19,31 +19,29 @@ _LONGEST = 8
 Entry = Size | Count
 
 
-def shape_with_count(node: ir.Node, site: Site) -> Replacement:
-    if (rows := rows_of(site.operand(0))) is None:
+def shape_with_count(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    if (rows := rows_of(ctx.operand(0))) is None:
         return None
-    axes = range(len(rows.shape))[site.attribute("start", 0) : site.attribute("end")]
-    entries: list[Any] = [rows.count if axis == rows.axis else rows.size(site, axis) for axis in axes]
-    result = site.Identity(site.vector(*(rows.length if each is rows.count else each for each in entries)))
+    axes = range(len(rows.shape))[ctx.attribute("start", 0) : ctx.attribute("end")]
+    entries: list[Any] = [rows.count if axis == rows.axis else rows.size(ctx, axis) for axis in axes]
+    result = ctx.Identity(ctx.vector(*(rows.length if each is rows.count else each for each in entries)))
     result.meta[_KEY] = entries
     return result
 
 
-def part_of_shape(node: ir.Node, site: Site) -> Replacement:
+def part_of_shape(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT would wait for the count to learn the other sizes too."""
-    if _KEY not in site.operand(0).meta:
+    if _KEY not in ctx.operand(0).meta:
         return None
-    entries: list[Any] = entries_of(site, node.outputs[0])
+    entries: list[Any] = entries_of(ctx, node.outputs[0])
     if any(isinstance(each, Count) for each in entries):
         return None
-    result = site.Identity(
-        site.scalar(site.vector(*entries)) if site.rank(node.outputs[0]) == 0 else site.vector(*entries)
-    )
+    result = ctx.Identity(ctx.scalar(ctx.vector(*entries)) if ctx.rank(node.outputs[0]) == 0 else ctx.vector(*entries))
     result.meta[_KEY] = entries
     return result
 
 
-def entries_of(site: Site, value: ir.Value | None) -> list[Entry]:
+def entries_of(ctx: RewriteContext, value: ir.Value | None) -> list[Entry]:
     """A short integer vector, or one integer, in terms of counts and of sizes that the data does not decide."""
     if value is None or value.dtype != INT64:
         raise NotHereError
@@ -51,18 +49,18 @@ def entries_of(site: Site, value: ir.Value | None) -> list[Entry]:
         return list(value.meta[_KEY])
     if (array := constant(value)) is not None and array.size <= _LONGEST and array.ndim < 2:
         return list(array.reshape(-1).tolist())
-    if site.source(value) <= Source.INPUT_SHAPES and static_shape(value) in ((), (1,)):
-        return [site.Reshape(value, [1])]
-    if (node := value.producer()) is None or site.source(value) == Source.DATA or site.rank(value) > 1:
+    if ctx.source(value) <= Source.INPUT_SHAPES and static_shape(value) in ((), (1,)):
+        return [ctx.Reshape(value, [1])]
+    if (node := value.producer()) is None or ctx.source(value) == Source.DATA or ctx.rank(value) > 1:
         raise NotHereError
-    return _computed(site, node.op_type, [entries_of(site, each) for each in node.inputs[: _arity(node)]])
+    return _computed(ctx, node.op_type, [entries_of(ctx, each) for each in node.inputs[: _arity(node)]])
 
 
 def _arity(node: ir.Node) -> int | None:
     return 1 if node.op_type in (*_CARRIERS, "ReduceMin") else None
 
 
-def _computed(site: Site, operator: str, operands: list[list[Any]]) -> list[Entry]:
+def _computed(ctx: RewriteContext, operator: str, operands: list[list[Any]]) -> list[Entry]:
     joined = [entry for operand in operands for entry in operand]
     if operator in (*_CARRIERS, "Concat"):
         return joined
@@ -87,4 +85,4 @@ def _computed(site: Site, operator: str, operands: list[list[Any]]) -> list[Entr
 def at_most(count: Count, limit: int) -> Count:
     if limit < 1 or not count.is_never_negative:
         raise NotHereError
-    return count if count.has_fixed_room and count.usual <= limit else Count.of(Least(count, limit))
+    return count if count.has_fixed_capacity and count.usual <= limit else Count.of(Least(count, limit))
