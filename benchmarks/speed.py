@@ -24,7 +24,7 @@ import torch2engine as t2e
 from benchmarks import models
 from benchmarks.processes import in_turn
 from torch2engine._build.builder.choice import choose_variant
-from torch2engine._core.gpu import cuda as cuda
+from torch2engine._core.gpu import cuda
 
 CASES = {
     "resnet50-1": ("resnet50", 1),

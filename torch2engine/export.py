@@ -15,7 +15,8 @@ from ._core.graph.guards import frozen_values, resolve_guards
 from ._core.graph.normalize import at_opset
 from ._core.options import Options
 from ._core.retry import EXPORT, ONNXSIM, AttemptFailed, final_error
-from ._export.describe import KEEPING_NUMBERS, Source, described
+from ._export.describe import Source, described
+from ._export.exporters import KEEPING_NUMBERS
 from ._export.job import NotApplicableError
 from ._export.simplify import simplified
 from ._runtime.on_onnxruntime import OnnxRuntimeExecutor

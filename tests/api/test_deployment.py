@@ -13,7 +13,7 @@ from torch import nn
 
 import torch2engine as t2e
 from torch2engine._core.arrays import StoredArray
-from torch2engine._core.storage import archive as _archive
+from torch2engine._core.storage import archive
 from torch2engine._core.storage.spool import spooled
 from torch2engine._pipeline import rebuild as _rebuild
 
@@ -40,10 +40,10 @@ def saved(tmp_path_factory):
 
 
 def with_plan(path, plan, **changes):
-    program = _archive.load_program(path, {})
+    program = archive.load_program(path, {})
     part = program.parts[0]
     part = replace(part, engine=replace(part.engine, stored_plan=spooled(plan), version="0.1"), **changes)
-    _archive.save_program(replace(program, parts=[part]), path)
+    archive.save_program(replace(program, parts=[part]), path)
     return part
 
 

@@ -32,12 +32,11 @@ from .._verify.reference import OnnxReference, Reference
 from .._verify.torch_reference import TorchReference
 from .._verify.verifier import Verifier
 from ..errors import InputError
+from .exporters import exporters_for
 from .job import ExportJob, run_exporter
-from .torchscript import exporter as torchscript
 
 DEFAULT_OPSET = 20
 EXPORT_TIME_LIMIT = 180.0
-KEEPING_NUMBERS = "torchscript (numbers kept)"
 
 
 @dataclass(frozen=True)
@@ -103,15 +102,8 @@ def _describe_module(reference: TorchReference, options: Options) -> Source:
     engine_spec = replace(axes.engine_spec, outputs=reference.outputs)
     verifier = verifier_for(reference, reference.calls, len(reference.calls), options)
     traced = functools.cache(lambda: _call_to_trace(verifier, engine_spec))
-    ways = {
-        "torchscript": torchscript.export,
-        "torchscript (scripted)": torchscript.export_scripted,
-        KEEPING_NUMBERS: torchscript.export_keeping_numbers,
-        "dynamo": _dynamo_export,
-    }
-    wanted = "dynamo" if options.exporter == "auto" and not torchscript.is_available() else options.exporter
-    names = [name for name in ways if wanted == "auto" or name.startswith(wanted)]
-    limit = options.timeout or (EXPORT_TIME_LIMIT if wanted == "auto" else None)
+    ways = exporters_for(options.exporter)
+    limit = options.timeout or (EXPORT_TIME_LIMIT if options.exporter == "auto" and len(ways) > 1 else None)
 
     def export(name: str) -> Graph:
         job = ExportJob(
@@ -119,15 +111,9 @@ def _describe_module(reference: TorchReference, options: Options) -> Source:
         )
         return run_exporter(name, ways[name], job, limit)
 
-    exporters = {name: functools.partial(export, name) for name in names}
+    exporters = {name: functools.partial(export, name) for name in ways}
     open_minimum = tuple(engine_spec.profiles[0]) if options._tries_size_one else axes.open_minimum
     return Source(verifier, engine_spec, open_minimum, exporters, model, reference.device)
-
-
-def _dynamo_export(job: ExportJob) -> Graph:
-    from .dynamo import exporter as dynamo  # It takes seconds to import, and is often not needed.
-
-    return dynamo.export(job)
 
 
 def _call_to_trace(verifier: Verifier, engine_spec: EngineSpec) -> Sequence[Array]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._core.storage import archive as _archive
+from torch2engine._core.storage import archive
 
 from ...helpers import BATCH, ROOT, assert_same, linear, module, python
 
@@ -61,7 +61,7 @@ def test_the_samples_are_not_in_the_file(tmp_path):
     x = torch.randn(2, 4)
     t2e.convert(linear(), x).save(tmp_path / "m.t2e")
     assert x[0].numpy().tobytes() not in (tmp_path / "m.t2e").read_bytes()
-    assert _archive.load_program(tmp_path / "m.t2e", {}).parts[0].test_case.inputs[0].shape == (2, 4)
+    assert archive.load_program(tmp_path / "m.t2e", {}).parts[0].test_case.inputs[0].shape == (2, 4)
 
 
 def test_output_classes_come_from_the_model_or_become_records(tmp_path):
@@ -98,14 +98,14 @@ def test_an_altered_member_is_refused(tmp_path, member):
 
 def test_a_cut_or_damaged_file_gives_a_load_error_or_the_same_contents(tmp_path):
     data, chance, path = FORMAT_1.read_bytes(), random.Random(0), tmp_path / "m.t2e"
-    plan, refused = _archive.load_program(FORMAT_1, {}).parts[0].engine.plan, 0
+    plan, refused = archive.load_program(FORMAT_1, {}).parts[0].engine.plan, 0
     for trial in range(200):
         place = (
             chance.randrange(len(data) - 2000 * (trial % 2), len(data)) if trial % 2 else chance.randrange(len(data))
         )
         path.write_bytes(data[:place] + (b"" if trial % 4 == 0 else bytes([data[place] ^ 0xFF]) + data[place + 1 :]))
         try:
-            assert _archive.load_program(path, {}).parts[0].engine.plan == plan
+            assert archive.load_program(path, {}).parts[0].engine.plan == plan
         except t2e.LoadError:
             refused += 1
     assert refused > 100
@@ -123,7 +123,7 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
 
     loaded = t2e.load(FORMAT_1, backend="onnxruntime")
     (tmp_path / "m.t2e").write_text("old")
-    monkeypatch.setattr(_archive._Writer, "arrays", full_disk)
+    monkeypatch.setattr(archive._Writer, "arrays", full_disk)
     with pytest.raises(t2e.Error, match="No space"):
         loaded.save(tmp_path / "m.t2e")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m.t2e", "old")]
@@ -204,12 +204,12 @@ for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
 def test_a_kill_during_save_leaves_the_old_file_whole(tmp_path):
     script = """
 import sys, time
-from torch2engine import _archive
+from torch2engine._core.storage import archive
 def halfway(*_):
     print("writing", flush=True)
     time.sleep(60)
-program, _archive._Writer.arrays = _archive.load_program(sys.argv[1], {}), halfway
-_archive.save_program(program, sys.argv[1])
+program, archive._Writer.arrays = archive.load_program(sys.argv[1], {}), halfway
+archive.save_program(program, sys.argv[1])
 """
     path = shutil.copy(FORMAT_1, tmp_path / "m.t2e")
     with subprocess.Popen([sys.executable, "-c", script, path], stdout=subprocess.PIPE, cwd=ROOT) as child:

@@ -22,10 +22,10 @@ print(fast.report.from_cache, torch.allclose(fast(x).cpu(), model(x), atol=1e-2)
 # Opens one entry again and again while it is being replaced, or dies halfway through writing it.
 WRITER = """
 import os, sys
-from torch2engine import _archive, _cache
-cache, program = _cache.Cache.of(True), _archive.load_program(sys.argv[1], {})
+from torch2engine._core.storage import archive, cache as caches
+cache, program = caches.Cache.of(True), archive.load_program(sys.argv[1], {})
 if sys.argv[2] == "die":
-    _archive._Writer.arrays = lambda *_: os._exit(9)
+    archive._Writer.arrays = lambda *_: os._exit(9)
 for _ in range(30):
     cache.put("0" * 64, program)
     assert cache.get("0" * 64).parts[0].engine.plan == program.parts[0].engine.plan
