@@ -1,15 +1,17 @@
-# Each target sets up .venv first. For standard TensorRT: make demo FLAVOUR=tensorrt
+# Each target sets up .venv first. For standard TensorRT: make demo VARIANT=tensorrt
 PYTHON ?= python3
+# FLAVOUR is the older name of VARIANT.
 FLAVOUR ?= rtx
+VARIANT ?= $(FLAVOUR)
 INSTALL ?= pip install
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-READY := .venv/ready-$(FLAVOUR)
+READY := .venv/ready-$(VARIANT)
 
 .PHONY: demo test test-slow lint sweep bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m $(INSTALL) --quiet --editable ".[dev,$(FLAVOUR)]"
+	$(BIN)/python -m $(INSTALL) --quiet --editable ".[dev,$(VARIANT)]"
 	$(BIN)/python -c "open('$@', 'w')"
 
 demo: $(READY)

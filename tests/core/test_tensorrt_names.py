@@ -76,7 +76,7 @@ def unguarded(node, classes, guarded=False):
 
 
 @pytest.mark.parametrize("file", CLASSES)
-def test_names_exist_in_every_flavour_or_are_guarded(file):
+def test_names_exist_in_every_variant_or_are_guarded(file):
     tree = ast.parse((ROOT / "torch2engine" / file).read_text())
     assert any(names(node, CLASSES[file]) for node in ast.walk(tree))
     assert list(unguarded(tree, CLASSES[file])) == []

@@ -195,7 +195,7 @@ def test_graphs_that_work_in_place_give_each_call_its_own_result():
         kept = [*kept[-2:], (model(x.cuda()).cpu(), fast(x))]
         for expected, actual in kept:
             assert_same(expected, actual)
-    assert any(replay._in_place for state in fast._executors[0]._states for replay in state._captured.values())
+    assert any(graph._in_place for state in fast._executors[0]._states for graph in state._captured.values())
 
 
 def test_8_threads_on_their_own_streams_for_100000_calls_of_mixed_shapes():
@@ -227,8 +227,8 @@ def test_running_out_of_memory_in_a_call_leaves_the_module_usable():
     fast = t2e.convert(model, torch.ones(1), dynamic_axes={"x": [0]}, profiles={"x_0": (1, 1, 200)}, verify=False)
     gc.collect()
     torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + (100 << 20)
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    limit = torch.cuda.memory_reserved() + (100 << 20)
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
         held = []
         with pytest.raises(torch.OutOfMemoryError):  # Segments that are partly in use stay cached, with their gaps.

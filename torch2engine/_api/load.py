@@ -66,7 +66,7 @@ def load(
 
 
 def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> Program:
-    """Runs the model once, if the file names classes that are not at hand, and takes them from what it gives."""
+    """Finds the output classes that the file names but that are unknown here, by running the model once."""
     signatures = [program.signature, *(part.signature for part in program.parts)]
     trees = [tree for signature in signatures for tree in signature.result.walk()]
     if not any((tree.class_name and tree.cls is None) or isinstance(tree.value, structure.Text) for tree in trees):
@@ -84,7 +84,7 @@ def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> 
 
     with preserve_state(model):
         for module in model.modules():
-            module.register_forward_hook(learn)  # Borrowing takes the hooks off again.
+            module.register_forward_hook(learn)  # preserve_state removes the hooks again.
         try:
             model(*call.args, **call.kwargs)
         except Exception as error:

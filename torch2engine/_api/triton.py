@@ -149,7 +149,7 @@ def _config(schema: Any, name: str, part: Part) -> Any:
 
 
 def _output_dims(graph: Graph, like: Sequence[Array] | None) -> tuple[list[Shape], bool]:
-    """With -1 where a size differs among the profiles' corners or data may decide it; and whether data may at all."""
+    """Each output's dims, with -1 for sizes that vary, and whether any size may depend on the data."""
     engine_spec, executor = graph.engine_spec, OnnxRuntimeExecutor(graph)
     points = [corner(profile, 1) for profile in engine_spec.profiles]
     points += [{**corner(p, 1), axis: p[axis][end]} for p in engine_spec.profiles for axis in p for end in (0, 2)]

@@ -10,7 +10,7 @@ from ..errors import BuildError
 from .main import Result
 from .shapes import build_options
 
-_TRIAL_SIZES = (1, 64)  # For a leading axis and for the others, where no shapes are given.
+_DEFAULT_SIZES = (1, 64)  # For a leading axis and for the others, where no shapes are given.
 
 
 def run(arguments: argparse.Namespace) -> Result:
@@ -22,8 +22,8 @@ def run(arguments: argparse.Namespace) -> Result:
     assumed = {}
     for spec in graph.engine_spec.inputs:
         if spec.name not in given and any(isinstance(size, str) for size in spec.shape):
-            trial = [_TRIAL_SIZES[axis > 0] for axis in range(len(spec.shape))]
-            pairs = zip(spec.shape, trial, strict=True)
+            defaults = [_DEFAULT_SIZES[axis > 0] for axis in range(len(spec.shape))]
+            pairs = zip(spec.shape, defaults, strict=True)
             assumed[spec.name] = [s if isinstance(s, int) else known.setdefault(s, n) if s else n for s, n in pairs]
     options["profiles"] = {**given, **{name: (shape,) * 3 for name, shape in assumed.items()}}
     note = f" Dynamic inputs were tried at {assumed}; --shapes sets others." if assumed else ""

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> Result:
             problems.append("torch cannot use the GPU. Install a CUDA build of torch that the driver supports.")
         found = {variant: problem_with(variant, 0 if gpus else None) for variant in VARIANTS.values()}
         libraries.update(
-            {f.module: problem or f"{f.load().__version__}, builds a trial engine" for f, problem in found.items()}
+            {v.module: problem or f"{v.load().__version__}, builds a test engine" for v, problem in found.items()}
         )
         if all(found.values()):
             problems.append(f"No TensorRT works here. Run: {(STANDARD if gpus else RTX).install_hint}")

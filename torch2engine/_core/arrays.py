@@ -1,4 +1,4 @@
-"""Element types by name, and arrays at rest."""
+"""Element types by name, and stored arrays."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def is_shape(sizes: Sequence[Any]) -> bool:
-    """For sizes that were read from a file."""
+    """Whether sizes that were read from a file are a plausible shape."""
     return len(sizes) <= 64 and all(type(size) is int and 0 <= size < 2**40 for size in sizes)
 
 
@@ -35,7 +35,7 @@ def is_float(array: Array) -> bool:
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array whose bytes are put away, as a rule in a spool."""
+    """An array whose bytes are stored elsewhere, usually in a spool."""
 
     dtype: str
     shape: Shape

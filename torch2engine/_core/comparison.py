@@ -11,7 +11,7 @@ import numpy as np
 
 from .arrays import Array, is_float
 
-FLOOR = 1e-4  # Outputs with a smaller root mean square are judged as if they had this one.
+FLOOR = 1e-4  # Outputs with a smaller root mean square are compared as if they had this one.
 _OUTLIER = 5  # One element may be off by this many tolerances, relative to the largest element.
 
 
@@ -45,17 +45,17 @@ def compare_arrays(expected: Array, actual: Array, tolerance: float, outliers: b
         if not np.allclose(
             _capped(got[~finite], 2 * huge), _capped(want[~finite], 2 * huge), tolerance, equal_nan=True
         ):
-            return Comparison(math.inf, "has NaN or infinity where the original does not, or the other way round")
+            return Comparison(math.inf, "has NaN or infinity where the reference does not, or the other way round")
         want, got = want[finite], got[finite]
     if not want.size:
         return Comparison(0.0)
-    peak = max(float(np.abs(want).max()), FLOOR)
+    scale = max(float(np.abs(want).max()), FLOOR)
     with np.errstate(over="ignore"):
-        difference = np.abs(got / peak - want / peak)
-        error = float(np.linalg.norm(difference) / max(np.linalg.norm(want / peak), FLOOR / peak * want.size**0.5))
+        difference = np.abs(got / scale - want / scale)
+        error = float(np.linalg.norm(difference) / max(np.linalg.norm(want / scale), FLOOR / scale * want.size**0.5))
     if not error <= tolerance:
         return Comparison(error, f"has a relative L2 error of {error:.2g}, above the tolerance of {tolerance:g}")
     if outliers and difference.max() > _OUTLIER * tolerance:
         worst = difference.argmax()
-        return Comparison(error, f"has {got[worst]:.6g} in one element where the original has {want[worst]:.6g}")
+        return Comparison(error, f"has {got[worst]:.6g} in one element where the reference has {want[worst]:.6g}")
     return Comparison(error)

@@ -15,7 +15,7 @@ from .report.report import Report
 
 @dataclass(frozen=True)
 class StoredTestCase:
-    """Made-up inputs, and what the original gave for them."""
+    """Synthetic inputs, and the reference's outputs for them."""
 
     inputs: Sequence[StoredArray]
     outputs: Sequence[StoredArray]

@@ -69,7 +69,7 @@ class CapturedGraph:
 
     def _learn(self, tensors: Sequence[Tensor], outputs: list[Tensor]) -> None:
         self._misses += 1
-        if self._misses % _MISSES_REMEMBERED == 0:  # The caller's addresses have moved on.
+        if self._misses % _MISSES_REMEMBERED == 0:  # The caller no longer uses the remembered addresses.
             self._forget_addresses()
         if len(self._in_place) >= MAX_IN_PLACE:
             return
@@ -93,7 +93,7 @@ class CapturedGraph:
         self._sightings.clear()
 
     def close(self) -> None:
-        """Frees the graphs. `prepare` makes the replay usable again."""
+        """Frees the CUDA graphs. `prepare` captures them again."""
         self._forget_addresses()
         if self._copying is not None:
             self._copying.close()

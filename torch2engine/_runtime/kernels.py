@@ -21,7 +21,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 class Kernels:
-    """Callers hold the compile lock. A context from any but the present `factory` should be dropped."""
+    """An engine's kernel cache. Callers hold the compile lock, and drop contexts from an earlier `factory`."""
 
     def __init__(self, factory: ContextFactory) -> None:
         self.factory = factory
@@ -30,14 +30,14 @@ class Kernels:
         self._slowest_without_compiling = 0.0
 
     def after_run(self, seconds: float) -> bool:
-        """Whether the factory was replaced. That takes a while, so it waits until compiling has taken as long."""
+        """Replaces the factory once compiling has taken as long as that does, and says whether it did."""
         if seconds < _QUICKEST_COMPILATION + self._slowest_without_compiling:
             return False
         start, stored = time.perf_counter(), self.factory.serialized()
         has_grown, self._size = len(stored) > self._size, max(self._size, len(stored))
         if has_grown:
             self._unpaid += seconds
-        else:  # Looking takes up to 0.1 s, which an engine that is simply slow must not pay at every call.
+        else:  # Reading the cache's size takes up to 0.1 s, which a slow engine must not pay at every call.
             self._slowest_without_compiling = seconds
         if not has_grown or self._unpaid < self._cost:
             return False
@@ -50,7 +50,7 @@ class Kernels:
 
 @contextmanager
 def returning_memory() -> Iterator[None]:
-    """What is freed meanwhile goes back to the system. glibc would keep up to 64 MB for each compiler thread."""
+    """Returns memory freed inside the block to the system. glibc would keep up to 64 MB for each compiler thread."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is None or not hasattr(libc, "malloc_trim"):
         yield

@@ -70,7 +70,7 @@ def deserialize(trt: Any, plan: bytes, plugins: tuple[str, ...] = ()) -> tuple[A
 
 @dataclass(frozen=True)
 class Binding:
-    """`index` is the tensor's place in the contract. `on_host` marks one whose values TensorRT uses as a shape."""
+    """`index` is the tensor's position in the spec. `on_host` marks one whose values TensorRT uses as a shape."""
 
     name: str
     index: int
@@ -127,7 +127,7 @@ class LoadedEngine:
         return context
 
     def has_one_caller(self) -> bool:
-        """Whether no other thread has asked. One that synchronises the GPU during a capture gets an error."""
+        """Whether only this thread has called. Another that synchronises the GPU during a capture gets an error."""
         if len(self._callers) < 2:
             self._callers.add(threading.get_ident())
         return len(self._callers) == 1
@@ -158,6 +158,6 @@ class LoadedEngine:
         return bytes(plan)
 
     def close(self) -> None:
-        """No context may be left."""
+        """Frees the engine. All of its contexts must be gone by now."""
         with self.compile_lock:
             del self._refitter, self.kernels, self.native, self._runtime

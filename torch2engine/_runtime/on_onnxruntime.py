@@ -29,7 +29,7 @@ _RENAMED = {"float": "float32", "double": "float64"}
 
 
 class CpuSession:
-    """A graph on ONNX Runtime, with no checks. Types that it has no kernels for are computed in float32."""
+    """A graph on ONNX Runtime, without testing guards. Types that it has no kernels for are computed in float32."""
 
     def __init__(self, graph: Graph, trace: Path | None = None) -> None:
         """`trace` is a folder for ONNX Runtime's record of each node's time."""
@@ -98,7 +98,7 @@ class CpuSession:
 
 
 class OnnxRuntimeExecutor:
-    """Applies the same checks as an engine does."""
+    """Runs a graph on the CPU, and refuses the same calls as its engine would."""
 
     def __init__(self, graph: Graph, memory: Memory | None = None) -> None:
         self._graph = graph

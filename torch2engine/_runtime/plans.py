@@ -64,7 +64,7 @@ def program_of_plan(path: PathLike, plan: bytes, gpu: int | None, plugins: tuple
         [str(spec) for spec in engine_spec.inputs],
         engine_spec.profiles,
         built.built_with,
-        unchecked=["everything, as a raw plan has no original"],
+        unchecked=["everything, as a raw plan has no reference"],
     )
     return Program([Part("", signature, graph, built)], report)
 
@@ -79,7 +79,7 @@ def _engine_spec(path: PathLike, trt: Any, engine: Any) -> EngineSpec:
                 f"{path} has {name!r} as {engine.get_tensor_format_desc(name)}, which no plain array holds. "
                 "Build it with linear inputs and outputs of ordinary types."
             )
-        if name in (SEED, DATA_CHECK, SHAPE_CHECK):  # The executor sees to these.
+        if name in (SEED, DATA_CHECK, SHAPE_CHECK):  # The executor handles these.
             continue
         if engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT:
             outputs.append(TensorSpec(name, DTYPE_NAMES[kind]))

@@ -32,7 +32,7 @@ def _primary_context(index: int) -> Any:
 
 
 class _Slot:
-    """What one call has to itself. Its stream is ordered with the default one, on which pycuda's own work runs."""
+    """One call's stream and memory pools. The stream is ordered with the default one, which pycuda itself uses."""
 
     def __init__(self) -> None:
         self.stream = driver.Stream()

@@ -1,4 +1,4 @@
-"""Filler never shows in a result: whatever follows a filter agrees with PyTorch for few, many, all and no rows."""
+"""Padding never shows in a result: whatever follows a filter agrees with PyTorch for few, many, all and no rows."""
 
 import math
 
@@ -49,7 +49,7 @@ def test_work_on_each_row(dynamic, rows):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @given(ROWS)
-def test_work_across_rows_sees_no_filler(dynamic, rows):
+def test_work_across_rows_sees_no_padding(dynamic, rows):
     def function(x):
         y = kept(x)
         reduced = y.sum(0), y.amax(0), y.min(), (y * 5).long().max(), y.mean(0), y.t() @ y
@@ -84,7 +84,7 @@ def test_shapes_made_from_a_count(dynamic, rows):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @given(ROWS, st.integers(1, 9), st.booleans())
-def test_filler_ranks_behind_an_infinite_score(dynamic, rows, most, largest):
+def test_padding_ranks_behind_an_infinite_score(dynamic, rows, most, largest):
     def function(x):
         y = kept(x)
         scores = y[:, 1].masked_fill(y[:, 1] == x[0, 1], -math.inf if largest else math.inf)

@@ -35,7 +35,7 @@ def rewritten(path, change):
     return path
 
 
-def test_a_saved_module_loads_and_keeps_its_checks(tmp_path):
+def test_a_saved_module_loads_and_keeps_its_guards(tmp_path):
     model = linear()
     fast = t2e.convert(model, torch.randn(2, 4), **BATCH)
     fast.save(tmp_path / "m.t2e")
@@ -99,11 +99,11 @@ def test_an_altered_member_is_refused(tmp_path, member):
 def test_a_cut_or_damaged_file_gives_a_load_error_or_the_same_contents(tmp_path):
     data, chance, path = FORMAT_1.read_bytes(), random.Random(0), tmp_path / "m.t2e"
     plan, refused = archive.load_program(FORMAT_1, {}).parts[0].engine.plan, 0
-    for trial in range(200):
+    for number in range(200):
         place = (
-            chance.randrange(len(data) - 2000 * (trial % 2), len(data)) if trial % 2 else chance.randrange(len(data))
+            chance.randrange(len(data) - 2000 * (number % 2), len(data)) if number % 2 else chance.randrange(len(data))
         )
-        path.write_bytes(data[:place] + (b"" if trial % 4 == 0 else bytes([data[place] ^ 0xFF]) + data[place + 1 :]))
+        path.write_bytes(data[:place] + (b"" if number % 4 == 0 else bytes([data[place] ^ 0xFF]) + data[place + 1 :]))
         try:
             assert archive.load_program(path, {}).parts[0].engine.plan == plan
         except t2e.LoadError:
@@ -185,8 +185,8 @@ def test_absurd_sizes_and_paths_are_refused_under_a_memory_cap(tmp_path):
                     file.writelines([b" " * 2**20] * 400 if member == target else [old.read(member)])
     script = """
 import pathlib, resource, sys, psutil, torch2engine as t2e
-load, room = t2e.load_numpy, psutil.Process().memory_info().vms + 300 * 2**20
-resource.setrlimit(resource.RLIMIT_AS, (room, room))
+load, limit = t2e.load_numpy, psutil.Process().memory_info().vms + 300 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
     try:
         load(path, backend="onnxruntime")

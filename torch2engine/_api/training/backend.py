@@ -36,7 +36,7 @@ def _is_weight(node: fx.Node, value: Any) -> bool:
 
 
 class _Fragment(nn.Module):
-    """Dynamo passes a graph its weights and its inputs' sizes as arguments. Here they are what they were."""
+    """A Dynamo graph as a module. Dynamo passes weights and input sizes as arguments; this holds or derives them."""
 
     def __init__(self, graph: fx.GraphModule, example: Sequence[Any]) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class _Compiled:
         try:
             if fragment.returns_views:
                 raise ExportError("It returns views, which later code may write through.")
-            # Modules of one class share their compiled graphs, so these may be another's weights.
+            # Modules of one class share their compiled graphs, so these weights may belong to another instance.
             fragment._buffers.update({name: args[index].detach() for index, name in fragment.weights.items()})
             return self._dispatcher(fragment, Call(*(args[index] for index in fragment.passed)))
         except (ExportError, BuildError, VerificationError, InputError) as error:

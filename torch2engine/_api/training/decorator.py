@@ -62,7 +62,7 @@ def decorated(target: Any, options: Options, samples: Sequence[Call]) -> Any:
 
 
 def _own_forward(cls: type[nn.Module]) -> Any:
-    """A second decorator takes the place of the first."""
+    """The class's undecorated `forward`, so that a second decorator replaces the first."""
     return cls.forward.__wrapped__ if cls.forward in _methods else cls.forward  # type: ignore[attr-defined]
 
 
@@ -88,7 +88,7 @@ def _method(own: Callable[..., Any], options: Options, samples: Sequence[Call]) 
 
 
 class _Forward:
-    """Stands for one module's `forward`. Pickles name this class, so it must keep its name, home and attributes."""
+    """Replaces one module's `forward`. Pickles name this class, so it must keep its name, module and attributes."""
 
     def __init__(
         self, model: nn.Module, earlier: Callable[..., Any] | None, options: Options, samples: Sequence[Call]

@@ -35,7 +35,7 @@ def wants_an_engine(model: nn.Module) -> bool:
 
 
 def _view(model: nn.Module, forward: Callable[..., Any]) -> nn.Module:
-    """The same weights, submodules and attributes, with this function for `forward`, and no hooks of its own."""
+    """A shallow copy of the model that shares its weights and submodules, with this `forward` and no hooks."""
     view = object.__new__(type(model))
     vars(view).update(vars(model), **{name: OrderedDict() for name in _OWN_HOOKS}, _compiled_call_impl=None)
     vars(view).pop("forward", None)
@@ -59,7 +59,7 @@ class Dispatcher:
 
     def __call__(self, model: nn.Module, call: Call) -> Any:
         """The result, or `IN_PYTORCH` if the model must compute it."""
-        if any(dtypes := autocast_state()):  # Earlier layers give 16-bit tensors, which only autocast lets it take.
+        if any(dtypes := autocast_state()):  # Under autocast, earlier layers give it 16-bit tensors.
             own = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
             args, kwargs = tree_map_only(
                 Tensor, lambda t: t.to(own) if t.dtype in dtypes else t, (call.args, call.kwargs)
@@ -83,7 +83,7 @@ class Dispatcher:
                 tracked.catch_up(model, view(), call)
                 result = self._try(tracked, tensors)
             if isinstance(result, InputError):
-                result = self._widened(model, view(), tracked, call, result)
+                result = self._with_wider_profile(model, view(), tracked, call, result)
             return result if result is IN_PYTORCH else tracked.as_pytorch_gives(result, view, given, tensors)
 
     def _tracked_for(
@@ -100,7 +100,7 @@ class Dispatcher:
         if reason := reason or obstacle(model) or "":
             self._in_pytorch(model, reason)
             return None, ()
-        # Samples are calls of one kind, which is taken to be the first.
+        # The samples apply only to the first kind of call that is seen.
         tracked = TrackedEngine(model, view(), [call, *(() if self._tracked else self._samples)], self._options)
         self._tracked.insert(0, tracked)
         return tracked, tracked.tensors(call) or ()
@@ -111,7 +111,7 @@ class Dispatcher:
         except InputError as refusal:
             return refusal
 
-    def _widened(
+    def _with_wider_profile(
         self, model: nn.Module, view: nn.Module, tracked: TrackedEngine, call: Call, refusal: InputError
     ) -> Any:
         tensors = tracked.tensors(call) or ()
@@ -123,7 +123,9 @@ class Dispatcher:
             try:
                 tracked.widen(model, view, call)
             except (ExportError, BuildError, VerificationError, InputError) as error:
-                return self._in_pytorch(model, "its engine could not be widened for some calls", error.summary)
+                return self._in_pytorch(
+                    model, "its engine's profile could not be extended for some calls", error.summary
+                )
             if not isinstance(result := self._try(tracked, tensors), InputError):
                 return result
         return self._in_pytorch(model, "its engine does not cover some calls", refusal.summary)

@@ -1,4 +1,4 @@
-"""A checksum of tensors' bytes, taken where they are. It sees writes that leave a tensor's version as it was."""
+"""A checksum of tensors' bytes, computed on their device. It detects writes that leave `Tensor._version` unchanged."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _kernel(device: int) -> cuda.Kernel:
 
 
 class Fingerprint:
-    """It keeps no tensor alive. One kernel reads all that are on a GPU, and the host waits for its answer."""
+    """Checksums a set of tensors without keeping them alive. One kernel reads all those on a GPU; the host waits."""
 
     def __init__(self) -> None:
         self._layout: list[object] = []

@@ -1,4 +1,4 @@
-"""Which of the installed TensorRT flavours to use."""
+"""Which of the installed TensorRT variants to use."""
 
 from __future__ import annotations
 
@@ -13,30 +13,30 @@ from ..._core.graph.graph import Graph
 from ...errors import EnvironmentProblem
 from .job import Refusal, Settings, run_builder
 
-_TRIAL = '<ir_version: 8, opset_import: ["": 13]> trial (float[4] x) => (float[4] y) { y = Relu(x) }'
+_TEST_MODEL = '<ir_version: 8, opset_import: ["": 13]> relu (float[4] x) => (float[4] y) { y = Relu(x) }'
 
 
 @functools.cache
 def problem_with(variant: TensorRTVariant, device: int | None) -> str | None:
-    """Why a flavour cannot build and load a one-layer engine here, or None if it can."""
+    """Why a variant cannot build and load a one-layer engine here, or None if it can."""
     if not variant.installed:
         return "not installed"
     if device is None and not variant.builds_without_gpu:
         return "needs a GPU to build"
     engine_spec = EngineSpec((TensorSpec("x", "float32", (4,)),), (TensorSpec("y", "float32"),))
     outcome = run_builder(
-        Graph(onnx.parser.parse_model(_TRIAL), {}, engine_spec), Settings(variant, device, timeout=300)
+        Graph(onnx.parser.parse_model(_TEST_MODEL), {}, engine_spec), Settings(variant, device, timeout=300)
     )
     return outcome.reason if isinstance(outcome, Refusal) else None
 
 
 def choose_variant(device: int | None) -> TensorRTVariant | None:
-    """With a GPU, the first flavour that works on it. With none, RTX if it is installed."""
+    """With a GPU, the first variant that works on it. With none, RTX if it is installed."""
     if device is None:
         return RTX if RTX.installed else None
     installed = [variant for variant in VARIANTS.values() if variant.installed]
     if len(installed) == 1:
-        return installed[0]  # A trial would only repeat what the build itself shows.
+        return installed[0]  # A test build would only repeat what the real build shows.
     return require_working(device)
 
 

@@ -12,7 +12,7 @@ from ..._core.gpu import cuda, tensorrt
 from ..._core.storage.files import replacing
 from ...errors import EnvironmentProblem, InputError
 
-# With no GPU, TensorRT-RTX reports this at every turn and then goes on to build.
+# With no GPU, TensorRT-RTX logs this repeatedly and then builds anyway.
 _IRRELEVANT = re.compile(r"cudaError 35|CUDA driver version is insufficient|no CUDA-capable device", re.IGNORECASE)
 # Warnings after which the engine is built, but fails or is wrong when it runs.
 _BROKEN = re.compile(r"not self-consistent|condition .* violated|will fail at runtime", re.IGNORECASE)
@@ -42,7 +42,7 @@ class _Build:
         self.logger = _logger(trt, self.errors, send if job["verbose"] else None)
 
     def require(self, fine: object, stage: str, what: str) -> None:
-        """Success takes a good status and a clean log: either alone misses failures."""
+        """Raises unless the call succeeded and logged no error. Either sign alone misses some failures."""
         if not fine or self.errors:
             raise _RefusedError(stage, [{"text": text} for text in self.errors or [what]])
 
@@ -95,7 +95,7 @@ class _Build:
         return {"shape_inputs": shape_inputs, "refittable": refittable}
 
     def load_timings(self, config: Any) -> Any:
-        """Timings that are missing, damaged or from another GPU give way to empty ones."""
+        """Loads the timing cache. One that is missing, damaged or from another GPU is replaced by an empty one."""
         stored = b""
         with contextlib.suppress(OSError):
             stored = Path(self.job["timings"]).read_bytes()
@@ -122,7 +122,7 @@ class _Build:
         return profile
 
     def try_loading(self, plan: bytes) -> None:
-        """RTX compiles its kernels at the first context, which can fail or abort like a build."""
+        """Loads the engine and creates a context. RTX compiles kernels then, which can fail or abort like a build."""
         self.send({"stage": "load"})
         runtime = self.trt.Runtime(self.logger)
         engine = runtime.deserialize_cuda_engine(plan)

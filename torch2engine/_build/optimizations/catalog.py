@@ -1,4 +1,4 @@
-"""Every speed-up. Of those that match a node, the first is used."""
+"""Every optimization. Of those that match a node, the first is used."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from .padding.rules import padded_rows
 ANY_TYPE: list[Rewrite] = [
     padded_rows,
     convolutions.folded_stem,
-    convolutions.patch_product,
-    convolutions.pooled_product,
+    convolutions.patches_as_matmul,
+    convolutions.single_pixel_as_matmul,
     pyramids.levels_in_one_gather,
     ranking.top_k_in_parts,
     rows.needless_transposes,
     rows.only_used_rows,
-    rows.row_factor_after_product,
-    rows.transpose_after_product,
+    rows.row_factor_after_matmul,
+    rows.transpose_after_matmul,
 ]
-# These steer around TensorRT-RTX's choice of 16-bit kernels.
+# These avoid slow 16-bit kernels that TensorRT-RTX would choose.
 HALF_TYPES: list[Rewrite] = [
-    convolutions.product_behind_data,
+    convolutions.data_dependent_conv_as_matmul,
     convolutions.dilation_as_rows,
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,
@@ -36,13 +36,13 @@ OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES]
 
 
 def optimizations_for(variant: TensorRTVariant | None, precision: str) -> list[Rewrite]:
-    """Those that were measured to be faster, which is only on TensorRT-RTX. Tuning tries them all anywhere."""
+    """The optimizations to apply: those measured to be faster, which is only on TensorRT-RTX, or all when tuning."""
     if variant is None or "timed kernels" not in variant.lacks or precision in ("int8", "fp8"):
         return []
     return OPTIMIZATIONS if precision in ("fp16", "bf16", "float16", "bfloat16") else ANY_TYPE
 
 
 def in_phases(chosen: Sequence[Rewrite]) -> list[list[Rewrite]]:
-    """Padding makes shapes static for the rest. Those for 16 bits would hide the patterns that the others look for."""
+    """Padding goes first, as it makes shapes static. The 16-bit optimizations go last, as they hide patterns."""
     phases = ([padded_rows], [each for each in ANY_TYPE if each is not padded_rows], HALF_TYPES)
     return [[each for each in phase if each in chosen] for phase in phases]

@@ -50,8 +50,8 @@ class _Conv:
 
 
 @rewrite("Conv", name="patch_product")
-def patch_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Patches that do not overlap are the rows of a matrix."""
+def patches_as_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Writes a convolution whose patches do not overlap as a matmul, with one row for each patch."""
     conv = _Conv.at(ctx)
     (filters, channels), rank = conv.shape[:2], len(conv.window)
     if conv.window != conv.strides or any(conv.pads) or conv.is_dilated or channels >= 8 or math.prod(conv.window) < 16:
@@ -79,7 +79,7 @@ def _folded(ctx: RewriteContext, value: ir.Value, batch: ir.Value | int, sizes: 
 
 @rewrite("Conv", name="folded_stem")
 def folded_stem(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Tensor cores want 16 channels, and an image has 3. With stride 2, blocks of pixels can make up the number."""
+    """Folds 2x2 pixel blocks into channels for a stride-2 first layer. Tensor cores want 16 channels, not 3."""
     conv = _Conv.at(ctx)
     if conv.strides != (2, 2) or conv.is_dilated or conv.shape[1] > 4 or min(conv.window) < 5:
         return None
@@ -104,8 +104,8 @@ def folded_stem(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 @rewrite("Conv", name="pooled_product")
-def pooled_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """A convolution of a single pixel, as in squeeze-and-excitation, is a linear layer, which fuses better."""
+def single_pixel_as_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Writes a convolution of a single pixel, as in squeeze-and-excitation, as a linear layer, which fuses better."""
     conv = _Conv.at(ctx)
     axes = list(range(2, len(conv.shape)))
     if set(conv.window) != {1} or any(conv.pads) or any(ctx.static_size(conv.data, axis) != 1 for axis in axes):
@@ -116,7 +116,7 @@ def pooled_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("Conv", name="unrolled_window")
 def unrolled_window(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """On few pixels a deep convolution keeps few of the GPU's cores busy, but a matrix product is split among all."""
+    """Writes a deep convolution of few pixels as a matmul, which keeps more of the GPU's cores busy."""
     conv = _Conv.at(ctx)
     result = static_shape(node.outputs[0])
     depth = math.prod(conv.shape[1:])
@@ -134,7 +134,7 @@ def unrolled_window(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("ConvTranspose", name="polyphase_upsampling")
 def polyphase_upsampling(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Each of the `stride` interleaved parts of a transposed 1-D convolution's result is an ordinary convolution."""
+    """Writes a transposed 1-D convolution as `stride` ordinary convolutions whose results are interleaved."""
     conv = _Conv.at(ctx)
     if len(conv.window) != 1 or conv.is_dilated or conv.strides == (1,) or ctx.attribute("output_shape"):
         return None
@@ -159,7 +159,7 @@ def polyphase_upsampling(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("Conv", name="dilation_as_rows")
 def dilation_as_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """A widely dilated 1-D window gets a slow kernel. In rows of `dilation` samples, it is a plain column."""
+    """Writes a widely dilated 1-D convolution, which has a slow kernel, as a 2-D one on rows of `dilation` samples."""
     conv = _Conv.at(ctx)
     if conv.strides != (1,) or conv.shape[1] < 64:
         return None
@@ -178,8 +178,8 @@ def dilation_as_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 @rewrite("Conv", name="product_behind_data")
-def product_behind_data(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Where data decides a 1-D convolution's length, TensorRT plans it anew at every call, and compiles it anew."""
+def data_dependent_conv_as_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Writes a 1-D convolution of data-dependent length as a matmul. TensorRT would recompile it at every call."""
     conv = _Conv.at(ctx)
     if conv.strides != (1,) or not ctx.is_sized_by_data(conv.data):
         return None

@@ -1,4 +1,4 @@
-"""What the speed-ups share."""
+"""Pattern-matching helpers that the optimizations share."""
 
 from __future__ import annotations
 

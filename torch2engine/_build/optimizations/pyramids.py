@@ -28,7 +28,7 @@ def _levels(ctx: RewriteContext, node: Any) -> list[Any]:
 
 @rewrite("Where", name="levels_in_one_gather")
 def levels_in_one_gather(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Choosing each box's level before the pixels are read saves reading those of all the others."""
+    """Chooses each box's pyramid level before pooling, so that the pixels of the other levels are not read."""
     levels = _levels(ctx, node)
     if not levels or any(user.op_type == "Where" and _levels(ctx, user) for user in node.outputs[0].consumers()):
         return None

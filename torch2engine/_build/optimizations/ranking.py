@@ -16,7 +16,7 @@ _LONG = 1 << 15
 
 @rewrite("TopK", name="top_k_in_parts")
 def top_k_in_parts(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """One core ranks a whole row. The best of a row are among the best of its parts, which cores rank side by side."""
+    """Takes the top k of each part of a long row in parallel, then of those. TensorRT ranks a row on one core."""
     data, shape = ctx.operand(0), static_shape(ctx.operand(0))
     if shape is None or len(shape) != 2 or ctx.attribute("axis", -1) not in (-1, 1) or shape[0] > 8 or shape[1] < _LONG:
         return None

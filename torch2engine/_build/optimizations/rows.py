@@ -27,7 +27,7 @@ def _rowwise_inputs(node: ir.Node, ctx: RewriteContext, rank: int) -> list[ir.Va
 
 @rewrite("Gather", name="only_used_rows")
 def only_used_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Where one token is picked, as a class token is, the layers since the last attention need only that token."""
+    """Where only one token is used, such as a class token, runs the layers after the last attention on it alone."""
     data, index = ctx.operand(0), constant(ctx.operand(1))
     if index is None or index.ndim or not producer(data, "LayerNormalization", "MatMul", *_ELEMENTWISE):
         return None
@@ -57,10 +57,10 @@ def only_used_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 @rewrite("Add", name="transpose_after_product")
-def transpose_after_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Sequence-first attention transposes the result of a norm, which splits the norm's kernel in two."""
-    for product, bias in (node.inputs, node.inputs[::-1]):
-        matmul = private_producer(product, "MatMul")
+def transpose_after_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Moves sequence-first attention's transpose after the matmul. Before it, it splits the norm's kernel in two."""
+    for projected, bias in (node.inputs, node.inputs[::-1]):
+        matmul = private_producer(projected, "MatMul")
         transpose = matmul and private_producer(matmul.inputs[0], "Transpose")
         if matmul and transpose and producer(transpose.inputs[0], "LayerNormalization"):
             order = list(transpose.attributes.get_ints("perm", [1, 0]))
@@ -72,7 +72,7 @@ def transpose_after_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("Transpose", name="needless_transposes")
 def needless_transposes(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Channels that are moved to the front, only to be moved back once the pixels are in one row, can stay."""
+    """Removes a pair of transposes that move channels to the front, and back again after the pixels are flattened."""
     reshape = private_producer(ctx.operand(0), "Reshape")
     first = reshape and private_producer(reshape.inputs[0], "Transpose")
     if first is None or list(ctx.attribute("perm", ())) != [0, 2, 1] or first.inputs[0] is None:
@@ -88,15 +88,15 @@ def needless_transposes(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 def _before_idle_reshape(ctx: RewriteContext, value: ir.Value | None) -> ir.Value | None:
-    """With dynamic sizes, onnxsim cannot tell that a Reshape changes nothing."""
+    """Looks through a Reshape that changes nothing. With dynamic sizes, onnxsim cannot remove one."""
     reshape = private_producer(value, "Reshape")
     source = reshape.inputs[0] if reshape else None
     return source if source and value and ctx.seen_shapes(source) == ctx.seen_shapes(value) != [] else value
 
 
 @rewrite("MatMul", name="row_factor_after_product")
-def row_factor_after_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Masked attention scales whole rows of its result. Behind the output projection, that needs no kernel."""
+def row_factor_after_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Moves masked attention's scaling of whole rows after the output projection, where it needs no kernel."""
     reshape = private_producer(ctx.operand(0), "Reshape")
     transpose = reshape and private_producer(reshape.inputs[0], "Transpose")
     scaling = transpose and private_producer(_before_idle_reshape(ctx, transpose.inputs[0]), "Mul")

@@ -18,7 +18,7 @@ _PARTS = 4
 
 @dataclass(frozen=True)
 class _Projection:
-    """`scale * (source @ weight + bias)`, split into `heads`, which then lead."""
+    """`scale * (source @ weight + bias)`, split into `heads`, with the head axis moved forward."""
 
     source: ir.Value
     weight: ir.Value
@@ -29,8 +29,8 @@ class _Projection:
     @classmethod
     def of(cls, ctx: RewriteContext, value: ir.Value | None, order: list[int]) -> _Projection:
         scale = 1.0
-        if (product := private_producer(value, "Mul")) and (factor := constant(product.inputs[1])) is not None:
-            value, scale = (product.inputs[0], float(factor.item())) if factor.size == 1 else (None, 1.0)
+        if (scaling := private_producer(value, "Mul")) and (factor := constant(scaling.inputs[1])) is not None:
+            value, scale = (scaling.inputs[0], float(factor.item())) if factor.size == 1 else (None, 1.0)
         transpose = private_producer(value, "Transpose")
         reshape = transpose and private_producer(transpose.inputs[0], "Reshape")
         if not (transpose and reshape) or list(transpose.attributes.get_ints("perm", [])) != order:
@@ -55,7 +55,7 @@ class _Projection:
 
 @rewrite("MatMul", name="fused_projections")
 def fused_projections(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Self-attention's query, key and value come from one product, laid out so that one kernel splits the heads."""
+    """Computes self-attention's query, key and value in one matmul, laid out so that one kernel splits the heads."""
     softmax = private_producer(ctx.operand(0), "Softmax")
     masking = softmax and private_producer(softmax.inputs[0], "Add")
     scores = softmax and private_producer((masking or softmax).inputs[0], "MatMul")
@@ -80,7 +80,7 @@ def fused_projections(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("MatMul", name="split_depth")
 def split_depth(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """A deep product of few rows keeps few of the GPU's cores busy. In parts, it uses more."""
+    """Splits a matmul of few rows along its long inner axis (split-K), so that it uses more of the GPU's cores."""
     data, shape = ctx.operand(0), weight_shape(ctx, ctx.operand(1))
     sizes = static_shape(data)  # With many rows the parts are slower, so the number must be known.
     if sizes is None or len(sizes) != 3 or not 16 <= sizes[0] * sizes[1] <= _FEW_ROWS:
@@ -95,20 +95,20 @@ def split_depth(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("Gelu", name="gelu_apart")
 def gelu_apart(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Fused into a large product, the error function halves its speed. A reshape keeps the two apart."""
+    """Puts a reshape between a large matmul and GELU. Fused into the matmul, the error function halves its speed."""
     data = ctx.operand(0)
     addition = producer(data, "Add")
-    product = addition and next(filter(None, (producer(value, "MatMul") for value in addition.inputs)), None)
-    if product is None or ctx.attribute("approximate", "none") != "none" or ctx.rank(data) != 3:
+    matmul = addition and next(filter(None, (producer(value, "MatMul") for value in addition.inputs)), None)
+    if matmul is None or ctx.attribute("approximate", "none") != "none" or ctx.rank(data) != 3:
         return None
-    width, sizes = weight_shape(ctx, product.inputs[1])[-1], static_shape(data)
+    width, sizes = weight_shape(ctx, matmul.inputs[1])[-1], static_shape(data)
     if width < 1024 or width % (8 * _PARTS) or (sizes is not None and sizes[0] * sizes[1] < _MANY_ROWS):
         return None
     batch, rows = (length(ctx, data, axis) for axis in (0, 1))
     if sizes is not None:
-        narrow = ctx.reshape(data, batch, sizes[1] * _PARTS, width // _PARTS)
+        reshaped = ctx.reshape(data, batch, sizes[1] * _PARTS, width // _PARTS)
     else:  # With few rows the shape stays as it is. TensorRT works that out for each profile of a single shape.
         beyond = ctx.Sub(ctx.Div(ctx.Reshape(ctx.Size(data), [1]), width), _MANY_ROWS - 1)
         parts = ctx.Add(ctx.Mul(ctx.Min(ctx.Max(beyond, 0), 1), _PARTS - 1), 1)
-        narrow = ctx.reshape(data, batch, ctx.Mul(ctx.vector(rows), parts), ctx.Div(width, parts))
-    return ctx.reshape(ctx.Gelu(narrow), batch, rows, width)
+        reshaped = ctx.reshape(data, batch, ctx.Mul(ctx.vector(rows), parts), ctx.Div(width, parts))
+    return ctx.reshape(ctx.Gelu(reshaped), batch, rows, width)

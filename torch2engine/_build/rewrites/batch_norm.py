@@ -11,7 +11,7 @@ from .form import Replacement, RewriteContext, rewrite
 
 @rewrite("BatchNormalization", name="batch_norm_into_conv")
 def batch_norm_into_conv(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """onnxsim would merge the two from the weights' values. Written as nodes, the merge stays in the derivation."""
+    """Folds batch norm into the convolution with nodes, which a refit can rerun. onnxsim would fold only the values."""
     data = ctx.operand(0)
     conv = producer(data, "Conv")
     if conv is None or len(data.uses()) > 1 or data.is_graph_output() or ctx.attribute("training_mode"):
@@ -32,7 +32,7 @@ def batch_norm_into_conv(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("BatchNormalization", name="batch_norm_as_scale")
 def batch_norm_as_scale(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT's parser would merge the four weights into two of its own, which a refit could not name."""
+    """Writes batch norm as a scale and a shift. TensorRT's parser would merge its weights into unrefittable ones."""
     data = ctx.operand(0)
     if ctx.attribute("training_mode"):
         return None

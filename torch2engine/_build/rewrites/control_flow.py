@@ -34,7 +34,7 @@ def _ranks_differ(yes: ir.Graph, no: ir.Graph) -> bool:
 
 @rewrite("If", name="if_of_two_ranks")
 def if_of_two_ranks(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT needs one rank for each tensor, so a conditional squeeze keeps the example's branch, and checks it."""
+    """Keeps the example's branch of a conditional squeeze, under a guard. TensorRT needs one rank for each tensor."""
     yes, no, condition = ctx.attribute("then_branch"), ctx.attribute("else_branch"), ctx.operand(0)
     fixed = constant(condition)
     if fixed is not None:
@@ -51,7 +51,7 @@ def if_of_two_ranks(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("Squeeze", name="squeeze_without_axes")
 def squeeze_without_axes(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT cannot tell which dynamic axes are 1, so the example tells, and each call is checked."""
+    """Takes the axes from the example, under a guard. TensorRT cannot tell which dynamic axes have size 1."""
     data = ctx.operand(0)
     if ctx.operand(1) is not None or ctx.attribute("axes") or (data.shape is not None and data.shape.is_static()):
         return None
@@ -74,7 +74,7 @@ def _always_true(value: ir.Value | None, carried: ir.Value | None = None) -> boo
 
 @rewrite("Loop", name="bounded_loop")
 def bounded_loop(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """A scan output is as long as the trip count even if the loop stops early, so count the steps and cut it."""
+    """Counts a loop's steps and slices its scan outputs, which TensorRT makes as long as the trip count."""
     trips, start, *state = node.inputs
     body: ir.Graph = ctx.attribute("body")
     counted = trips is not None and _always_true(start) and _always_true(body.outputs[0], body.inputs[1])

@@ -9,7 +9,7 @@ from .form import Replacement, RewriteContext, rewrite
 
 
 def _interleaved(ctx: RewriteContext, whole: ir.Value, parts: list[ir.Value], axis: int) -> ir.Value:
-    """Along the axis, each element gives way to its three parts. So the groups of a convolution stay together."""
+    """Replaces each element along the axis by its three parts, so that a convolution's groups stay together."""
     stacked = ctx.Concat(*(ctx.Unsqueeze(part, axes=[axis + 1]) for part in parts), axis=axis + 1)
     sizes = [ctx.static_size(whole, each) or ctx.size(whole, each) for each in range(ctx.rank(whole))]
     tripled = sizes[axis] * 3 if isinstance(sizes[axis], int) else ctx.Mul(sizes[axis], 3)
@@ -18,7 +18,7 @@ def _interleaved(ctx: RewriteContext, whole: ir.Value, parts: list[ir.Value], ax
 
 @rewrite("Conv", "ConvTranspose", "Gemm", "MatMul", name="split_products")
 def split_products(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TF32 keeps 11 bits of each factor. A factor's first 8 bits pass unharmed, so three products keep about 19."""
+    """Splits each operand into its leading 8 bits and the rest. TF32 keeps 11 bits; three partial products keep 19."""
     left, right, *rest = node.inputs
     if left is None or right is None or left.dtype != FLOAT or SETTLED in node.metadata_props:
         return None

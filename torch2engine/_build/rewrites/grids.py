@@ -11,7 +11,7 @@ from .form import Replacement, RewriteContext, rewrite
 
 @rewrite("DeformConv", lacking="plugins", name="deformable_convolution")
 def deformable_convolution(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Only a plugin has this. GridSample reads each tap, and a 1x1 convolution combines them."""
+    """Replaces the plugin-only DeformConv: GridSample reads each tap, and a 1x1 convolution combines them."""
     image, kernel, offsets, bias, mask = map(ctx.operand, range(5))
     if ctx.rank(kernel) != 4:
         return None

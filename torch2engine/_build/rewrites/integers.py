@@ -1,4 +1,4 @@
-"""Bit operations, and integer and truth types that TensorRT does not compute in."""
+"""Bit operations, and the integer and bool types that TensorRT does not compute in."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..._core.graph.ops import BOOL, FLOAT, INT32, INT64, SETTLED
 from .form import ANY_OPERATOR, Replacement, RewriteContext, rewrite
 
 _LOGIC = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
-_NARROW = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16)
+_SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16)
 _CAN_OVERFLOW = {"Cast", "Add", "Sub", "Mul", "Neg", "Abs", "Pow", "BitShift", "BitwiseNot", "ReduceSum", "CumSum"}
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear")
 
@@ -53,18 +53,18 @@ def bitwise_not(node: ir.Node, ctx: RewriteContext) -> Replacement:
 def bit_shift(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """ONNX shifts only unsigned numbers, which is multiplying or dividing by a power of two."""
     data = ctx.operand(0)
-    if data.dtype not in _NARROW:
+    if data.dtype not in _SMALL_INTEGERS:
         return None
-    factor = ctx.Gather(ctx.constant(2 ** np.arange(17), INT32), ctx.Min(_wide(ctx, ctx.operand(1)), 16))
-    shifted = ctx.add("Mul" if ctx.attribute("direction") == "LEFT" else "Div", _wide(ctx, data), factor)
-    return _narrow(ctx, shifted, data.dtype, wrap=True)
+    factor = ctx.Gather(ctx.constant(2 ** np.arange(17), INT32), ctx.Min(_as_int32(ctx, ctx.operand(1)), 16))
+    shifted = ctx.add("Mul" if ctx.attribute("direction") == "LEFT" else "Div", _as_int32(ctx, data), factor)
+    return _cast_down(ctx, shifted, data.dtype, wrap=True)
 
 
-def _wide(ctx: RewriteContext, value: ir.Value) -> ir.Value:
+def _as_int32(ctx: RewriteContext, value: ir.Value) -> ir.Value:
     if (array := constant(value)) is not None:
         return ctx.constant(array, INT32)
-    if (narrowing := producer(value, "Cast")) and SETTLED in narrowing.metadata_props:
-        through = producer(narrowing.inputs[0], "Cast")
+    if (cast_down := producer(value, "Cast")) and SETTLED in cast_down.metadata_props:
+        through = producer(cast_down.inputs[0], "Cast")
         assert through is not None and through.inputs[0] is not None
         return through.inputs[0]
     return ctx.cast(_edge_cast(ctx, value, FLOAT), INT32)
@@ -77,7 +77,7 @@ def _edge_cast(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType) -> ir.V
     return result
 
 
-def _narrow(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType, wrap: bool) -> ir.Value:
+def _cast_down(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType, wrap: bool) -> ir.Value:
     if wrap:
         low = int(np.iinfo(dtype.numpy()).min)
         value = ctx.cast(ctx.Add(ctx.Mod(ctx.Sub(value, low), 2**dtype.bitwidth), low), INT32)
@@ -86,9 +86,9 @@ def _narrow(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType, wrap: bool
 
 @rewrite(ANY_OPERATOR, name="narrow_integers")
 def narrow_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Computes in int32, wrapping around as the narrow type would. Only the casts at the graph's edges stay in use."""
+    """Computes 8- and 16-bit integers in int32, with their wraparound. Only the casts at the graph's edges remain."""
     operands = [value for value in node.inputs if value is not None]
-    if not any(value.dtype in _NARROW for value in (*operands, *node.outputs)) or not operands:
+    if not any(value.dtype in _SMALL_INTEGERS for value in (*operands, *node.outputs)) or not operands:
         return None
     neighbours = [node, *(value.producer() for value in operands), *(n for v in node.outputs for n in v.consumers())]
     if (
@@ -101,10 +101,13 @@ def narrow_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
     result = node.outputs[0].dtype
     if node.op_type == "Cast" and operands[0].is_graph_input() and result in (FLOAT, ir.DataType.FLOAT16):
         return None
-    inputs = [_wide(ctx, value) if value is not None and value.dtype in _NARROW else value for value in node.inputs]
-    kinds = [INT32 if value.dtype in _NARROW else value.dtype for value in node.outputs]
+    inputs = [
+        _as_int32(ctx, value) if value is not None and value.dtype in _SMALL_INTEGERS else value
+        for value in node.inputs
+    ]
+    kinds = [INT32 if value.dtype in _SMALL_INTEGERS else value.dtype for value in node.outputs]
     attributes: dict[str, object] = dict(node.attributes)
-    if node.op_type == "Cast" and result in _NARROW:
+    if node.op_type == "Cast" and result in _SMALL_INTEGERS:
         wide = INT64 if operands[0].dtype == INT64 else INT32
         kinds, attributes["to"] = [wide], int(wide)
     elif node.op_type == "ConstantOfShape":
@@ -112,7 +115,7 @@ def narrow_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
     outputs = ctx.add(node.op_type, *inputs, results=kinds, **attributes)
     pairs = zip(node.outputs, outputs if isinstance(outputs, list) else [outputs], strict=True)
     return [
-        _narrow(ctx, new, old.dtype, node.op_type in _CAN_OVERFLOW) if old.dtype in _NARROW else new
+        _cast_down(ctx, new, old.dtype, node.op_type in _CAN_OVERFLOW) if old.dtype in _SMALL_INTEGERS else new
         for old, new in pairs
     ]
 
@@ -130,7 +133,7 @@ def narrow_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
     name="truth_values_as_integers",
 )
 def truth_values_as_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """These layers take no bool tensors."""
+    """Casts bool tensors to integers around the layers that do not take bool."""
     if ctx.operand(0).dtype != BOOL:
         return None
     inputs = [ctx.cast(value, INT32) if value is not None and value.dtype == BOOL else value for value in node.inputs]

@@ -1,4 +1,4 @@
-"""Keeping a product's kernel from reading what another is still writing. `_graph/overlap.py` finds the places."""
+"""Stops a compute op's kernel from reading what another is still writing. `_core/graph/overlap.py` finds where."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .form import ANY_OPERATOR, Replacement, RewriteContext, rewrite
 
 @rewrite(ANY_OPERATOR, name="unfused_operands")
 def unfused_operands(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """A test for NaN changes no number, but no product's kernel can hold it, nor what follows it."""
+    """Passes each racing operand through a NaN test. That changes no value, but cannot be fused into a compute op."""
     if not (racing := ctx.racing_operands()):
         return None
     inputs = list(node.inputs)

@@ -15,7 +15,7 @@ _GPU_OPERATORS = {"Conv", "ConvTranspose", "TopK", "Loop", "RandomUniformLike"}
 
 @rewrite("Range", name="bounded_range")
 def bounded_range(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT plans memory from upper bounds. A number computed from data has none, but a cut of a constant has."""
+    """Writes a Range of data-dependent length as a slice of a constant, as TensorRT needs an upper bound on sizes."""
     start, limit, step = map(ctx.operand, range(3))
     if max(map(ctx.source, (start, limit, step))) < Source.DATA or constant(step) is None:
         return None

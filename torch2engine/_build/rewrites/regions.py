@@ -129,12 +129,12 @@ def _weighted_sum(ctx: RewriteContext, table: ir.Value, places: ir.Value, weight
 
 @rewrite("RoiAlign", lacking="plugins", name="roi_align")
 def roi_align(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Only a plugin has this."""
+    """Writes RoiAlign, which TensorRT has only as a plugin, with gathers."""
     return aligned_regions(ctx, [node], lambda values: values[0])
 
 
 def _bin_size(ctx: RewriteContext, pixels: ir.Value, bins: int) -> ir.Value:
-    """TensorRT multiplies by the reciprocal, and that last bit would move an edge by a pixel. A table is exact."""
+    """Looks bin sizes up in a table. TensorRT divides by the reciprocal, whose rounding can move an edge by a pixel."""
     table = np.arange(EXACT_EXTENTS, dtype=np.float32) / np.float32(bins)
     exact = ctx.Gather(table, ctx.cast(ctx.Min(pixels, EXACT_EXTENTS - 1.0), INT32))
     return ctx.Where(ctx.Less(pixels, float(EXACT_EXTENTS)), exact, ctx.Div(pixels, float(bins)))

@@ -38,7 +38,7 @@ def _quotient(ctx: RewriteContext, size: ir.Value, length: ir.Value) -> ir.Value
         too_small = ctx.Less(powers, ctx.Div(ctx.Add(ctx.Mul(length, 2**23), ctx.Sub(size, 1)), size))
         scale = ctx.Add(ctx.ReduceSum(ctx.Mul(powers, ctx.cast(too_small, INT64)), axes=[0]), 1)
         size, length = ctx.Div(ctx.Add(ctx.Mul(size, scale), ctx.Div(length, 2)), length), scale
-    # One for each place: behind control flow, two equal quotients of sizes alone do not build.
+    # Computed for each position: after control flow, two equal quotients of sizes alone fail to build.
     return ctx.Div(ctx.cast(ctx.Max(size, ctx.Neg(places)), FLOAT), ctx.cast(length, FLOAT))
 
 
@@ -95,7 +95,7 @@ def _pixels(ctx: RewriteContext, data: ir.Value, places: ir.Value, axis: _Axis) 
 
 @rewrite("Resize", name="antialiased_resize")
 def antialiased_resize(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """One matrix product for each resized axis, with weights computed from the sizes."""
+    """One matmul for each resized axis, with weights computed from the sizes."""
     if not ctx.attribute("antialias") or ctx.attribute("mode") not in _TAPS or _alignment(ctx) not in _CENTRED:
         return None
     data = ctx.operand(0)
@@ -110,8 +110,8 @@ def antialiased_resize(node: ir.Node, ctx: RewriteContext) -> Replacement:
         weights = _filter(ctx, ctx.Div(ctx.Abs(apart), ctx.Max(axis.step, 1.0)))
         order = list(range(ctx.rank(data)))
         order[axis.number], order[-1] = order[-1], order[axis.number]
-        product = ctx.MatMul(ctx.Transpose(result, perm=order), ctx.Div(weights, ctx.ReduceSum(weights, axes=[0])))
-        result = ctx.Transpose(product, perm=order)
+        resized = ctx.MatMul(ctx.Transpose(result, perm=order), ctx.Div(weights, ctx.ReduceSum(weights, axes=[0])))
+        result = ctx.Transpose(resized, perm=order)
     return ctx.cast(result, data.dtype)
 
 
@@ -124,9 +124,9 @@ def _nearest(ctx: RewriteContext, centres: ir.Value) -> ir.Value:
 
 @rewrite("Resize", lacking="Resize behind control flow", name="resize_by_gathers")
 def resize_by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Behind a recurrent layer, a loop or a branch, a Resize of sizes that vary does not build.
+    """Writes Resize with gathers. After a recurrent layer, a loop or a branch, a dynamic Resize fails to build.
 
-    Those of images do, unless they are cubic.
+    A Resize of images does build there, unless it is cubic.
     """
     data, mode = ctx.operand(0), ctx.attribute("mode", "nearest")
     if (

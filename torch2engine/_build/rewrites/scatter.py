@@ -43,7 +43,7 @@ def _counted_from_start(ctx: RewriteContext, index: ir.Value, size: ir.Value) ->
 
 @rewrite("ScatterElements", lacking="plugins", name="scatter_elements_reduction")
 def scatter_elements_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Only a plugin has this."""
+    """Writes ScatterElements with a reduction, which TensorRT has only as a plugin, with plain scatters."""
     data, indices, updates = map(ctx.operand, range(3))
     if ctx.attribute("reduction") not in _COMBINE:
         return None
@@ -60,7 +60,7 @@ def scatter_elements_reduction(node: ir.Node, ctx: RewriteContext) -> Replacemen
 
 @rewrite("ScatterElements", name="scatter_of_many")
 def scatter_of_many(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT refuses more updates than targets along the axis, so the targets are padded for the while."""
+    """Pads the targets for the scatter, as TensorRT refuses more updates than targets along the axis."""
     data, indices, updates = map(ctx.operand, range(3))
     axis = ctx.attribute("axis", 0)
     if ctx.attribute("reduction", "none") != "none" or str(node.name).startswith("t2e."):
@@ -78,7 +78,7 @@ def scatter_of_many(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("ScatterND", name="scatter_nd_reduction")
 def scatter_nd_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """No flavour has this."""
+    """Writes ScatterND with a reduction, which no TensorRT variant has, with plain scatters."""
     data, indices, updates = map(ctx.operand, range(3))
     if ctx.attribute("reduction") not in _COMBINE:
         return None
@@ -87,7 +87,7 @@ def scatter_nd_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("Shape", name="shape_of_scatter")
 def shape_of_scatter(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """A scatter keeps its shape. Asking before it frees the answer from any data-dependent size in the updates."""
+    """Takes the shape from the scatter's input, so that it does not depend on a data-dependent number of updates."""
     scatter = producer(ctx.operand(0), "ScatterND", "ScatterElements")
     return None if scatter is None else ctx.Shape(scatter.inputs[0], **node.attributes)
 

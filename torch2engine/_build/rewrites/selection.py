@@ -27,7 +27,7 @@ def placed(ops: Ops, values: ir.Value, positions: ir.Value, chosen: ir.Value) ->
 
 
 def _hits_before(ops: Ops, mask: ir.Value, usual_length: int) -> ir.Value:
-    """One core sums a whole row, so a long mask is folded into many."""
+    """A running count of a mask. A long one is folded into many rows, as TensorRT sums each row on one core."""
     ones, length = ops.cast(mask, INT32), ops.Shape(mask)
     if usual_length <= _LONG:
         return ops.CumSum(ones, 0, exclusive=1)
@@ -50,7 +50,7 @@ def hits(ops: Ops, data: ir.Value, rank: int, usual_size: int) -> tuple[ir.Value
 
 @rewrite("NonZero", name="repeated_nonzero")
 def repeated_nonzero(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Each NonZero makes the GPU wait for the host, and exporters write one for every use of a mask."""
+    """Shares one NonZero among the uses of a mask. Exporters write one for each, and each makes the GPU wait."""
     mask = ctx.operand(0)
     if (expand := producer(mask, "Expand")) and (source := expand.inputs[0]) is not None:
         seen = ctx.seen_shapes(source)
@@ -119,7 +119,7 @@ def unique(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("ReduceMax", "ReduceMin", "ReduceSum", "ReduceMean", lacking="NonZero", name="stored_reduction")
 def stored_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Over a size that data decides, a reduction that is fused with the gathers before it can take 0.2 s."""
+    """Keeps a reduction over a data-dependent size from fusing with the gathers before it, which can take 0.2 s."""
     data, result = ctx.operand(0), node.outputs[0]
     if _STORED in node.metadata_props or data.dtype is None or not data.dtype.is_floating_point():
         return None

@@ -12,7 +12,7 @@ from ..._core.graph.analysis import constant
 from ..._core.graph.ops import FLOAT, INT32, INT64
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
-LONGEST_PRODUCT = 4096
+LONGEST_MATMUL = 4096
 LONGEST_TRANSFORM = 2**21
 
 Complex = tuple[ir.Value, ir.Value]
@@ -43,11 +43,11 @@ def _table(ctx: RewriteContext, rows: ir.Value, columns: ir.Value, whole: ir.Val
 
 def _factors(length: int) -> tuple[int, int] | None:
     first = next(each for each in range(math.isqrt(length), 0, -1) if length % each == 0)
-    return (first, length // first) if length // first <= LONGEST_PRODUCT else None
+    return (first, length // first) if length // first <= LONGEST_MATMUL else None
 
 
 def _in_two_steps(ctx: RewriteContext, signal: Parts, factors: tuple[int, int], sign: int) -> Complex:
-    """Cooley and Tukey's way: laid out as a matrix, the signal is transformed along one side and then the other."""
+    """The Cooley-Tukey algorithm: the signal, as a matrix, is transformed along one axis and then the other."""
     length, leading = math.prod(factors), ctx.cut(ctx.Shape(signal[0]), 0, 0, -1)
     first, second, whole = (ctx.constant([count]) for count in (*factors, length))
 
@@ -65,7 +65,7 @@ def _in_two_steps(ctx: RewriteContext, signal: Parts, factors: tuple[int, int], 
 
 
 def _as_convolution(ctx: RewriteContext, signal: Parts, length: ir.Value, most: int, sign: int) -> Complex:
-    """Bluestein's way, for any length up to `most`: a convolution with a chirp, by transforms of one fixed length."""
+    """Bluestein's algorithm, for any length up to `most`: a convolution with a chirp, by transforms of fixed length."""
     bits = (2 * most - 2).bit_length()
     size, factors = 2**bits, (2 ** (bits // 2), 2 ** (bits - bits // 2))
 
@@ -89,7 +89,7 @@ class _Length:
 
 def _limited(ctx: RewriteContext, length: ir.Value, largest: Callable[[], int]) -> _Length:
     fixed = constant(length)
-    most = max(LONGEST_PRODUCT, largest()) if fixed is None else fixed.item()
+    most = max(LONGEST_MATMUL, largest()) if fixed is None else fixed.item()
     if most > LONGEST_TRANSFORM:
         raise NotHereError
     if fixed is None:
@@ -105,21 +105,21 @@ def _transform(
     count, sign, wide = length.value, 1 if inverse else -1, ctx.cast(signal, FLOAT)
     kept = ctx.Add(ctx.Div(count, 2), 1) if onesided else count
     given = ctx.Gather(wide, 0, axis=-1), ctx.Gather(wide, 1, axis=-1) if is_complex else None
-    if length.most <= LONGEST_PRODUCT:
+    if length.most <= LONGEST_MATMUL:
         parts = _times(ctx, given, _table(ctx, ctx.size(signal, -2), kept, count, sign), "MatMul")
     elif length.is_fixed and (factors := _factors(length.most)):
         parts = _in_two_steps(ctx, given, factors, sign)
     else:
         parts = _as_convolution(ctx, given, count, length.most, sign)
     result = ctx.Concat(*(ctx.Unsqueeze(part, axes=[-1]) for part in parts), axis=-1)
-    if length.most > LONGEST_PRODUCT:
+    if length.most > LONGEST_MATMUL:
         result = ctx.cut(result, -2, 0, kept)
     return ctx.cast(ctx.Div(result, ctx.cast(count, FLOAT)) if inverse else result, signal.dtype)
 
 
 @rewrite("DFT", name="fourier_transform")
 def fourier_transform(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """A product with sines and cosines. Those take the square of the length in memory, so a long one is split."""
+    """A matmul with sines and cosines. They take the square of the length in memory, so a long transform is split."""
     signal, given, rank = ctx.operand(0), ctx.operand(1), ctx.rank(ctx.operand(0))
     axis = (
         ctx.attribute("axis", 1)

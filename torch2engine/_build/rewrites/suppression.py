@@ -11,9 +11,9 @@ from ..._core.graph.ops import FLOAT, INT32, INT64, Ops
 from .form import Replacement, RewriteContext, rewrite
 from .selection import placed
 
-_ROUNDS_IN_A_TURN = 4  # Each turn of a loop waits for the host.
+_ROUNDS_PER_ITERATION = 4  # Each iteration of a Loop waits for the host.
 
-# In every matrix here, row i and column j tell how candidate j stands to candidate i. Sums along rows are the faster.
+# In every matrix here, row i and column j compare candidate j with candidate i. Sums along rows are faster.
 
 
 def _pairs(ops: Ops, operator: str, vector: ir.Value) -> ir.Value:
@@ -43,7 +43,7 @@ def _survivors(ctx: RewriteContext, beats: ir.Value, real: ir.Value) -> ir.Value
 
     def step(ops: Ops, state: ir.Value) -> list[ir.Value]:
         rounds = [ops.Greater(state, 0)]
-        for _ in range(_ROUNDS_IN_A_TURN):
+        for _ in range(_ROUNDS_PER_ITERATION):
             rounds.append(ops.And(real, ops.Equal(_tally(ops, rounds[-1], beats), 0)))
         return [ops.any(ops.Xor(*rounds[-2:])), ops.cast(rounds[-1], INT32)]
 
@@ -64,7 +64,7 @@ def all_candidates(ctx: RewriteContext) -> ir.Value:
 def kept_boxes(
     ctx: RewriteContext, boxes: Any, scores: Any, candidates: ir.Value, real: ir.Value | None = None
 ) -> tuple[ir.Value, ir.Value]:
-    """The node's result with filler behind it, a row for each candidate, and the count. Only `real` ones take part."""
+    """The node's result, padded to a row for each candidate, and the count. Only `real` candidates take part."""
     one_group = ctx.static_size(ctx.operand(1), 0) == ctx.static_size(ctx.operand(1), 1) == 1
     classes, length, most = ctx.size(scores, 1), ctx.size(scores, 2), ctx.operand(2)
     if one_group:

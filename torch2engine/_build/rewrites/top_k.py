@@ -18,7 +18,7 @@ _MOST_ROUNDS = 32
 
 @rewrite("TopK", name="large_top_k")
 def large_top_k(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT's K ends at 3840. Take that many, strike them out, and repeat."""
+    """Takes the top 3840, which is TensorRT's limit, masks them out, and repeats."""
     data, k, axis = ctx.operand(0), ctx.operand(1), ctx.attribute("axis", -1)
     if k is None or SETTLED in node.metadata_props:
         return None
@@ -54,7 +54,7 @@ def large_top_k(node: ir.Node, ctx: RewriteContext) -> Replacement:
         worst, struck = (
             (np.iinfo(kind).min + 1, np.iinfo(kind).min) if largest else (np.iinfo(kind).max - 1, np.iinfo(kind).max)
         )
-    # Real items stay ahead of struck ones, and filler lets every round take a full count.
+    # Real items rank ahead of masked ones, and padding lets every round take a full count.
     along = np.arange(ctx.rank(data)) == axis % ctx.rank(data)
     padding = ctx.full(ctx.Where(along, ctx.constant(rounds * LARGEST_K), ctx.Shape(data)), struck, data.dtype)
     keys = ctx.Concat(ctx.add("Max" if largest else "Min", data, worst), padding, axis=axis)

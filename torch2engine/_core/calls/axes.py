@@ -121,7 +121,7 @@ def _three_shapes(name: str, entry: Any) -> ValueRange:
 
 
 def _means_values(spec: TensorSpec, triple: ValueRange, seen: ValueRange | None) -> bool:
-    """For a small integer input, three lists that cannot be its shapes are its values."""
+    """Whether a profile's three lists give a small integer input's values, since they cannot be its shapes."""
     count = len(triple[0])
     fits = len(seen[0]) == count if seen else spec.dtype in ("int32", "int64") and spec.shape == (count,)
     return fits and count != len(spec.shape)

@@ -15,7 +15,7 @@ Sizes = Mapping[str, int]
 
 
 def sizes_between(profile: Profile, seen: Sequence[Sizes]) -> list[Sizes]:
-    """Sizes inside the profile, to try in order: an awkward one first, then one on the samples' own grid."""
+    """Sizes inside the profile, to try in order: an irregular one, then one that keeps the samples' common step."""
     awkward, regular = {}, {}
     for number, (axis, (low, opt, high)) in enumerate(profile.items()):
         used = {low, high, *(sizes[axis] for sizes in seen)}
@@ -31,8 +31,8 @@ def sizes_between(profile: Profile, seen: Sequence[Sizes]) -> list[Sizes]:
 def resized_calls(engine_spec: EngineSpec, calls: Sequence[Sequence[Array]], sizes: Sizes) -> Iterator[list[Array]]:
     """Calls of these sizes, the likeliest to be valid first.
 
-    They are cut or tiled from the samples, so that ids, masks and boxes stay what they are. Fractions are shaken,
-    so that a frozen value or a mixed-up row shows.
+    They are cut or tiled from the samples, so that ids, masks and boxes stay valid. Fractional values are perturbed,
+    so that a value frozen into the graph, or a mixed-up row, shows.
     """
     random = np.random.default_rng(0)
     shapes = [spec.sized(sizes) for spec in engine_spec.inputs]
@@ -66,7 +66,7 @@ def _perturbed(array: Array, random: np.random.Generator) -> Array:
 
 
 def with_fractions_scaled(array: Array, factors: Callable[[Shape], Array]) -> Array:
-    """Whole numbers may be masks or sizes, and stay."""
+    """Scales the arrays of fractional values. Whole numbers may be masks or sizes, and stay as they are."""
     if not is_float(array) or not array.size:
         return array
     values: Array = array.astype(np.float64 if array.dtype == np.float64 else np.float32)
@@ -76,7 +76,7 @@ def with_fractions_scaled(array: Array, factors: Callable[[Shape], Array]) -> Ar
 
 
 def synthetic_call(engine_spec: EngineSpec, sizes: Sizes, like: Sequence[Array] | None = None) -> list[Array]:
-    """Seeded noise. It takes only the range of each of `like`, and nothing else."""
+    """A call of seeded noise. From `like` it takes only each array's range, so it reveals no sample."""
     random = np.random.default_rng(0)
     arrays = []
     for index, spec in enumerate(engine_spec.inputs):

@@ -28,7 +28,7 @@ class Signature:
 
     @classmethod
     def of(cls, function: Callable[..., Any], call: Call, is_tensor: IsTensor) -> Signature:
-        """The signature without its result, which only running the function tells."""
+        """The signature without its result, which is known only after running the function."""
         declared = inspect.signature(function)
         try:
             declared.bind(*call.args, **call.kwargs)

@@ -15,7 +15,7 @@ Range = tuple[int, int, int]
 Profile = Mapping[str, Range]
 ValueRange = tuple[Shape, Shape, Shape]
 
-# Two outputs report which of a graph's checks failed, counting from 1. The first tells by its length, which
+# Two outputs report which of a graph's guards failed, counting from 1. The first tells by its length, which
 # TensorRT works out on the host before running; the second by its value.
 SHAPE_CHECK = "t2e.shape_check"
 DATA_CHECK = "t2e.data_check"
@@ -69,7 +69,7 @@ class BrokenAssumption(InputError):
 class EngineSpec:
     """`values` holds the range of each small integer input; it binds those in `shape_inputs`.
 
-    Each of `pinned` is one point of the profiles. The plan has a further profile for it, compiled as if static.
+    Each of `pinned` is a static profile: one point of the profiles, for which the plan is compiled as if static.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -154,8 +154,8 @@ class EngineSpec:
             )
 
     def raise_if_failed(self, number: int, shapes: Sequence[Shape]) -> None:
-        """Takes what one of the two check outputs reports."""
-        if number > len(self.checks):  # A raw plan has its checks, but not their descriptions.
+        """Raises for the guard whose number one of the two guard outputs reports. Zero means that all held."""
+        if number > len(self.checks):  # A raw plan has its guards, but not their descriptions.
             raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks assumption {number} of the graph.")
         if number:
             guard = self.checks[number - 1]

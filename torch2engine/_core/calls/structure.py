@@ -21,7 +21,7 @@ _PARTS = ("real", "imag")
 
 
 class Record(dict[Any, Any]):
-    """Stands in for an output class that is not at hand: a mapping with attribute access."""
+    """Replaces an output class that is not available: a mapping with attribute access."""
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -18,7 +18,7 @@ _compiling = threading.RLock()
 
 @dataclass(frozen=True)
 class TensorRTVariant:
-    """`lacks` names what other flavours have and this one rejects; a rewrite can ask for it."""
+    """`lacks` names what other variants have and this one rejects; a rewrite can ask for it."""
 
     module: str
     title: str
@@ -32,7 +32,7 @@ class TensorRTVariant:
 
     @property
     def has_races(self) -> bool:
-        """Those of `_graph/overlap.py`."""
+        """Whether its kernels can race as `_core/graph/overlap.py` describes."""
         return "steady fused operands" in self.lacks
 
     @property
@@ -102,7 +102,7 @@ def load_plugins(trt: Any, logger: Any, paths: Sequence[str]) -> None:
 
 
 def compile_lock(trt: Any) -> AbstractContextManager[object]:
-    """To hold for all work with an engine, bar the replay of a CUDA graph.
+    """The lock to hold for all work with an engine, except launching a CUDA graph.
 
     RTX may compile kernels at any enqueue, and crashes if two threads do so at once.
     """
@@ -157,5 +157,5 @@ def keeps_timings(trt: Any) -> bool:
 
 
 def can_capture(context: Any, stream: int) -> bool:
-    """RTX can tell beforehand. With the others, trying is the test."""
+    """Whether to try capturing a CUDA graph. RTX can tell beforehand; with the others, trying is the test."""
     return not hasattr(context, "is_stream_capturable") or bool(context.is_stream_capturable(stream))

@@ -56,15 +56,15 @@ def reduced_type(graph: Graph) -> str | None:
 
 
 def precision_of(graph: Graph) -> str:
-    """The coarsest type that the graph computes products in. Split products only pass through bfloat16."""
+    """The coarsest type that compute ops run in. The casts to bfloat16 that `split_products` adds do not count."""
     if reduced := reduced_type(graph):
         return reduced
     candidates = [dtype for dtype in _COARSEST_FIRST if dtype != "bfloat16" or "split_products" not in graph.rewrites]
     return next((dtype for dtype in candidates if mentions(graph, dtype)), "integer")
 
 
-def _narrowed(array: Array, dtype: str) -> Array:
-    """Finite numbers stay finite: the largest float64 is a common mask value."""
+def _cast_down(array: Array, dtype: str) -> Array:
+    """Casts an array down, clamping finite numbers so that they stay finite: the largest float64 is a common mask."""
     if array.dtype == np.float64:
         limit = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
         array = np.where(np.isfinite(array), np.clip(array, -limit, limit), array)
@@ -72,7 +72,7 @@ def _narrowed(array: Array, dtype: str) -> Array:
 
 
 def retyped(graph: Graph, old: str, new: str) -> Graph:
-    """The contract stays as it is: executors convert at the edges."""
+    """The graph with one element type changed to another. The spec stays: executors convert inputs and outputs."""
     before, after = type_code(old), type_code(new)
     model = onnx.ModelProto()
     model.CopyFrom(graph.skeleton)
@@ -85,11 +85,11 @@ def retyped(graph: Graph, old: str, new: str) -> Graph:
     for tensor in _tensors(model.graph):
         if tensor.data_type == before:
             tensor.CopyFrom(
-                onnx.numpy_helper.from_array(_narrowed(onnx.numpy_helper.to_array(tensor), new), tensor.name)
+                onnx.numpy_helper.from_array(_cast_down(onnx.numpy_helper.to_array(tensor), new), tensor.name)
             )
     spool = Spool()
     weights = {
-        name: StoredArray.of(_narrowed(weight.read(), new), spool) if weight.dtype == old else weight
+        name: StoredArray.of(_cast_down(weight.read(), new), spool) if weight.dtype == old else weight
         for name, weight in graph.weights.items()
     }
     return replace(graph, skeleton=model, weights=weights)

@@ -36,7 +36,7 @@ class Graph:
     engine_spec: EngineSpec
     derivation: onnx.ModelProto | None = None
     rewrites: Mapping[str, int] = field(default_factory=dict)
-    is_prepared: bool = False  # Rewritten, folded and with its checks sealed, as TensorRT gets it.
+    is_prepared: bool = False  # Rewritten, folded and with its guard outputs merged, as TensorRT gets it.
 
     @property
     def model(self) -> onnx.ModelProto:
@@ -48,7 +48,7 @@ class Graph:
 
     @property
     def lacks_graph(self) -> bool:
-        """Whether only the contract is known, as of a raw plan."""
+        """Whether only the spec is known, as for a raw plan."""
         return not self.skeleton.graph.output
 
     # The names that earlier releases had for these.

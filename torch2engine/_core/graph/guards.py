@@ -1,4 +1,4 @@
-"""A graph's checks, each an extra output that must be one true value, and where they end up being tested."""
+"""A graph's guards. Each is an extra output that must be true, until it is dropped, moved to the spec or merged."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CARRIERS = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Cast")
 
 
 def resolve_guards(graph: Graph) -> Graph:
-    """Drops the checks that cannot fail, and turns those on axis sizes alone into conditions of the contract."""
+    """Drops the guards that cannot fail, and turns those on axis sizes alone into conditions of the spec."""
     engine_spec = graph.engine_spec
     if not engine_spec.checks:
         return graph
@@ -36,7 +36,7 @@ def resolve_guards(graph: Graph) -> Graph:
         value = outputs[guard.name]
         source = sources[value].value
         expression = _expression(value, axes)
-        # Each check held when it was made, so one that depends on nothing holds always.
+        # Each guard held when it was made, so one that depends on nothing always holds.
         if source == Source.CONSTANT or (
             expression is not None and not axes_in(expression) and evaluate(expression, {})
         ):
@@ -50,9 +50,9 @@ def resolve_guards(graph: Graph) -> Graph:
 
 
 def frozen_values(graph: Graph) -> list[Guard]:
-    """The checks that would refuse almost every call.
+    """The guards that would refuse almost every call.
 
-    They pin a number read from the inputs' data, or a line that the data sent both ways, as it does a `while`.
+    They fix a number read from the inputs' data, or a condition that was seen both true and false, as in a `while`.
     """
     if not _suspects(graph.engine_spec.checks):
         return []
@@ -62,18 +62,18 @@ def frozen_values(graph: Graph) -> list[Guard]:
     return _suspects([guard for guard in graph.engine_spec.checks if guard.name in on_data])
 
 
-def _suspects(checks: Sequence[Guard]) -> list[Guard]:
-    said = {guard.message for guard in checks}
+def _suspects(guards: Sequence[Guard]) -> list[Guard]:
+    said = {guard.message for guard in guards}
     return [
         guard
-        for guard in checks
+        for guard in guards
         if guard.kind == "value"
         or ("was True" in guard.message and guard.message.replace("was True", "was False") in said)
     ]
 
 
 def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:
-    """A single integer or truth value in terms of axis sizes, if it can be written so."""
+    """A single integer or bool in terms of axis sizes, if it can be written so."""
     if value is None or value.dtype is None or value.dtype.is_floating_point():
         return None
     if (array := constant(value)) is not None:
@@ -104,9 +104,9 @@ def _expression(value: ir.Value | None, axes: set[str]) -> Expression | None:
 
 
 def merge_guard_outputs(graph: Graph) -> Graph:
-    """Replaces the checks' outputs by the two that an engine reports through."""
-    checks = graph.engine_spec.checks
-    if graph.is_prepared or not checks:
+    """Replaces the guards' outputs by the two that an engine reports through."""
+    guards = graph.engine_spec.checks
+    if graph.is_prepared or not guards:
         return replace(graph, is_prepared=True)
     model = graph.edit()
     ops = Ops(graph.opset, fresh_names(model))
@@ -126,13 +126,13 @@ def merge_guard_outputs(graph: Graph) -> Graph:
         return flag
 
     for on_data, name in ((True, DATA_CHECK), (False, SHAPE_CHECK)):
-        numbered = [(number, holds(guard)) for number, guard in enumerate(checks, 1) if guard.on_data == on_data]
+        numbered = [(number, holds(guard)) for number, guard in enumerate(guards, 1) if guard.on_data == on_data]
         if numbered:
             first = _first_failure(ops, numbered)
             report = ops.Identity(first) if on_data else ops.full(ops.cast(first, INT64), 0, INT32)
             report.name, report.shape = name, ir.Shape([1 if on_data else None])
             model.graph.outputs.append(report)
-    for guard in checks:
+    for guard in guards:
         model.graph.outputs.remove(outputs[guard.name])
     model.graph.extend(ops.nodes)
     return graph.edited(model, is_prepared=True)

@@ -39,7 +39,7 @@ def normalize(model: ir.Model, inputs: Sequence[TensorSpec]) -> None:
             by_name[spec.name].shape = ir.Shape(spec.shape)
     forget_shapes(model)
     for node in graph.all_nodes():
-        while node.inputs and node.inputs[-1] is None:  # TensorRT stumbles over a last input that is named "".
+        while node.inputs and node.inputs[-1] is None:  # TensorRT fails on a last input that is named "".
             node.resize_inputs(len(node.inputs) - 1)
     ops = Ops(model.opset_imports[""], fresh_names(model))
     for index, value in enumerate(graph.outputs):

@@ -23,7 +23,7 @@ _NEWEST_IR = 11
 
 
 def read_onnx(source: PathLike | onnx.ModelProto) -> Graph:
-    """In the contract, dynamic axes have the names that the file gives them, or "" where it gives none."""
+    """Reads an ONNX model. In its spec, dynamic axes have the file's names for them, or "" if they have none."""
     label = "The ONNX model" if isinstance(source, onnx.ModelProto) else str(source)
     proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
     opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)

@@ -133,7 +133,7 @@ class Ops:
         return self.Greater(self.ReduceSum(self.cast(mask, INT32), keepdims=0), 0)
 
     def apart(self, value: ir.Value) -> ir.Value:
-        """The value, computed once and stored. TensorRT would compute it anew for each element made from it."""
+        """Forces the value to be computed once and stored. TensorRT would recompute it for each element it feeds."""
         count = self.Reshape(self.Size(value), [1])
         flat = self.Concat(self.reshape(value, count), [0], axis=0)  # A scatter cannot be empty.
         stored = self.ScatterElements(flat, self.cast(self.count(self.Shape(flat)), INT32), flat)

@@ -29,7 +29,7 @@ class Origin:
 
     @classmethod
     def of_frames(cls, frames: Sequence[tuple[FrameType, int]], paths: Mapping[int, str]) -> Origin:
-        """From a stack, innermost first. `paths` has the submodules' names by their ids."""
+        """The origin of a node, from a stack, innermost frame first. `paths` has the submodules' names by their ids."""
         owners = (id(frame.f_locals.get("self")) for frame, _ in frames)
         submodule = next((paths[owner] for owner in owners if owner in paths), "")
         return cls(submodule, user_location((frame.f_code.co_filename, line) for frame, line in frames))

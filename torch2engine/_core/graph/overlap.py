@@ -1,8 +1,8 @@
-"""Where the kernels of two products may overlap in time, and one needs the other's result.
+"""Finds where the kernels of two compute ops (matmuls, convolutions) may overlap, and one needs the other's result.
 
-A product's kernel may start while the kernel before it still writes. It waits before it reads its factors, but in
-TensorRT-RTX not before it reads an operand of what is fused behind it. That operand is safe only if it comes from no
-product, or if another kernel must run in between.
+A compute op's kernel may start while the kernel before it still writes. It waits before it reads its own operands, but
+in TensorRT-RTX not before it reads those of the operators fused after it. Such an operand is safe only if it comes from
+no compute op, or if another kernel must run in between.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .graph import Graph, bodies, operands
 _COMPUTE_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"})
 _BIASED = frozenset({"Conv", "ConvTranspose", "Gemm"})
 _JOINS = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Clip", "PRelu", "Where"})
-# These get a kernel that is no product's. Any other operator may be fused into one, or be a mere view.
+# These get a kernel of their own. Any other operator may be fused into a compute op, or be a mere view.
 _OWN_KERNEL = frozenset(
     {
         *("LayerNormalization", "InstanceNormalization", "GroupNormalization", "RMSNormalization", "Softmax"),
@@ -33,15 +33,15 @@ _OWN_KERNEL = frozenset(
 
 
 class _Past(NamedTuple):
-    """The products that a value comes from, by number. `writing` may be the ones to write it. `done` has a bit for each
-    that another kernel has followed on the way.
+    """The compute ops that a value comes from, by number. Those in `writing` may be the ones that write it. `done` has
+    a bit for each that has surely finished, because another kernel ran after it.
     """
 
     writing: frozenset[int] = frozenset()
     done: int = 0
 
     def ended(self) -> _Past:
-        return _Past(done=_union([self.done, *(1 << product for product in self.writing)]))
+        return _Past(done=_union([self.done, *(1 << op for op in self.writing)]))
 
 
 def _union(masks: Iterable[int]) -> int:
@@ -53,11 +53,11 @@ def _merged(pasts: Sequence[_Past]) -> _Past:
 
 
 def racing_operands(graph: Graph) -> dict[str | None, list[int]]:
-    """By the name of a node's result, the operands to keep out of products' kernels. Later nodes count on that."""
+    """The operands to keep out of compute ops' kernels, by the name of their node's result. All must be kept out."""
     model = typed(graph)
     static = static_values(model, graph.weights)
     pasts: dict[ir.Value | None, _Past] = {}
-    done_before: list[int] = []  # For each product, those that have ended when it starts.
+    done_before: list[int] = []  # For each compute op, those that have ended when it starts.
     found: dict[str | None, list[int]] = {}
 
     def may_overlap(one: int, other: int) -> bool:
@@ -69,32 +69,32 @@ def racing_operands(graph: Graph) -> dict[str | None, list[int]]:
         given = [pasts.get(value, _Past()) for value in (operands(node) if bodies(node) else node.inputs)]
         past = _merged(given)
         racing = []
-        if node.op_type in _COMPUTE_OPS or bodies(node):  # A subgraph may end in a product.
+        if node.op_type in _COMPUTE_OPS or bodies(node):  # A subgraph may end in a compute op.
             factors, bias = (given[:2], given[2:]) if node.op_type in _BIASED else (given, [])
             done_before.append(_merged(factors).done)
-            product = len(done_before) - 1
-            racing = [2] if any(may_overlap(product, other) for other in _merged(bias).writing) else []
-            past = _Past(frozenset({product}), past.ended().done)
+            op = len(done_before) - 1
+            racing = [2] if any(may_overlap(op, other) for other in _merged(bias).writing) else []
+            past = _Past(frozenset({op}), past.ended().done)
         elif node.op_type in _OWN_KERNEL or _is_fence(node):
             past = past.ended()
         elif node.op_type in _JOINS and any(
-            may_overlap(*products)
+            may_overlap(*pair)
             for left, right in itertools.combinations(given, 2)
-            for products in itertools.product(left.writing, right.writing)
+            for pair in itertools.product(left.writing, right.writing)
         ):
             racing = [index for index, each in enumerate(given) if each.writing]
             past = past.ended()
         else:
-            earlier = _union(done_before[product] for product in past.writing)
+            earlier = _union(done_before[op] for op in past.writing)
             past = past._replace(writing=frozenset(p for p in past.writing if not earlier >> p & 1))
         if fractional := [index for index in racing if _is_float(node.inputs[index])]:
             found[node.outputs[0].name] = fractional
-        pasts.update(dict.fromkeys([*node.outputs, *_carried_from_products(node)], past))
+        pasts.update(dict.fromkeys([*node.outputs, *_carried_from_compute_ops(node)], past))
     return found
 
 
-def _carried_from_products(node: ir.Node) -> list[ir.Value]:
-    """The inputs of a loop's body that a product may have written in the turn before."""
+def _carried_from_compute_ops(node: ir.Node) -> list[ir.Value]:
+    """The inputs of a loop's body that a compute op may have written in the previous iteration."""
     multiplying = (body for body in bodies(node) if any(each.op_type in _COMPUTE_OPS for each in body.all_nodes()))
     return [value for body in multiplying for value in body.inputs]
 
@@ -104,6 +104,6 @@ def _is_float(value: ir.Value | None) -> bool:
 
 
 def _is_fence(node: ir.Node) -> bool:
-    """What `unfused_operands` writes."""
+    """Whether this is the NaN test that `unfused_operands` writes."""
     test = producer(node.inputs[0], "IsNaN") if node.op_type == "Where" else None
     return test is not None and test.inputs[0] is node.inputs[2]

@@ -11,9 +11,9 @@ from .ops import FLOAT, Ops, fresh_names
 
 
 def with_roundings(graph: Graph, dtype: str) -> Graph:
-    """ONNX Runtime's CPU provider lacks most 16-bit kernels, and passes float32 between those that it stands in for."""
-    model, narrow = typed(graph), ir.DataType(type_code(dtype))
-    names = {value.name for node in model.graph.all_nodes() for value in node.outputs if value.dtype == narrow}
+    """The graph in float32, with each `dtype` value rounded. ONNX Runtime's CPU provider lacks most 16-bit kernels."""
+    model, reduced = typed(graph), ir.DataType(type_code(dtype))
+    names = {value.name for node in model.graph.all_nodes() for value in node.outputs if value.dtype == reduced}
     graph = retyped(graph, dtype, "float32")
     model = graph.edit()
     fresh = fresh_names(model)
@@ -21,7 +21,7 @@ def with_roundings(graph: Graph, dtype: str) -> Graph:
         for value in node.outputs:
             if value.name and value.name in names and node.op_type != "Constant" and not bodies(node):
                 ops, users = Ops(graph.opset, fresh, node.doc_string), list(value.uses())
-                rounded = ops.Cast(ops.Cast(value, to=int(narrow)), to=int(FLOAT))
+                rounded = ops.Cast(ops.Cast(value, to=int(reduced)), to=int(FLOAT))
                 for user, index in users:
                     user.replace_input_with(index, rounded)
                 assert node.graph is not None

@@ -140,7 +140,7 @@ def _reading(path: PathLike, known: Mapping[str, Any]) -> Iterator[_Reader]:
             raise LoadError(
                 f"{path} has format {error}, but torch2engine {__version__} reads up to {FORMAT}. Upgrade torch2engine."
             ) from None
-        except Exception as error:  # Whatever a damaged file trips over, it is the file's fault.
+        except Exception as error:  # A damaged file can cause any exception.
             cause = explain_file(file)
             if cause and ".t2e" not in cause:
                 raise LoadError(f"{path} is not a .t2e file: it is {cause}") from error
@@ -199,7 +199,7 @@ class _Reader:
         return chunk
 
     def _spool_for(self, name: str) -> Spool:
-        """Large members are read side by side. The others share one temporary file."""
+        """A spool for each large member, so that they can be read in parallel. The others share one."""
         return Spool() if self._archive.getinfo(name).file_size > 16 << 20 else self._shared
 
     def arrays(self, entry: Mapping[str, Any]) -> dict[str, StoredArray]:

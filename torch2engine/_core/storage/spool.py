@@ -1,4 +1,4 @@
-"""Weights and plans wait in an anonymous temporary file, so that they cost no host memory between uses."""
+"""Keeps weights and plans in an anonymous temporary file, so that they cost no host memory between uses."""
 
 from __future__ import annotations
 

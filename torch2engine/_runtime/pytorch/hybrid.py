@@ -1,4 +1,4 @@
-"""A private copy of the model, in which engines answer for some submodules."""
+"""A private copy of the model, in which engines replace some submodules."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def intercept(module: nn.Module, handler: Callable[..., Any]) -> None:
 def _shortcut(
     part: Part, execute: Callable[..., Any], own_call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The engine, or PyTorch for a call that the engine does not cover."""
+    """A handler that runs the engine, or PyTorch for a call that the engine does not cover."""
     try:
         tensors = part.signature.flatten(args, kwargs, is_tensor)
         outputs = execute(tensors)

@@ -19,11 +19,11 @@ IS_UNDECORATED = ContextVar("IS_UNDECORATED", default=False)
 
 
 class ModelChangesStateError(ExportError):
-    """No engine can reproduce this, and no part of the model can safely be tried."""
+    """The model writes to its own state. No engine can reproduce that, so no part of it is converted."""
 
 
 class Snapshot:
-    """Every submodule's attributes, one container deep."""
+    """A record of every submodule's attributes, with containers copied one level deep."""
 
     def __init__(self, model: nn.Module) -> None:
         self._saved = [(module, dict(vars(module))) for module in model.modules()]
@@ -93,7 +93,7 @@ class WriteGuard(TorchDispatchMode):
 
 @contextmanager
 def undecorated() -> Iterator[None]:
-    """Decorated modules run their own code meanwhile, in this thread."""
+    """Inside the block, decorated modules run their own PyTorch code in this thread."""
     token = IS_UNDECORATED.set(True)
     try:
         yield

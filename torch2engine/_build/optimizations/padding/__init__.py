@@ -1,5 +1,5 @@
-"""Keeping the rows that a filter or NMS leaves in a buffer of known size, beside their count.
+"""Keeps the rows that a filter or NMS selects in a padded buffer of known capacity, together with their count.
 
-Each size that the data decides makes the GPU wait for the host, and the kernels behind it are several times slower.
-So the cut to size moves down the graph, as far as there are operators that can work on the whole buffer.
+Each data-dependent size makes the GPU wait for the host, and the kernels after it are several times slower.
+So the slice to the real size moves down the graph, past every operator that can work on the whole buffer.
 """

@@ -1,4 +1,4 @@
-"""Operators that pick, join, rank or reduce rows, and so have to tell them from filler."""
+"""Operators that pick, join, rank or reduce rows, and so have to tell them from padding."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _lengthened(ctx: RewriteContext, value: ir.Value, axis: int, rank: int, rows
 
 
 def _gathered(ctx: RewriteContext, data: ir.Value, indices: Rows, axis: int) -> Rows:
-    """Filler among the indices reads row 0. So where there may be no such row, one is added."""
+    """Gathers with padded indices. Padding reads row 0, so a row is added where the data may be empty."""
     source, shape = rows_of(data), shape_of(ctx, data)
     table, places = source.buffer if source else data, indices.filled(ctx, 0)
     capacity = source.size(ctx, axis) if source else shape[axis]
@@ -65,7 +65,7 @@ def gather_nd(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 def cut(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """The first so many rows, or one of the runs that were joined."""
+    """A Slice of the leading rows, or of one of the parts that were concatenated."""
     if (rows := rows_of(ctx.operand(0))) is None:
         return None
     given = [entries_of(ctx, ctx.operand(n)) if ctx.operand(n) else [usual] for n, usual in enumerate((0, 0, 0, 1), 1)]
@@ -93,7 +93,7 @@ def cut(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 def join(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Filler between the parts moves to the end."""
+    """A Concat of buffers. Padding between the parts moves to the end."""
     parts = [rows_of(value) for value in node.inputs]
     if (first := next(filter(None, parts), None)) is None:
         return None
@@ -123,7 +123,7 @@ def _extreme(dtype: ir.DataType | None, largest: bool) -> float:
 
 
 def reduce(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Filler gets the value that changes nothing."""
+    """A reduction over the rows. Padding is set to the reduction's identity value."""
     if (rows := rows_of(ctx.operand(0))) is None or ctx.attribute("noop_with_empty_axes"):
         return None
     axes = ctx.attribute("axes", ()) if ctx.operand(1) is None else ctx.known(ctx.operand(1)).tolist()
@@ -135,7 +135,7 @@ def reduce(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 def top_k(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Filler ranks last, behind even an infinite score."""
+    """Padding ranks last, behind even an infinite score."""
     rows, dtype = rows_of(ctx.operand(0)), ctx.operand(0).dtype
     if rows is None or ctx.attribute("axis", -1) % len(rows.shape) != rows.axis or not dtype.is_floating_point():
         return None

@@ -1,4 +1,4 @@
-"""A buffer with its count, and the cut to size that stands for both in the graph."""
+"""A padded buffer with its row count, and the slice to the real size that represents both in the graph."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Sizes = Sequence[int | None]
 
 @dataclass(frozen=True)
 class Rows:
-    """Along `axis`, the buffer has `length` real rows, and then filler of any value.
+    """Along `axis`, the buffer has `length` real rows, and then padding of any value.
 
     `shape` has None there, and for each other size that is not fixed.
     """
@@ -34,13 +34,13 @@ class Rows:
         return ctx.along(ctx.Less(numbers(ctx, self.count.capacity(ctx)), self.length), self.axis, len(self.shape))
 
     def filled(self, ctx: RewriteContext, padding: float) -> ir.Value:
-        """The buffer, with this value as its filler."""
+        """The buffer, with this value as its padding."""
         if self.buffer.dtype == ir.DataType.BOOL and not padding:
             return ctx.And(self.are_real(ctx), self.buffer)
         return ctx.Where(self.are_real(ctx), self.buffer, padding)
 
     def size(self, ctx: RewriteContext, axis: int) -> Size:
-        """The buffer's own."""
+        """The size of the buffer itself, padding included."""
         known = self.count.capacity(ctx) if axis == self.axis else self.shape[axis]
         return ctx.size(self.buffer, axis) if known is None else known
 
@@ -62,7 +62,7 @@ def shape_of(ctx: RewriteContext, value: ir.Value) -> Sizes:
 
 
 def cut_to_size(ctx: RewriteContext, replaced: ir.Value, rows: Rows) -> ir.Value:
-    """What takes a value's place. It goes away if all its readers work on the buffer."""
+    """Slices the buffer to its real rows, to replace a value. The slice is dropped if all readers use the buffer."""
     seen = ctx.seen_shapes(replaced)
     if not seen or not rows.count.is_never_negative:
         raise NotHereError

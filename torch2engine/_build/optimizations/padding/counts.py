@@ -1,4 +1,4 @@
-"""Numbers that the data decides, as sums that can be compared and bounded while the graph is rewritten."""
+"""Data-dependent counts, as symbolic sums that can be compared and bounded while the graph is rewritten."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Size = int | ir.Value  # A value is an int64 vector of one element.
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    """How many rows an operator found, and has room for. `usual` is that room at the largest inputs."""
+    """How many rows an operator found, and its buffer's capacity. `usual` is the capacity at the largest inputs."""
 
     value: ir.Value
     capacity: Size
@@ -38,7 +38,7 @@ class Least:
 
 @dataclass(frozen=True)
 class Count:
-    """`constant`, plus each term times its factor. All buffers of one count have the same room."""
+    """`constant`, plus each term times its factor. All buffers of one count have the same capacity."""
 
     terms: Mapping[Found | Least, int]
     constant: int = 0

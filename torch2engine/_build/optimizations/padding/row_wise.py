@@ -1,4 +1,4 @@
-"""Operators that treat each row by itself, so that filler goes in and filler comes out."""
+"""Operators that treat each row by itself, so that padding goes in and padding comes out."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _ROWS = "rows"
 
 def _is_row_wise(node: ir.Node, ctx: RewriteContext, rows: Rows, padded: Sequence[bool]) -> bool:
     kind = node.op_type
-    if kind in _ELEMENTWISE:  # Filler could be a divisor of 0.
+    if kind in _ELEMENTWISE:  # Padding could be a divisor of 0.
         return kind not in ("Div", "Mod") or not padded[1] or ctx.operand(1).dtype.is_floating_point()
     if kind in ("Concat", "RoiAlign"):
         return all(padded) if kind == "Concat" else padded == [False, True, True]
@@ -81,7 +81,7 @@ def row_wise(node: ir.Node, ctx: RewriteContext) -> Replacement:
     if not _is_row_wise(node, ctx, first, [rows is not None for rows in found]):
         return None
     shapes = _inferred(node, ctx)
-    # RoiAlign reads memory where its boxes say.
+    # RoiAlign reads memory at its boxes' coordinates, so padding must be valid boxes.
     inputs = [
         rows.filled(ctx, 0) if rows and node.op_type == "RoiAlign" else buffer_of(value)
         for rows, value in zip(found, node.inputs, strict=True)

@@ -30,7 +30,7 @@ _STARTS = ("NonZero", "NonMaxSuppression", "ConstantOfShape", "Expand", "Range")
 
 @rewrite(ANY_OPERATOR, name="padded_rows")
 def padded_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """One sweep goes down the whole graph, as each cut to size is marked for the nodes that read it."""
+    """Applies the node's padding rule. One pass covers the graph, as each slice is marked for its readers."""
     is_marked = any(value is not None and value.meta for value in node.inputs)
     if node.domain or not ctx.can_check or not (is_marked or node.op_type in _STARTS):
         return None

@@ -1,4 +1,4 @@
-"""Operators that are given a shape with a count in it. They get the buffer's room instead."""
+"""Operators that are given a shape with a count in it. They get the buffer's capacity instead."""
 
 from __future__ import annotations
 

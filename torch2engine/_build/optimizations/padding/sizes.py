@@ -30,7 +30,7 @@ def shape_with_count(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 
 def part_of_shape(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT would wait for the count to learn the other sizes too."""
+    """Takes sizes from the buffer's shape. On the sliced value, TensorRT would wait for the count to learn any size."""
     if _KEY not in ctx.operand(0).meta:
         return None
     entries: list[Any] = entries_of(ctx, node.outputs[0])

@@ -14,7 +14,7 @@ from .buffers import Rows, cut_to_size, numbers, rows_of
 from .counts import Count, Found, Size
 
 _LONGEST_MASK = 1 << 20
-_MOST_PAIRED = 8192  # With room for more candidates, it is quicker to wait for their count.
+_MOST_PAIRED = 8192  # With a larger capacity, it is quicker to wait for the number of candidates.
 _ALIGNMENT = 64
 
 
