@@ -1,6 +1,7 @@
 """The few CUDA driver calls that streams and graphs need, on the primary context that PyTorch uses too.
 
 Capturing through the driver leaves torch's random generators alone, so other threads can go on drawing.
+Each function of cuda-bindings returns a tuple: the status, then any results. Streams are passed as plain integers.
 """
 
 from __future__ import annotations
@@ -9,89 +10,95 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_ulonglong, c_void_p
 from typing import Any, NoReturn
 
-from ...errors import EnvironmentProblem
+from ...errors import EnvironmentProblem, brief
 
-_NON_BLOCKING = 1
-_NO_TIMING = 2
-_RELAXED_CAPTURE = 2
-_POINTER_CONTEXT = 1
-_CAPABILITY = (75, 76)
-_PLAIN_NODES = (0, 2, 5)  # Kernels, memsets and empty nodes.
+_LONGEST_NAME = 256
 
 
 @functools.cache
 def _driver() -> Any:
+    """The initialized `cuda.bindings.driver`, or None if there is no driver or no GPU."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError, OSError) as error:  # The package is missing, or cannot load the driver.
+        if not _has_gpu():
+            return None
+        raise EnvironmentProblem(
+            f"This machine has an NVIDIA GPU, but cuda-bindings is missing or cannot use it ({brief(error)}). "
+            "Run: pip install cuda-bindings"
+        ) from error
+    return None if status else driver
+
+
+def _has_gpu() -> bool:
+    """Asks the driver without cuda-bindings, so that a missing package does not pass for a missing GPU."""
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuInit(0) == 0
     except OSError:
-        return None
-    return driver if driver.cuInit(0) == 0 else None
+        return False
 
 
-def _call(name: str, *args: Any) -> None:
-    if status := getattr(_driver(), name)(*args):
-        _fail(name, status)
+def _call(name: str, *args: Any) -> Any:
+    """Calls a driver function, raises if it failed, and returns its last result."""
+    returned = getattr(_driver(), name)(*args)
+    if returned[0]:
+        _fail(name, returned[0])
+    return returned[-1]
 
 
-def _fail(name: str, status: int) -> NoReturn:
-    text = c_char_p()
-    _driver().cuGetErrorString(status, byref(text))
-    raise EnvironmentProblem(f"CUDA failed in {name}: {(text.value or b'').decode()} (error {status}).")
-
-
-def _get(name: str, kind: Any, *args: Any) -> int:
-    result = kind()
-    _call(name, byref(result), *args)
-    return int(result.value or 0)
+def _fail(name: str, status: Any) -> NoReturn:
+    unknown, text = _driver().cuGetErrorString(status)
+    raise EnvironmentProblem(f"CUDA failed in {name}: {'unknown' if unknown else text.decode()} (error {int(status)}).")
 
 
 def device_count() -> int:
-    return _get("cuDeviceGetCount", c_int) if _driver() else 0
+    return _call("cuDeviceGetCount") if _driver() else 0
 
 
 def driver_version() -> str | None:
     """The newest CUDA release that the driver serves."""
     if not _driver():
         return None
-    number = _get("cuDriverGetVersion", c_int)
+    number = _call("cuDriverGetVersion")
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
 def describe(index: int) -> str:
-    device = _get("cuDeviceGet", c_int, index)
-    name = ctypes.create_string_buffer(256)
-    _call("cuDeviceGetName", name, len(name), device)
-    major, minor = (_get("cuDeviceGetAttribute", c_int, part, device) for part in _CAPABILITY)
-    return f"{name.value.decode()} (compute capability {major}.{minor})"
+    device, attributes = _call("cuDeviceGet", index), _driver().CUdevice_attribute
+    name = _call("cuDeviceGetName", _LONGEST_NAME, device).partition(b"\0")[0]
+    major = _call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = _call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return f"{name.decode()} (compute capability {major}.{minor})"
 
 
 @functools.cache
-def _primary_context(index: int) -> int:
-    return _get("cuDevicePrimaryCtxRetain", c_void_p, _get("cuDeviceGet", c_int, index))
+def _primary_context(index: int) -> Any:
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 
 
 class Device:
     """Makes a GPU's primary context current in this thread for the length of a `with` block."""
 
     def __init__(self, index: int) -> None:
-        self._context = c_void_p(_primary_context(index))
-        self._push, self._pop, self._popped = _driver().cuCtxPushCurrent_v2, _driver().cuCtxPopCurrent_v2, c_void_p()
+        self._context = _primary_context(index)
+        self._push, self._pop = _driver().cuCtxPushCurrent, _driver().cuCtxPopCurrent
 
     def owns(self, address: int) -> bool:
         """Whether this context may use the memory. That from CUDA's own pools belongs to no context."""
-        context = c_void_p()
-        known = _driver().cuPointerGetAttribute(byref(context), _POINTER_CONTEXT, c_ulonglong(address)) == 0
-        return known and context.value in (None, self._context.value)
+        attribute = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+        status, context = _driver().cuPointerGetAttribute(attribute, int(address))
+        return not status and int(context) in (0, int(self._context))
 
     def __enter__(self) -> None:
-        if status := self._push(self._context):
+        if status := self._push(self._context)[0]:
             _fail("cuCtxPushCurrent", status)
 
     def __exit__(self, *_: object) -> None:
-        if status := self._pop(byref(self._popped)):
+        if status := self._pop()[0]:
             _fail("cuCtxPopCurrent", status)
 
 
@@ -99,23 +106,22 @@ class Stream:
     """A private stream, with an event to order it against others."""
 
     def __init__(self) -> None:
-        self.handle = _get("cuStreamCreate", c_void_p, _NON_BLOCKING)
-        self._event = c_void_p(_get("cuEventCreate", c_void_p, _NO_TIMING))
+        self.handle = int(_call("cuStreamCreate", int(_driver().CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self._event = _call("cuEventCreate", int(_driver().CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def order(self, first: int, then: int) -> None:
         """Makes later work on the stream `then` wait for the work now on `first`, without blocking the host."""
-        _call("cuEventRecord", self._event, c_void_p(first))
-        _call("cuStreamWaitEvent", c_void_p(then), self._event, 0)
+        _call("cuEventRecord", self._event, first)
+        _call("cuStreamWaitEvent", then, self._event, 0)
 
     def capture(self, enqueue: Callable[[int], bool]) -> CudaGraph | None:
         """What `enqueue` puts on this stream as a graph, or None if it cannot be captured."""
-        stream, graph = c_void_p(self.handle), c_void_p()
-        _call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
+        _call("cuStreamBeginCapture", self.handle, _driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             enqueued = enqueue(self.handle)
         finally:
-            captured = _driver().cuStreamEndCapture(stream, byref(graph)) == 0
-        if not captured:
+            failed, graph = _driver().cuStreamEndCapture(self.handle)
+        if failed:
             return None
         try:
             return CudaGraph(graph) if enqueued else None
@@ -123,59 +129,58 @@ class Stream:
             _call("cuGraphDestroy", graph)
 
     def close(self) -> None:
-        _call("cuEventDestroy_v2", self._event)
-        _call("cuStreamDestroy_v2", c_void_p(self.handle))
+        _call("cuEventDestroy", self._event)
+        _call("cuStreamDestroy", self.handle)
 
 
 class CudaGraph:
     """One that `is_self_contained` has every address in its kernels' arguments, and reads nothing from the host."""
 
-    def __init__(self, captured: c_void_p) -> None:
-        count = c_size_t()
-        _call("cuGraphGetNodes", captured, None, byref(count))
-        nodes = (c_void_p * count.value)()
-        if nodes:
-            _call("cuGraphGetNodes", captured, nodes, byref(count))
-        self.is_self_contained = all(_node_type(node) in _PLAIN_NODES for node in nodes)
-        self._handle = c_void_p(_get("cuGraphInstantiateWithFlags", c_void_p, captured, c_ulonglong(0)))
+    def __init__(self, captured: Any) -> None:
+        kinds = _driver().CUgraphNodeType
+        plain = (kinds.CU_GRAPH_NODE_TYPE_KERNEL, kinds.CU_GRAPH_NODE_TYPE_MEMSET, kinds.CU_GRAPH_NODE_TYPE_EMPTY)
+        self.is_self_contained = all(_call("cuGraphNodeGetType", node) in plain for node in _nodes(captured))
+        self._handle = _call("cuGraphInstantiate", captured, 0)
         self._launch = _driver().cuGraphLaunch
 
     def launch(self, stream: int) -> None:
-        if status := self._launch(self._handle, c_void_p(stream)):
+        if status := self._launch(self._handle, stream)[0]:
             _fail("cuGraphLaunch", status)
 
     def close(self) -> None:
         _call("cuGraphExecDestroy", self._handle)
 
 
-def _node_type(node: int | None) -> int:
-    kind = c_int()
-    _call("cuGraphNodeGetType", c_void_p(node), byref(kind))
-    return kind.value
+def _nodes(graph: Any) -> list[Any]:
+    count = _call("cuGraphGetNodes", graph, 0)
+    status, nodes, _ = _driver().cuGraphGetNodes(graph, count)
+    if status:
+        _fail("cuGraphGetNodes", status)
+    return nodes
 
 
 class Kernel:
     """A function in PTX, which the driver compiles for the current device. Its parameters are 64-bit integers."""
 
     def __init__(self, source: str, name: str) -> None:
-        module = c_void_p(_get("cuModuleLoadData", c_void_p, source.encode()))
-        self._function = c_void_p(_get("cuModuleGetFunction", c_void_p, module, name.encode()))
+        module = _call("cuModuleLoadData", source.encode() + b"\0")
+        self._function = _call("cuModuleGetFunction", module, name.encode())
 
     def launch(self, blocks: int, threads: int, stream: int, *arguments: int) -> None:
-        values = (c_ulonglong * len(arguments))(*arguments)
-        pointers = (c_void_p * len(arguments))(*(ctypes.addressof(values) + 8 * n for n in range(len(arguments))))
-        _call("cuLaunchKernel", self._function, blocks, 1, 1, threads, 1, 1, 0, c_void_p(stream), pointers, None)
+        parameters = arguments, (ctypes.c_ulonglong,) * len(arguments)
+        _call("cuLaunchKernel", self._function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
 
 
 def fill(address: int, size: int, byte: int, stream: int) -> None:
-    _call("cuMemsetD8Async", c_ulonglong(address), c_ubyte(byte), c_size_t(size), c_void_p(stream))
+    _call("cuMemsetD8Async", address, byte, size, stream)
 
 
 def synchronize(stream: int) -> None:
-    _call("cuStreamSynchronize", c_void_p(stream))
+    _call("cuStreamSynchronize", stream)
 
 
 def is_capturing(stream: int) -> bool:
-    status = c_int()
-    _call("cuStreamIsCapturing", c_void_p(stream), byref(status))
-    return bool(status.value)
+    status, capture = _driver().cuStreamIsCapturing(stream)  # On the path of every call, so without `_call`.
+    if status:
+        _fail("cuStreamIsCapturing", status)
+    return bool(capture)
