@@ -2,13 +2,13 @@ import time
 
 import numpy as np
 import onnx
-import onnxsim
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._export import simplify
 from torch2engine._export.torchscript import exporter as torchscript
 
 from ..cases import small_models
@@ -77,11 +77,11 @@ def test_the_known_faults_of_onnxsim_are_prevented(name, exporter):
 
 @pytest.mark.parametrize("verify", [True, False])
 def test_a_wrong_result_from_onnxsim_is_dropped(monkeypatch, verify):
-    def corrupt(model, **_):
+    def corrupt(model, timeout):
         next(node for node in model.graph.node if node.op_type == "Relu").op_type = "Abs"
-        return model, True
+        return model
 
-    monkeypatch.setattr(onnxsim, "simplify", corrupt)
+    monkeypatch.setattr(simplify, "_run_onnxsim", corrupt)
     model, x = linear(), torch.randn(2, 4)
     fast = t2e.convert(model, x, verify=verify)
     assert (fast.report.simplified, "onnxsim was dropped" in fast.report.notes[0]) == (False, True)

@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-import io
-import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+import math
+import tempfile
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
+from .._core.child import ChildDiedError, run_in_child
 from .._core.graph.graph import RANDOM_OPERATORS, Graph, all_nodes
 from .._core.graph.normalize import forget_shapes
 from ..errors import ExportError, brief
 
-_FAULTY_PASSES = ["eliminate_if_with_const_cond"]  # It loses the constants inside the branch.
 
-
-_one_at_a_time = threading.Lock()
-
-
-@contextmanager
-def _native_messages_dropped() -> Iterator[None]:
-    """onnxsim's C++ writes a warning for each node behind a constant that is too large to fold."""
-    with _one_at_a_time, open(os.devnull, "wb") as sink:
-        kept = os.dup(2)
-        os.dup2(sink.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(kept, 2)
-            os.close(kept)
-
-
-def simplified(graph: Graph) -> Graph:
+def simplified(graph: Graph, timeout: float | None = None) -> Graph:
+    """Raises `ExportError` if onnxsim fails, crashes, or takes more than `timeout` seconds."""
     model = graph.edit()
     forget_shapes(model)  # onnxsim trusts stored shapes, and dynamo's freeze the length of an LSTM or GRU.
     proto = ir.to_proto(model)
@@ -45,14 +27,7 @@ def simplified(graph: Graph) -> Graph:
     for node, mark in zip(unseeded, marks, strict=True):
         node.attribute.append(onnx.helper.make_attribute("seed", mark))
 
-    try:
-        import onnxsim  # It takes a second to import.
-
-        with redirect_stdout(io.StringIO()), _native_messages_dropped():
-            # Folding a large Expand or Tile would only trade a cheap layer for a large constant.
-            result, _ = onnxsim.simplify(proto, tensor_size_threshold="1MB", skipped_optimizers=_FAULTY_PASSES)
-    except Exception as error:
-        raise ExportError(f"onnxsim failed ({brief(error)})") from error
+    result = _run_onnxsim(proto, timeout)
 
     for node in all_nodes(result.graph):
         for attribute in list(node.attribute):
@@ -63,3 +38,20 @@ def simplified(graph: Graph) -> Graph:
     model = ir.from_proto(result)
     model.graph.sort()  # onnxsim can return its nodes out of order.
     return graph.edited(model)
+
+
+def _run_onnxsim(model: onnx.ModelProto, timeout: float | None) -> onnx.ModelProto:
+    """Runs it in a child process, as its C++ writes to the terminal, ignores Ctrl-C, and can abort."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="torch2engine-") as folder:
+            path = Path(folder, "graph.onnx")
+            path.write_bytes(model.SerializeToString())
+            limit = math.inf if timeout is None else timeout
+            problem = run_in_child("torch2engine._export.simplify_worker", {"graph": str(path)}, limit).get("problem")
+            if problem is None:
+                return onnx.load_from_string(path.read_bytes())
+    except ChildDiedError as death:
+        raise ExportError(f"onnxsim {death}") from death
+    except Exception as error:
+        raise ExportError(f"onnxsim failed ({brief(error)})") from error
+    raise ExportError(f"onnxsim failed ({problem})")
