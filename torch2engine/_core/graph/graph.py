@@ -46,6 +46,10 @@ class Graph:
                 tensor.raw_data = self.weights[tensor.name].data.read()
         return model
 
+    def require_graph(self) -> None:
+        if self.lacks_graph:
+            raise InputError("There is no graph: this engine is a raw plan, or was saved with graph=False.")
+
     @property
     def lacks_graph(self) -> bool:
         """Whether only the spec is known, as for a raw plan."""
@@ -73,16 +77,18 @@ class Graph:
 
     def save(self, path: PathLike) -> None:
         """Writes an ONNX file. Weights that come to 2 GB go into a second one, named like it plus ".data"."""
-        self.write(Path(path), external=self.weight_bytes + self.skeleton.ByteSize() > _PROTOBUF_LIMIT)
+        self.write(Path(path), external=self.weight_bytes + self.skeleton.ByteSize() > _PROTOBUF_LIMIT, durable=True)
 
-    def write(self, path: Path, external: bool) -> None:
-        with replacing(path) as file:
-            model = self._write_weights(path.with_name(path.name + ".data")) if external else self.model
+    def write(self, path: Path, external: bool, durable: bool = False) -> None:
+        """Writes an ONNX file, with `external` weights in a second one. Temporary files need not be `durable`."""
+        with replacing(path, durable) as file:
+            model = self._write_weights(path.with_name(path.name + ".data"), durable) if external else self.model
             file.write(model.SerializeToString())
 
-    def _write_weights(self, path: Path) -> onnx.ModelProto:
+    def _write_weights(self, path: Path, durable: bool) -> onnx.ModelProto:
+        """Streams each weight in blocks. `onnx_ir.save` would read it whole, and writes the model file in place."""
         model = self._without_weight_inputs()
-        with replacing(path) as file:
+        with replacing(path, durable) as file:
             for tensor in model.graph.initializer:
                 weight = self.weights.get(tensor.name)
                 if weight is not None and weight.data.size < 1024:
@@ -100,8 +106,7 @@ class Graph:
         return model
 
     def _without_weight_inputs(self) -> onnx.ModelProto:
-        if self.lacks_graph:
-            raise InputError("There is no graph: this engine is a raw plan, or was saved with graph=False.")
+        self.require_graph()
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
         del model.graph.input[:]
@@ -165,6 +170,10 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 
 def remove_unused(graph: ir.Graph) -> None:
+    """Removes dead nodes and initializers.
+
+    onnx_ir's `RemoveUnusedNodesPass` would keep what only a dead node's subgraphs read, and drop optional outputs.
+    """
     for node in reversed(graph):
         if any(value.uses() or value.is_graph_output() for value in node.outputs):
             for body in bodies(node):

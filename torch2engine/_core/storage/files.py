@@ -18,15 +18,17 @@ _ZIP = "a zip archive. Unpack it first."
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+def replacing(path: PathLike, durable: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete. A `durable` one is flushed to the disk first."""
     target = Path(path).resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         try:
             with draft.open("xb") as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
