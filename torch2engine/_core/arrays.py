@@ -49,3 +49,7 @@ class StoredArray:
 
     def read(self) -> Array:
         return np.frombuffer(self.data.read(), numpy_dtype(self.dtype)).reshape(self.shape)
+
+    def mapped(self) -> Array:
+        """Like `read`, but a large array stays in its file, and is paged in as it is used."""
+        return np.frombuffer(self.data.mapped(), numpy_dtype(self.dtype)).reshape(self.shape)

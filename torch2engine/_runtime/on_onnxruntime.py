@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-import shutil
+import os
 import tempfile
-import weakref
+import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,14 +28,32 @@ from .memory import Memory, Tensor
 
 _FATAL_ONLY = 4
 _RENAMED = {"float": "float32", "double": "float64"}
+_MOST_PREPACKED = 256 << 20  # Bytes of weights. Prepacking holds several copies of them while the graph loads.
+_QUICK = 0.1  # Seconds for which Ctrl-C may go unnoticed.
+
+
+def thread_count() -> int:
+    """OMP_NUM_THREADS where it is set, or else the number of cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class CpuSession:
     """A graph on ONNX Runtime, without testing guards. Types that it has no kernels for are computed in float32."""
 
-    def __init__(self, graph: Graph, trace: Path | None = None) -> None:
-        """`trace` is a folder for ONNX Runtime's record of each node's time."""
+    def __init__(self, graph: Graph, trace: Path | None = None, prepack: bool = False) -> None:
+        """Loads the graph. Its weights are inputs that are mapped from their spool, so none is copied.
+
+        With `prepack`, ONNX Runtime gets its own copy of a smaller graph's weights. That slows the load, but makes
+        matmuls of few rows up to twice as fast. `trace` is a folder for ONNX Runtime's record of each node's time.
+        """
+        graph.require_graph()
         self._trace = trace
+        self._prepack = prepack
+        self._has_loop = "Loop" in graph.operators
+        self._largest_quick_call = -1  # In input elements.
         if (reduced := reduced_type(graph)) in ("float16", "bfloat16"):
             graph = with_roundings(graph, reduced)
         elif mentions(graph, "bfloat16"):
@@ -58,17 +78,13 @@ class CpuSession:
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         if self._trace:
             options.enable_profiling, options.profile_file_prefix = True, str(self._trace / "trace")
+        options.intra_op_num_threads = thread_count()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # Its optimizer merges equal random draws, and is one more thing that can be wrong in a reference.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if graph.weight_bytes < 256 << 20:
-            source: bytes | str = graph.model.SerializeToString()
-        else:
-            options.add_session_config_entry("session.disable_prepacking", "1")
-            folder = tempfile.mkdtemp(prefix="torch2engine-")
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-            source = str(Path(folder, "graph.onnx"))
-            graph.write(Path(source), external=True)
+        prepack = self._prepack and graph.weight_bytes < _MOST_PREPACKED
+        self._weights = {} if prepack else {name: weight.mapped() for name, weight in graph.weights.items()}
+        source = (graph.model if prepack else graph.skeleton).SerializeToString()
         try:
             return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         except Exception as error:
@@ -79,12 +95,41 @@ class CpuSession:
         named = [*zip(self._names, arrays, strict=True), (SEED, seed)]
         feeds = {name: array.astype(self._dtypes[name], copy=False) for name, array in named if name in self._dtypes}
         try:
-            return dict(zip(self._outputs, self._session.run(None, feeds), strict=True))
+            return dict(zip(self._outputs, self._run_interruptibly(feeds), strict=True))
         except Exception as error:
             shapes = ", ".join(f"{name!r} of shape {array.shape}" for name, array in feeds.items())
             raise InputError(
                 f"The call has {shapes}, which the model's layers cannot take: {brief(str(error))}"
             ) from error
+
+    def _run_interruptibly(self, feeds: dict[str, Array]) -> list[Array]:
+        """Python handles Ctrl-C only in the main thread, and not during native code. So a long run gets a thread.
+
+        A thread would slow small calls, so one that is no larger than an earlier quick call goes without.
+        """
+        size, start = sum(array.size for array in feeds.values()), time.perf_counter()
+        is_quick = size <= self._largest_quick_call and not self._has_loop
+        if is_quick or threading.current_thread() is not threading.main_thread():
+            results = self._session.run(None, feeds | self._weights)
+        else:
+            results = self._run_in_thread(feeds | self._weights)
+        if time.perf_counter() - start < _QUICK:
+            self._largest_quick_call = max(self._largest_quick_call, size)
+        else:
+            self._largest_quick_call = min(self._largest_quick_call, size - 1)
+        return results
+
+    def _run_in_thread(self, feeds: dict[str, Array]) -> list[Array]:
+        options, pool = onnxruntime.RunOptions(), ThreadPoolExecutor(1, "torch2engine")
+        options.log_severity_level = _FATAL_ONLY
+        try:
+            running = pool.submit(self._session.run, None, feeds, options)
+            while not running.done():
+                wait([running], _QUICK)  # Short waits let Ctrl-C through on Windows.
+            return running.result()
+        finally:
+            options.terminate = True  # After Ctrl-C, the run ends with the node that it is at.
+            pool.shutdown(wait=False)
 
     def node_times(self) -> list[Timing]:
         """Of the runs so far, on average. It ends the trace."""
@@ -107,7 +152,7 @@ class OnnxRuntimeExecutor:
 
     @cached_property
     def _session(self) -> CpuSession:
-        return CpuSession(self._graph)
+        return CpuSession(self._graph, prepack=self._memory is not None)  # One with memory serves the user.
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         memory, engine_spec = self._memory, self._engine_spec
@@ -125,7 +170,7 @@ class OnnxRuntimeExecutor:
         self(tensors)  # A call that is refused is refused here too.
         assert self._memory is not None
         with tempfile.TemporaryDirectory(prefix="torch2engine-") as folder:
-            session = CpuSession(self._graph, Path(folder))
+            session = CpuSession(self._graph, Path(folder), prepack=True)
             for _ in range(RUNS):
                 session.run([self._memory.to_host(tensor) for tensor in tensors])
             return session.node_times()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import tempfile
 import threading
 import weakref
@@ -12,6 +13,7 @@ from typing import IO, Protocol
 
 _BLOCK = 16 << 20
 _KEPT_IN_MEMORY = 16 << 20
+_ALIGNMENT = 64  # So that native code can compute on a mapped array in place.
 
 
 def blocks(file: IO[bytes]) -> Iterator[bytes]:
@@ -27,6 +29,9 @@ class Bytes(Protocol):
 
     def read(self) -> bytes: ...
 
+    def mapped(self) -> memoryview:
+        """The bytes, without a copy unless they are few. They must not be written to."""
+
     def __iter__(self) -> Iterator[bytes]: ...
 
 
@@ -36,11 +41,13 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
         self._lock = threading.Lock()
+        self._mapping: weakref.ref[mmap.mmap] | None = None  # Weak, as mapped pages count as the process's memory.
         weakref.finalize(self, self._file.close)
 
     def add(self, pieces: Iterable[bytes | memoryview]) -> Chunk:
         with self._lock:
-            start = self._file.seek(0, 2)
+            self._file.write(bytes(-self._file.seek(0, 2) % _ALIGNMENT))
+            start = self._file.tell()
             for piece in pieces:
                 if len(piece) > _KEPT_IN_MEMORY:
                     self._file.rollover()
@@ -51,6 +58,19 @@ class Spool:
         with self._lock:
             self._file.seek(offset)
             return self._file.read(size)
+
+    def mapped(self, offset: int, size: int) -> memoryview:
+        """A read-only view of the file. Views share a mapping, as each mapping holds a file descriptor."""
+        with self._lock:
+            if self._file.seek(0, 2) <= _KEPT_IN_MEMORY:
+                self._file.seek(offset)
+                return memoryview(self._file.read(size))
+            mapping = None if self._mapping is None else self._mapping()
+            if mapping is None or len(mapping) < offset + size:
+                self._file.flush()
+                mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._mapping = weakref.ref(mapping)
+            return memoryview(mapping)[offset : offset + size]
 
 
 @dataclass(frozen=True)
@@ -63,6 +83,9 @@ class Chunk:
 
     def read(self) -> bytes:
         return self.spool.read(self.offset, self.size)
+
+    def mapped(self) -> memoryview:
+        return self.spool.mapped(self.offset, self.size)
 
     def __iter__(self) -> Iterator[bytes]:
         for start in range(0, self.size, _BLOCK):
@@ -89,6 +112,9 @@ class Deferred:
     def read(self) -> bytes:
         return self._made.read()
 
+    def mapped(self) -> memoryview:
+        return self._made.mapped()
+
     def __iter__(self) -> Iterator[bytes]:
         return iter(self._made)
 
@@ -103,6 +129,9 @@ class InMemory:
 
     def read(self) -> bytes:
         return self.view.tobytes()
+
+    def mapped(self) -> memoryview:
+        return self.view
 
     def __iter__(self) -> Iterator[bytes]:
         return (self.view[start : start + _BLOCK].tobytes() for start in range(0, self.size, _BLOCK))
