@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,10 +14,9 @@ from ._build.builder.diagnosis import find_blockers
 from ._build.builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
 from ._build.folding import fold_weights
 from ._build.optimizations.catalog import in_phases
-from ._build.precision.mixed import in_float32
 from ._build.rewrites.apply import apply_rewrites
 from ._build.rewrites.catalog import last_rewrites_for, rewrites_at_build, rewrites_for
-from ._build.rewrites.form import Limits, Rewrite
+from ._build.rewrites.form import Limits, Rewrite, Rewriting
 from ._core.arrays import Calls
 from ._core.calls.axes import Profiles, plan_axes
 from ._core.calls.probes import resized_calls, synthetic_call
@@ -30,14 +30,15 @@ from ._core.graph.guards import merge_guard_outputs, resolve_guards
 from ._core.graph.normalize import with_inputs
 from ._core.graph.onnx_files import read_onnx
 from ._core.options import Options
-from ._core.retry import AttemptFailed
+from ._core.retry import AttemptFailed, Budget, Failure
 from ._core.storage.cache import Cache
 from ._core.storage.files import PathLike
+from ._runtime.observation import Shapes
 from .errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, InputError
 
 __all__ = ["Engine", "build_engine"]
 
-_CALLS_SURVEYED = 4
+_SAMPLES_FOR_SHAPES = 4
 
 
 def build_engine(
@@ -82,7 +83,8 @@ def build_engine(
     calls = [synthetic_call(graph.engine_spec, corner(graph.engine_spec.profiles[0], 1))]
     try:
         if not graph.is_prepared:
-            graph = finished(rewritten(graph, variant, calls, options), variant, calls, options, tf32=True)
+            graph = rewritten(graph, variant, rewriting_for(graph, calls, options))
+            graph = finished(graph, variant, calls, options, tf32=True)
         return compile_graph(graph, settings_for(variant, index, options), calls)
     except AttemptFailed as failure:
         raise failure.explain() from None
@@ -104,29 +106,39 @@ def settings_for(variant: TensorRTVariant, device: int | None, options: Options)
     )
 
 
-def _applied(graph: Graph, phases: Sequence[Sequence[Rewrite]], calls: Calls, options: Options) -> Graph:
-    limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
+def rewriting_for(graph: Graph, calls: Calls, options: Options) -> Rewriting:
+    """The state for rewriting this graph. `calls` are the samples, the example first."""
     engine_spec = graph.engine_spec
 
     def largest() -> Calls:
         return [next(resized_calls(engine_spec, calls, corner(profile, 2))) for profile in engine_spec.profiles]
 
+    limits = Limits(int(options.max_loop_steps), options.max_items and int(options.max_items))
+    shapes = Shapes(graph, lambda: calls[:_SAMPLES_FOR_SHAPES]), Shapes(graph, largest)
+    return Rewriting(*shapes, limits, keep_opset=options.opset is not None)
+
+
+def _applied(graph: Graph, phases: Sequence[Sequence[Rewrite]], rewriting: Rewriting) -> Graph:
     try:
         for rewrites in filter(None, phases):
-            graph = apply_rewrites(graph, rewrites, calls[:_CALLS_SURVEYED], largest, limits, options.opset is not None)
+            graph = apply_rewrites(graph, rewrites, rewriting)
     except BuildError as error:
-        raise AttemptFailed.of(error) from None
+        raise AttemptFailed.of(Failure.PARSE, error) from None
     return graph
 
 
 def rewritten(
-    graph: Graph, variant: TensorRTVariant | None, calls: Calls, options: Options, optimizations: Sequence[Rewrite] = ()
+    graph: Graph,
+    variant: TensorRTVariant | None,
+    rewriting: Rewriting,
+    optimizations: Sequence[Rewrite] = (),
+    refittable: bool = False,
 ) -> Graph:
-    """The graph in operators and types that TensorRT takes. With no flavour, it suits them all."""
+    """The graph in operators and types that TensorRT takes. With no variant, it suits them all."""
     if mentions(graph, "float64"):  # TensorRT has no float64.
         graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
-    tidying, needed = rewrites_for(variant, options.refittable)
-    graph = _applied(in_float32(graph, options.precision), [tidying, *in_phases(optimizations), needed], calls, options)
+    tidying, needed = rewrites_for(variant, refittable)
+    graph = _applied(graph, [tidying, *in_phases(optimizations), needed], rewriting)
     for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.
         if mentions(graph, dtype) and "DequantizeLinear" not in graph.operators:
             graph = retyped(graph, dtype, "int32")
@@ -134,14 +146,16 @@ def rewritten(
 
 
 def finished(graph: Graph, variant: TensorRTVariant | None, calls: Calls, options: Options, tf32: bool) -> Graph:
-    """A rewritten graph as TensorRT gets it: with its weights folded and its checks sealed."""
-    return merge_guard_outputs(fold_weights(_applied(graph, [last_rewrites_for(variant, tf32)], calls, options)))
+    """A rewritten graph as TensorRT gets it: with its weights folded and its guards merged into two outputs."""
+    graph = _applied(graph, [last_rewrites_for(variant, tf32)], rewriting_for(graph, calls, options))
+    return merge_guard_outputs(fold_weights(graph))
 
 
-def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:
+def compile_graph(graph: Graph, settings: Settings, calls: Calls, budget: Budget | None = None) -> Engine:
     """Raises `AttemptFailed` if TensorRT refuses the graph."""
-    graph = _applied(graph, [rewrites_at_build(settings.variant)], calls, Options())
-    outcome = run_builder(graph, settings)
+    deadline = budget or Budget(None)
+    graph = _applied(graph, [rewrites_at_build(settings.variant)], rewriting_for(graph, calls, Options()))
+    outcome = run_builder(graph, replace(settings, timeout=deadline.limit(settings.timeout) or settings.timeout))
     if not isinstance(outcome, Refusal):
         built = graph.with_spec(shape_inputs=outcome.shape_inputs)
         return Engine(
@@ -156,14 +170,24 @@ def compile_graph(graph: Graph, settings: Settings, calls: Calls) -> Engine:
         require_working(settings.device)
     if refusal.stage == "start":
         raise EnvironmentProblem(f"{refusal.reason.rstrip('.')}. `torch2engine doctor` checks the installation.")
-    step = "timeout" if refusal.stage == "timeout" else "build"
-    raise AttemptFailed(BuildError, step, refusal.reason, lambda: _explain(graph, refusal, settings, calls))
+    explain = functools.partial(_explain, graph, refusal, settings, calls, deadline)
+    raise AttemptFailed(_kind_of(refusal), BuildError, refusal.reason, explain)
 
 
-def _explain(graph: Graph, refusal: Refusal, settings: Settings, calls: Calls) -> BuildError:
+def _kind_of(refusal: Refusal) -> Failure:
+    if refusal.stage == "timeout":
+        return Failure.TIMEOUT
+    if refusal.stage == "parse":
+        return Failure.UNKNOWN_OPERATOR if refusal.lacks_operator else Failure.PARSE
+    return Failure.SMALL_SIZE if refusal.blames_profile else Failure.BUILD
+
+
+def _explain(graph: Graph, refusal: Refusal, settings: Settings, calls: Calls, budget: Budget) -> BuildError:
     if refusal.stage == "timeout":
         return BuildError(f"{refusal.reason}, and was stopped. Pass a larger timeout, or narrow the profile.")
-    blockers, complete = find_blockers(graph, refusal, settings, lambda: _at_corners(graph.engine_spec, calls))
+    blockers, complete = find_blockers(
+        graph, refusal, settings, lambda: _at_corners(graph.engine_spec, calls), budget.left
+    )
     message = f"{settings.variant.title} cannot build the graph"
     if not blockers:
         return BuildError(f"{message}: {refusal.reason}. The search for the node at fault ran out of time.")

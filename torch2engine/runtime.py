@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import nn
 
-from ._core.arrays import Array, Calls
 from ._core.calls import structure
 from ._core.calls.spec import BrokenAssumption, TensorSpec
 from ._core.engine import Engine
-from ._core.program import Part, Program
+from ._core.program import Basis, Program
 from ._core.report.report import Report
 from ._core.storage.archive import save_program
 from ._core.storage.files import PathLike
-from ._runtime.executor import Executor, start_executor
+from ._runtime.executor import Executor
 from ._runtime.profile import LayerTime, attributed, table
+from ._runtime.pytorch.executors import torch_device
 from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule
-from ._runtime.pytorch.memory import TorchMemory, from_numpy, is_tensor, to_numpy
+from ._runtime.pytorch.memory import from_numpy, is_tensor
 from .errors import BuildError, EnvironmentProblem, InputError, brief
 
 __all__ = ["EngineModule"]
@@ -30,35 +29,6 @@ __all__ = ["EngineModule"]
 
 class OutOfMemory(EnvironmentProblem, torch.OutOfMemoryError):
     """Code that catches torch's own error catches this too."""
-
-
-@dataclass(frozen=True)
-class Basis:
-    """What a refit needs of the conversion: some of its samples, and how it was verified.
-
-    `exported` is a digest of the graph, where the whole model is one.
-    """
-
-    samples: Calls = ()
-    verify: bool | Callable[[Any, Any], bool] = True
-    tolerance: float | None = None
-    on_cpu: tuple[str, ...] = ()
-    plugins: tuple[str, ...] = ()
-    exported: str = ""
-
-
-def torch_device(gpu: int | None) -> torch.device:
-    return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-
-
-def executor_for(part: Part, gpu: int | None, cuda_graphs: bool, plugins: tuple[str, ...]) -> Executor:
-    if gpu is not None:
-        torch.cuda.init()
-    return start_executor(part, TorchMemory(torch_device(gpu)), gpu, cuda_graphs, plugins)
-
-
-def on_arrays(executor: Executor) -> Callable[[Sequence[Array]], list[Array]]:
-    return lambda arrays: [to_numpy(tensor) for tensor in executor([from_numpy(array) for array in arrays])]
 
 
 class EngineModule(nn.Module):
@@ -155,7 +125,24 @@ class EngineModule(nn.Module):
         """
         from ._pipeline.refit import refit  # Running an engine needs none of that.
 
-        refit(self, model, samples)
+        gpu = self.device.index
+
+        def wrap(program: Program, executors: Sequence[Executor], model: nn.Module | None) -> Callable[..., Any]:
+            return EngineModule(program, executors, gpu, model)._run
+
+        self._adopt(
+            *refit(
+                self._program,
+                self._executors,
+                self._basis,
+                gpu,
+                model,
+                samples,
+                wrap,
+                is_shared=self._is_shared,
+                has_fallback=self._hybrid is not None,
+            )
+        )
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[LayerTime]:
         """Prints the time that each layer takes on this call, with the submodules that it comes from."""

@@ -96,7 +96,7 @@ def test_the_float32_set_widens_until_verification_passes():
 
 def test_a_tolerance_that_only_float32_meets_is_met_and_reported():
     model, x = mlp(), torch.randn(4, 32)
-    with pytest.warns(t2e.ConversionWarning, match="No product could run in bf16"):
+    with pytest.warns(t2e.ConversionWarning, match="No matmul or convolution could run in bf16"):
         fast = t2e.convert(model, x, precision="bf16", tolerance=1e-4)
     assert (fast.report.precision, weight_types(fast)) == ("float32", {"float32"})
 

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._export import describe as _source
-from torch2engine._pipeline import attempt as _attempt
+from torch2engine._export import describe
+from torch2engine._pipeline import stages
 
 from ..helpers import DEVICE, assert_same, module, randomize, small_cnn
 
@@ -33,7 +33,7 @@ class Mixed(nn.Module):
 @pytest.fixture
 def no_more_builds(monkeypatch):
     def forbid():
-        for owner, name in ((_attempt, "compile_graph"), (_source, "run_exporter")):
+        for owner, name in ((stages, "compile_graph"), (describe, "run_exporter")):
             monkeypatch.setattr(owner, name, lambda *_: pytest.fail("A refit exported or built."))
 
     return forbid

@@ -53,6 +53,7 @@ def convert(  # type: ignore[misc]
     workspace: int | None = None,
     cache: bool | PathLike = True,
     timeout: float | None = None,
+    time_budget: float | None = None,
     device: Any = None,
     progress: bool | None = None,
     plugins: Sequence[PathLike] = (),
@@ -80,12 +81,14 @@ def convert(  # type: ignore[misc]
         max_items: The bound on sizes that depend on the data.
         refittable: Whether `refit` can give the engine new weights. By default, only for a decorator.
         cuda_graphs: Whether to replay often-used shapes as CUDA graphs.
-        tune: Whether to time each rewrite for speed on this GPU, and keep the best choice.
+        tune: Whether to time each optimization pass on this GPU, and keep the best choice.
         workspace: The most scratch memory that one layer may use, in bytes.
         cache: Whether to reuse engines from earlier conversions, or the folder to keep them in.
         timeout: Seconds allowed for each export and each build.
+        time_budget: Seconds from the start after which no retry, fallback or diagnosis goes on. The first attempt
+            always finishes.
         device: The GPU. By default the model's, else the current one.
-        progress: Whether to show a progress bar. By default, on a terminal.
+        progress: Whether to show the stage, the attempt and the time so far. By default, on a terminal and in Jupyter.
         plugins: Paths of TensorRT plugin libraries.
     """
     given = locals()

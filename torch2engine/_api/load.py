@@ -16,14 +16,15 @@ from .._core.calls.probes import synthetic_call
 from .._core.calls.signature import Signature
 from .._core.gpu.devices import execution_device
 from .._core.options import Options
-from .._core.program import Host, Program
+from .._core.program import Basis, Host, Program
 from .._core.storage.files import PathLike
 from .._pipeline.loading import Starter, read_program
+from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.memory import TORCH_DTYPES, from_numpy, is_tensor
 from .._runtime.pytorch.model_state import owned_tensors, preserve_state
 from ..errors import InputError, LoadError, brief
-from ..runtime import Basis, EngineModule, executor_for, on_arrays, torch_device
+from ..runtime import EngineModule
 
 
 def load(

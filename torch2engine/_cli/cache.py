@@ -10,6 +10,8 @@ from .._core.storage.cache import Cache
 from ..errors import LoadError
 from .main import Result
 
+_OTHER_ENTRIES = {".timings": "TensorRT's timings", ".exporter": "which exporter suits a model"}
+
 
 def run(arguments: argparse.Namespace) -> Result:
     cache = Cache.of(arguments.folder or True)
@@ -23,7 +25,7 @@ def run(arguments: argparse.Namespace) -> Result:
             report = read_report(entry.path)
             holds = f"{'; '.join(report.inputs)}, {report.precision}"
         except LoadError:
-            holds = "TensorRT's timings" if entry.path.suffix == ".timings" else "damaged, and will be rebuilt"
+            holds = _OTHER_ENTRIES.get(entry.path.suffix, "damaged, and will be rebuilt")
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
         rows.append({"file": entry.path.name, "bytes": entry.size, "used": used, "holds": holds})
     total, removed = sum(entry.size for entry in cache.entries()), before - len(rows)

@@ -20,13 +20,14 @@ _CHOICES = {
     "fallback": ("torch", "error"),
     "precision": (None, *PRECISIONS),
 }
-# These reach an engine only through its contract, or not at all. Every other option is part of the cache's key.
+# These reach an engine only through its spec, or not at all. Every other option is part of the cache's key.
 _INCIDENTAL = (
     "dynamic_axes",
     "profiles",
     "fallback",
     "cuda_graphs",
     "timeout",
+    "time_budget",
     "device",
     "progress",
     "plugins",
@@ -57,6 +58,7 @@ class Options:
     refittable: bool = False
     tune: bool = False
     cache: bool | PathLike = False
+    time_budget: float | None = None
     _tries_size_one: bool = False  # Not the user's: the profiles were guessed, and their minimums may be lowered.
     _may_decline: bool = False  # Not the user's: PyTorch stands by for the shapes that the graph does not hold for.
 
@@ -65,7 +67,14 @@ class Options:
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
         for name in ("simplify", "cuda_graphs", "refittable", "tune"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        for name, kind in {"max_items": Integral, "workspace": Integral, "tolerance": Real, "timeout": Real}.items():
+        numbers = {
+            "max_items": Integral,
+            "workspace": Integral,
+            "tolerance": Real,
+            "timeout": Real,
+            "time_budget": Real,
+        }
+        for name, kind in numbers.items():
             value = getattr(self, name)
             self._require(name, value is None or _is_positive(value, kind), "a positive number, or None")
         self._require("max_loop_steps", _is_positive(self.max_loop_steps, Integral, 2**31 - 1), "a positive integer")

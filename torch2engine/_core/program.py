@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from .arrays import StoredArray
+from .arrays import Calls, StoredArray
 from .calls.signature import Signature
 from .calls.spec import EngineSpec
 from .engine import Engine
@@ -63,3 +64,18 @@ class Program:
     @property
     def engine_spec(self) -> EngineSpec:
         return (self.host or self.parts[0].graph).engine_spec
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a refit needs of the conversion: some of its samples, and how it was verified.
+
+    `exported` is a digest of the graph, where the whole model is one.
+    """
+
+    samples: Calls = ()
+    verify: bool | Callable[[Any, Any], bool] = True
+    tolerance: float | None = None
+    on_cpu: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    exported: str = ""

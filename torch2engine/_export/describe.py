@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,10 +22,12 @@ from .._core.calls.probes import synthetic_call
 from .._core.calls.signature import Signature
 from .._core.calls.spec import EngineSpec, corner
 from .._core.calls.stored import StoredCalls
+from .._core.gpu.devices import execution_device
 from .._core.graph.graph import Graph
 from .._core.graph.normalize import with_inputs
 from .._core.graph.onnx_files import read_onnx
 from .._core.options import Options
+from .._core.progress import Clock
 from .._runtime.pytorch.memory import from_numpy, to_numpy
 from .._runtime.pytorch.model_state import preserve_state
 from .._verify.reference import OnnxReference, Reference
@@ -41,31 +43,43 @@ EXPORT_TIME_LIMIT = 180.0
 
 @dataclass(frozen=True)
 class Source:
-    """`exporters` are the ways to a raw graph, in the order to try them."""
+    """A model and its calls. `gpu` is where the result will run, or None for ONNX Runtime.
+
+    `exporters` are the ways to a graph, in the order to try them. Each takes a time limit, as a rule `export_limit`.
+    `open_minimum` has the axes whose minimum the user has left open.
+    """
 
     verifier: Verifier
     engine_spec: EngineSpec
     open_minimum: tuple[str, ...]
-    exporters: Mapping[str, Callable[[], Graph]]
+    exporters: Mapping[str, Callable[[float | None], Graph]]
+    gpu: int | None
     model: nn.Module | None = None
-    device: torch.device | None = None
+    export_limit: float | None = None
 
     @property
     def signature(self) -> Signature:
         return self.verifier.reference.signature
 
+    @property
+    def torch_reference(self) -> TorchReference:
+        """Only where there is a `model`."""
+        assert isinstance(self.verifier.reference, TorchReference)
+        return self.verifier.reference
+
 
 @contextmanager
-def described(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> Iterator[Source]:
-    if isinstance(model, (str, os.PathLike, onnx.ModelProto)):
-        yield _describe_onnx(read_onnx(model), collect_calls(example, samples), options)
-        return
-    model = unwrapped(model)
-    with preserve_state(model):
-        calls = collect_calls(example, samples)
-        if (first := next(calls, None)) is None:
-            raise InputError("An example call is needed: pass one after the model, or samples=[...] that is not empty.")
-        yield _describe_module(TorchReference.of(model, first, calls), options)
+def described(
+    model: Any, example: Any, samples: Iterable[Any] | None, options: Options, clock: Clock | None = None
+) -> Iterator[Source]:
+    """Meanwhile a module is in eval mode, with no gradients. Afterwards it is as it was, and so are random states."""
+    with ExitStack() as stack:
+        with (clock or Clock())("describe"):
+            if isinstance(model, (str, os.PathLike, onnx.ModelProto)):
+                source = _describe_onnx(read_onnx(model), collect_calls(example, samples), options)
+            else:
+                source = _describe_module(unwrapped(model), collect_calls(example, samples), options, stack)
+        yield source
 
 
 def unwrapped(model: Any, usable: bool = True) -> nn.Module:
@@ -96,24 +110,29 @@ def verifier_for(reference: Reference, calls: Sequence[Sequence[Array]], samples
     return Verifier(reference, calls, samples, options.tolerance, own, allows_tf32, options._may_decline)
 
 
-def _describe_module(reference: TorchReference, options: Options) -> Source:
-    model = reference.model
+def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, stack: ExitStack) -> Source:
+    stack.enter_context(preserve_state(model))
+    if (first := next(calls, None)) is None:
+        raise InputError("An example call is needed: pass one after the model, or samples=[...] that is not empty.")
+    reference = TorchReference.of(model, first, calls)
+    gpu = execution_device(options.backend, options.device, reference.own.device)
+    stack.enter_context(torch.random.fork_rng([] if gpu is None else [gpu]))
+    stack.callback(setattr, reference, "gpu_copy", None)  # An error's traceback must not keep it on the GPU.
+    reference.learn(gpu, record_ranges=options.precision in ("fp16", "bf16"))
     axes = plan_axes(reference.inputs, reference.calls, options.dynamic_axes, options.profiles)
     engine_spec = replace(axes.engine_spec, outputs=reference.outputs)
     verifier = verifier_for(reference, reference.calls, len(reference.calls), options)
-    traced = functools.cache(lambda: _call_to_trace(verifier, engine_spec))
     ways = exporters_for(options.exporter)
-    limit = options.timeout or (EXPORT_TIME_LIMIT if options.exporter == "auto" and len(ways) > 1 else None)
 
-    def export(name: str) -> Graph:
-        job = ExportJob(
-            model, reference.signature, engine_spec, reference.tensors(traced()), options.opset or DEFAULT_OPSET
-        )
+    def export(name: str, limit: float | None) -> Graph:
+        tensors = reference.own.tensors(_call_to_trace(verifier, engine_spec))
+        job = ExportJob(model, reference.signature, engine_spec, tensors, options.opset or DEFAULT_OPSET)
         return run_exporter(name, ways[name], job, limit)
 
     exporters = {name: functools.partial(export, name) for name in ways}
     open_minimum = tuple(engine_spec.profiles[0]) if options._tries_size_one else axes.open_minimum
-    return Source(verifier, engine_spec, open_minimum, exporters, model, reference.device)
+    limit = options.timeout or (EXPORT_TIME_LIMIT if options.exporter == "auto" and len(ways) > 1 else None)
+    return Source(verifier, engine_spec, open_minimum, exporters, gpu, model, limit)
 
 
 def _call_to_trace(verifier: Verifier, engine_spec: EngineSpec) -> Sequence[Array]:
@@ -141,4 +160,5 @@ def _describe_onnx(graph: Graph, calls: Iterable[Call], options: Options) -> Sou
     graph = with_inputs(graph, engine_spec)
     seen = arrays or [synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1))]
     verifier = verifier_for(OnnxReference(graph, signature), seen, len(arrays), options)
-    return Source(verifier, engine_spec, axes.open_minimum, {"onnx": lambda: graph})
+    gpu = execution_device(options.backend, options.device)
+    return Source(verifier, engine_spec, axes.open_minimum, {"onnx": lambda _: graph}, gpu)

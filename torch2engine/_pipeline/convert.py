@@ -1,71 +1,104 @@
-"""The whole job: describe the call, make one engine or several, measure, and wrap."""
+"""A conversion from top to bottom: describe the call, make one engine or several, measure, and wrap."""
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from .._build.builder.choice import choose_variant
-from .._core.clock import Clock
-from .._core.gpu.devices import execution_device
 from .._core.gpu.tensorrt import RTX
 from .._core.options import Options
-from .._core.program import Program
+from .._core.program import Basis, Program
+from .._core.progress import Clock, progress_display
+from .._core.retry import Budget, Strategy, search
 from .._export.describe import Source, described
+from .._export.exporters import KEEPING_NUMBERS
+from .._runtime.pytorch.executors import torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.model_state import layout_of
-from .._verify.torch_reference import TorchReference
 from ..errors import BuildError, ConversionWarning, ExportError, VerificationError
-from ..runtime import Basis, EngineModule, torch_device
-from .attempt import Target, UnsupportedPrecisionError
+from ..runtime import EngineModule
+from .caching import EngineCache, graph_digest
 from .fallback.partition import convert_in_parts
-from .tuning import slowdown, time_both
-from .whole import convert_whole
+from .results import Converted, Target
+from .stages import Stages
+from .tuning import slowdown, time_both, tuned
 
 _SAMPLES_FOR_REFITS = 4
 
 
 def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> EngineModule:
-    with described(model, example, samples, options) as source:
-        gpu = execution_device(options.backend, options.device, source.device)
-        target = Target(gpu, None if options.backend == "onnxruntime" else choose_variant(gpu))
+    budget = Budget(options.time_budget)
+    with (
+        progress_display(options.progress) as display,
+        described(model, example, samples, options, clock := Clock(display)) as source,
+    ):
+        target = Target(source.gpu, None if options.backend == "onnxruntime" else choose_variant(source.gpu))
+        convert_part = functools.partial(convert_whole, target=target, budget=budget, clock=clock)
         try:
-            module = _in_one_engine(source, target, options)
+            module = _as_module(convert_part(source, options), source, options)
         except (ExportError, BuildError, VerificationError) as error:
-            if options.fallback == "error" or source.model is None or isinstance(error, UnsupportedPrecisionError):
+            if options.fallback == "error" or source.model is None or budget.is_spent:
                 raise
-            module = convert_in_parts(source, target, options, error)
+            module = convert_in_parts(source, target, options, error, convert_part, budget, clock)
         if options.refittable:
             _allow_refits(module, source, options)
-        if gpu is not None and (times := time_both(module, source)):
-            report = replace(module.report, milliseconds=times, speedup=times["PyTorch"] / times["converted"])
-            module._program = replace(module._program, report=report)
+        if source.gpu is not None:
+            with clock("measure"):
+                if times := time_both(module, source):
+                    _add_to_report(module, milliseconds=times, speedup=times["PyTorch"] / times["converted"])
         warning = " ".join(filter(None, [*_shortfalls(module, target, options), slowdown(module, source)]))
+        _add_to_report(module, seconds=clock.seconds, attempts=clock.attempts)
     if warning:
         warnings.warn(warning, ConversionWarning, stacklevel=3)
     return module
 
 
-def _in_one_engine(source: Source, target: Target, options: Options) -> EngineModule:
-    clock = Clock()
-    whole = convert_whole(source, target, options, clock)
-    report, fallback_model = replace(whole.report, seconds=clock.seconds), None
+def convert_whole(source: Source, options: Options, *, target: Target, budget: Budget, clock: Clock) -> Converted:
+    """A model, or one of its submodules, as one verified engine."""
+    stages, cache = Stages(source, target, options, budget, clock), EngineCache(source, target, options, clock)
+
+    def attempt(strategy: Strategy) -> Converted:
+        exported = stages.export(strategy.exporter)
+        if cached := cache.recall(strategy.exporter, exported):
+            return cached
+        simplified = stages.simplify(exported, strategy.simplify)
+        rewritten = stages.rewrite(simplified, strategy)
+        reduced = stages.set_precision(rewritten, strategy)
+        candidate = stages.set_profiles(rewritten, reduced, strategy)
+        return stages.build_and_verify(candidate)
+
+    first_choices = [Strategy(exporter, options.simplify) for exporter in source.exporters]
+    found = search(attempt, first_choices, budget, clock, after_wrong_graphs=[KEEPING_NUMBERS])
+    converted = found.result
+    if not converted.report.from_cache:
+        if options.tune and target.gpu is not None:
+            converted = tuned(converted, found.strategy, attempt, stages)
+        cache.store(found, converted)
+    return replace(converted, exported=graph_digest(stages.export(found.strategy.exporter), source))
+
+
+def _as_module(whole: Converted, source: Source, options: Options) -> EngineModule:
+    report, fallback_model = whole.report, None
     branches = any(guard.kind != "bound" and guard.on_data for guard in whole.part.graph.engine_spec.checks)
     if branches and options.fallback == "torch" and source.model is not None:
-        fallback_model = private_copy(source.model, torch_device(target.gpu))
+        fallback_model = private_copy(source.model, torch_device(source.gpu))
         report = replace(report, notes=[*report.notes, "A call whose data takes another branch runs in PyTorch."])
-    module = EngineModule(
-        Program([whole.part], report, options.cuda_graphs), [whole.executor], target.gpu, fallback_model
-    )
+    program = Program([whole.part], report, options.cuda_graphs)
+    module = EngineModule(program, [whole.executor], source.gpu, fallback_model)
     module._basis = Basis(exported=whole.exported)
     return module
 
 
+def _add_to_report(module: EngineModule, **entries: Any) -> None:
+    module._program = replace(module._program, report=replace(module.report, **entries))
+
+
 def _allow_refits(module: EngineModule, source: Source, options: Options) -> None:
-    reference = source.verifier.reference
-    assert isinstance(reference, TorchReference)
+    reference = source.torch_reference
     module._program = replace(module._program, layout=layout_of(reference.model))
     module._basis = replace(
         module._basis,
@@ -86,7 +119,7 @@ def _shortfalls(module: EngineModule, target: Target, options: Options) -> list[
     if target.gpu is None and options.tune:
         sentences.append("Nothing was tuned, as timing takes a GPU.")
     if report.reduced_share == 0:
-        sentences.append(f"No product could run in {options.precision}. The report says why.")
+        sentences.append(f"No matmul or convolution could run in {options.precision}. The report says why.")
     if left := report.left_in_torch:
         names = ", ".join(dict.fromkeys(repr(part["submodule"]) if part["submodule"] else "forward" for part in left))
         share = f"{report.engine_share:.0%} of the example's work runs in engines"

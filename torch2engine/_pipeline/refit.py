@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +18,12 @@ from .._core.calls.probes import synthetic_call
 from .._core.engine import Engine
 from .._core.graph.graph import Graph
 from .._core.options import Options
-from .._core.program import Part, Program, StoredTestCase
+from .._core.program import Basis, Part, Program, StoredTestCase
 from .._core.storage.spool import Bytes, Deferred, Spool, spooled
 from .._export.describe import unwrapped, verifier_for
 from .._runtime.executor import Executor
 from .._runtime.on_tensorrt import TensorRTExecutor
+from .._runtime.pytorch.executors import executor_for, torch_device
 from .._runtime.pytorch.hybrid import private_copy, stored_state
 from .._runtime.pytorch.memory import from_numpy, is_tensor, to_numpy
 from .._runtime.pytorch.model_state import layout_of, model_state, preserve_state
@@ -30,7 +31,6 @@ from .._verify.reference import ReferenceFailedError
 from .._verify.torch_reference import TorchReference
 from .._verify.verifier import Findings, MismatchError
 from ..errors import InputError, VerificationError
-from ..runtime import Basis, EngineModule, executor_for
 from .rebuild import rebuild
 from .weights import derive_weights
 
@@ -38,20 +38,34 @@ from .weights import derive_weights
 _holding: weakref.WeakKeyDictionary[TensorRTExecutor, object] = weakref.WeakKeyDictionary()
 
 
-def refit(module: EngineModule, model: nn.Module, samples: Iterable[Any] | None) -> None:
-    start, model, program, basis = time.perf_counter(), unwrapped(model), module._program, module._basis
+def refit(
+    program: Program,
+    running: Sequence[Executor],
+    basis: Basis,
+    gpu: int | None,
+    model: nn.Module,
+    samples: Iterable[Any] | None,
+    wrap: Callable[[Program, Sequence[Executor], nn.Module | None], Callable[..., Any]],
+    *,
+    is_shared: bool,
+    has_fallback: bool,
+) -> tuple[Program, list[Executor], nn.Module | None]:
+    """The program with the model's weights, its executors and, with `has_fallback`, a copy of the model.
+
+    `wrap` makes of those three a function of the input tensors. Executors that are `is_shared` keep their weights.
+    """
+    start, model, device = time.perf_counter(), unwrapped(model), torch_device(gpu)
     _require_same_architecture(program, model)
-    gpu = module.device.index
     with preserve_state(model), contextlib.ExitStack() as undo:
         parts, executors = [], []
-        for part, executor in zip(program.parts, module._executors, strict=True):
+        for part, executor in zip(program.parts, running, strict=True):
             owner = model.get_submodule(part.path.partition("[")[0])
-            weights = derive_weights(part.graph, model_state(owner), module.device)
+            weights = derive_weights(part.graph, model_state(owner), device)
             copies = {name: StoredArray.of(to_numpy(t.to("cpu", copy=True)), None) for name, t in weights.items()}
             graph = replace(part.graph, weights=copies)
             if isinstance(executor, TensorRTExecutor):
                 _require_refittable(part, graph.weights)
-                if module._is_shared:  # A deep copy must keep the weights that it has.
+                if is_shared:  # A deep copy must keep the weights that it has.
                     executor = executor_for(part, gpu, program.cuda_graphs, basis.plugins)
                 else:
                     undo.callback(_put_back, executor, part, _holding.pop(executor, None))
@@ -61,13 +75,13 @@ def refit(module: EngineModule, model: nn.Module, samples: Iterable[Any] | None)
                 executor = executor_for(replace(part, graph=graph), None, program.cuda_graphs, basis.plugins)
             parts.append(_with_weights(part, graph, executor, gpu, basis))
             executors.append(executor)
-        twin = None if module._hybrid is None else private_copy(model, module.device)
+        twin = private_copy(model, device) if has_fallback else None
         host = program.host and replace(program.host, state=stored_state(model))
         program = replace(program, parts=parts, host=host)
         reference = TorchReference.like(
             model, program.signature, program.engine_spec, basis.on_cpu, _is_random(program)
         )
-        findings = _verify(EngineModule(program, executors, gpu, twin), reference, samples, basis)
+        findings = _verify(program, wrap(program, executors, twin), gpu, reference, samples, basis)
         parts = [replace(part, test_case=_renewed(part, reference) if host is None else None) for part in parts]
         undo.pop_all()
     report = replace(program.report, seconds={**program.report.seconds, "refit": time.perf_counter() - start})
@@ -75,7 +89,7 @@ def refit(module: EngineModule, model: nn.Module, samples: Iterable[Any] | None)
         report = replace(
             report, errors=findings.errors, checked=[f"{label}, after a refit" for label in findings.checked]
         )
-    module._adopt(replace(program, parts=parts, report=report), executors, twin)
+    return replace(program, parts=parts, report=report), executors, twin
 
 
 def _put_back(executor: TensorRTExecutor, part: Part, token: object) -> None:
@@ -127,9 +141,13 @@ def _is_random(program: Program) -> bool:
 
 
 def _verify(
-    trial: EngineModule, reference: TorchReference, samples: Iterable[Any] | None, basis: Basis
+    program: Program,
+    module: Callable[..., Any],
+    gpu: int | None,
+    reference: TorchReference,
+    samples: Iterable[Any] | None,
+    basis: Basis,
 ) -> Findings | None:
-    program = trial._program
     if not basis.verify:
         return None
     signature, engine_spec, test_case = program.signature, program.engine_spec, program.parts[0].test_case
@@ -142,13 +160,13 @@ def _verify(
     calls = calls or [synthetic_call(engine_spec, {axis: opt for axis, (_, opt, _) in engine_spec.profiles[0].items()})]
 
     def run(arrays: Sequence[Array]) -> list[Array]:
-        result = trial._run([from_numpy(array) for array in arrays])
+        result = module([from_numpy(array) for array in arrays])
         return [to_numpy(tensor) for tensor in structure.flatten(signature.result, result, is_tensor)]
 
     verifier = verifier_for(reference, calls, len(calls), Options(verify=basis.verify, tolerance=basis.tolerance))
     try:
         graph = replace(program.parts[0].graph, engine_spec=engine_spec)
-        return verifier.recheck(run, graph, trial.device.type == "cuda", program.report.tolerance)
+        return verifier.recheck(run, graph, gpu is not None, program.report.tolerance)
     except MismatchError as mismatch:
         cause = "The ranges that its precision was chosen for have gone stale, or the" * bool(
             program.report.reduced_share

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from .._core.arrays import Shape, numpy_dtype
@@ -26,6 +27,8 @@ _CALLS_BEFORE_CAPTURE = 2
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
 _KERNEL_TOLERANCE = 1e-2
+# Verification turns this off at shapes that may never come again, as a capture compiles kernels for its shape.
+MAY_CAPTURE = ContextVar("MAY_CAPTURE", default=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +70,12 @@ class StreamState:
         if self._factory is not self._loaded.kernels.factory:
             self._start_afresh()
         captured = self._captured.get(shape_key)
-        if captured is None and self._cuda_graphs and self._uses[shape_key] >= _CALLS_BEFORE_CAPTURE:
+        if (
+            captured is None
+            and self._cuda_graphs
+            and self._uses[shape_key] >= _CALLS_BEFORE_CAPTURE
+            and MAY_CAPTURE.get()
+        ):
             captured = self._new_capture(shape_key, tensors)
         if captured is not None:
             outputs, launched = captured.run_in_place(tensors, stream)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,12 +14,12 @@ from .._core.comparison import compare_arrays
 from .._core.graph.analysis import Source, dependences, typed
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
-from .._core.retry import EXPORT, ONNXSIM, PRECISION, REWRITE, TENSORRT, AttemptFailed
 from .._runtime.observation import observe_values
 from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from ..errors import Blocker, EnvironmentProblem, Error, VerificationError
 from .verifier import MismatchError, Run, Verifier
 
+EXPORT, ONNXSIM, REWRITE, PRECISION, TENSORRT = "export", "onnxsim", "a rewrite", "precision", "TensorRT"
 _REMEDIES = {
     EXPORT: "Rewrite this step with tensor operators that do not depend on Python values, or narrow the profile.",
     ONNXSIM: "Pass simplify=False.",
@@ -29,21 +29,11 @@ _REMEDIES = {
 }
 
 
-def wrong_result(
-    mismatch: MismatchError, steps: Mapping[str, Graph], verifier: Verifier, build: Callable[[Graph], Run] | None = None
-) -> AttemptFailed:
-    """`build` is given where the trial ran on a GPU."""
-    step = failing_step(mismatch, steps, verifier, ran_on_gpu=build is not None)
-    explanation = functools.partial(explain, mismatch, step, steps, verifier, build)
-    is_rounding = step == TENSORRT and mismatch.__cause__ is None
-    return AttemptFailed(VerificationError, step, mismatch.summary, explanation, is_rounding, mismatch)
-
-
 def failing_step(mismatch: MismatchError, steps: Mapping[str, Graph], verifier: Verifier, ran_on_gpu: bool) -> str:
-    """`steps` has the graph after each step, in order. The first that fails the trial on ONNX Runtime is guilty."""
+    """`steps` has the graph after each step, in order. Gives the first that fails on ONNX Runtime too."""
     for step, graph in steps.items():
         try:
-            # The last contract has the exceptions for size 1; the checks are each graph's own.
+            # The last spec has the exceptions for size 1. The guards are each graph's own.
             conditions = list(steps.values())[-1].engine_spec.conditions
             executor = OnnxRuntimeExecutor(graph.with_spec(conditions=conditions))
             verifier.compare(executor.run_arrays, mismatch.test_input, graph.engine_spec, mismatch.tolerance)
@@ -55,18 +45,15 @@ def failing_step(mismatch: MismatchError, steps: Mapping[str, Graph], verifier: 
 
 
 def explain(
-    mismatch: MismatchError,
-    step: str,
-    steps: Mapping[str, Graph],
-    verifier: Verifier,
-    build: Callable[[Graph], Run] | None,
+    mismatch: MismatchError, steps: Mapping[str, Graph], verifier: Verifier, build: Callable[[Graph], Run] | None = None
 ) -> VerificationError:
-    """`build` makes an engine of a graph, for looking inside one."""
+    """Names the step and the layer at fault. `build` makes an engine of a graph, where the mismatch was on a GPU."""
     if mismatch.refused:
         remedy = (
             "Write that step with tensor operators, or convert with a profile and samples that stay on one side of it."
         )
         return VerificationError(f"The graph does not cover all that it must. {mismatch.summary} {remedy}")
+    step = failing_step(mismatch, steps, verifier, ran_on_gpu=build is not None)
     arrays, tolerance, order = mismatch.test_input.arrays, mismatch.tolerance, list(steps)
     graph = steps.get(step) or steps[order[-1]]
     if step == TENSORRT:
@@ -114,20 +101,11 @@ def _first_against_submodules(
 
 
 def _first_that_fails(graph: Graph, nodes: Sequence[ir.Node], arrays: Sequence[Array]) -> ir.Node | None:
-    def runs(count: int) -> bool:
-        return bool(observe_values(graph, arrays, [str(node.outputs[0].name) for node in nodes[:count]]))
+    def fails(count: int) -> bool:
+        return not observe_values(graph, arrays, [str(node.outputs[0].name) for node in nodes[:count]])
 
-    index = first_failing(len(nodes), runs)
-    return nodes[index] if index and nodes else None
-
-
-def first_failing(length: int, prefix_works: Callable[[int], bool]) -> int:
-    """The index of the last item of the shortest prefix that fails, given that the whole does."""
-    good, bad = 0, length
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if prefix_works(middle) else (good, middle)
-    return bad - 1
+    index = bisect.bisect_left(range(1, len(nodes)), True, key=fails)  # All of them are known to fail.
+    return nodes[index] if index else None
 
 
 def _first_in_engine(

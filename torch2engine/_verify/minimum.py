@@ -1,66 +1,94 @@
-"""Letting dynamic axes go down to 1, where that verifies."""
+"""Letting dynamic axes go down to size 1, where the model takes that size."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from .._core.arrays import Array
 from .._core.calls.conditions import Condition, axes_in
-from .._core.calls.spec import BrokenAssumption, EngineSpec
+from .._core.calls.spec import EngineSpec, Guard
 from .._core.graph.graph import Graph
-from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
-from ..errors import EnvironmentProblem
-from .verifier import MismatchError, TestInput, Verifier
+from .._core.graph.shapes import InferredShapes
+from ..errors import InputError
+from .verifier import TestInput, Verifier
 
 
-def lower_minimum(graph: Graph, verifier: Verifier, open_axes: Collection[str]) -> Graph:
-    """Lowers the minimum of each open axis that works at 1.
+@dataclass(frozen=True)
+class Lowered:
+    """The spec before and after. `test_inputs` has one for each axis that changed, which the engine must pass."""
 
-    Models often take a shortcut at size 1 (no mask for one token) that changes nothing. So where the graph is right
-    at 1 in spite of a condition on that axis, the condition makes an exception.
+    before: EngineSpec
+    after: EngineSpec
+    test_inputs: Mapping[str, TestInput]
+    is_retry: bool
+
+    def suspects(self, failed: TestInput | None) -> frozenset[str]:
+        """The axes to raise again after this input failed, or after the build did.
+
+        Batch axes are raised last, because size 1 matters most there. From the second failure on, the other axes go
+        together, as each retry is a build.
+        """
+        if own := frozenset(axis for axis, test_input in self.test_inputs.items() if test_input is failed):
+            return own | (self.test_inputs.keys() - self.batch_axes if self.is_retry else set())
+        sizes = {} if failed is None else self.before.sizes_of(failed.arrays)
+        least = {axis: max(2, min(profile[axis][0] for profile in self.before.profiles)) for axis in self.test_inputs}
+        small = frozenset(axis for axis in self.test_inputs if sizes.get(axis, 0) < least[axis])
+        return small - self.batch_axes or small
+
+    @property
+    def batch_axes(self) -> set[int | str]:
+        return {spec.shape[0] for spec in self.before.inputs if spec.shape}
+
+
+def lower_minimum(graph: Graph, verifier: Verifier, open_axes: Collection[str], raised: Collection[str]) -> Lowered:
+    """Lowers the minimum of each open axis to 1, but for those in `raised`.
+
+    Models often take a shortcut at size 1 that changes nothing, such as no mask for one token. So a condition or a
+    guard on shapes that fails only there gets an exception, on any axis.
     """
-    engine_spec = graph.engine_spec
-    executor = OnnxRuntimeExecutor(graph)
-
-    def attempt(test_input: TestInput, terms: EngineSpec) -> None:
-        run = functools.partial(executor.run_arrays, engine_spec=terms)
-        verifier.compare(run, test_input, terms, verifier.tolerance_for(graph, on_gpu=False))
-
+    engine_spec, test_inputs = graph.engine_spec, {}
     seen = [engine_spec.sizes_of(call) for call in verifier.calls]
     floor = {axis: max(1, min(sizes[axis] for sizes in seen)) for axis in engine_spec.profiles[0]}
-    for axis in floor:
+    for axis in (axis for axis in floor if axis not in raised):
         candidate, sizes = engine_spec, {**floor, axis: 1}
         if axis in open_axes:
             lowered = tuple({**each, axis: (min(1, each[axis][0]), *each[axis][1:])} for each in engine_spec.profiles)
             candidate = replace(candidate, profiles=lowered)
+        candidate = _excepting(candidate, sizes)
         reaches_one = any(each[axis][0] <= 1 for each in candidate.profiles)
-        in_question = candidate != engine_spec or engine_spec.conditions or engine_spec.checks
-        if (
-            reaches_one
-            and in_question
-            and not isinstance(test_input := verifier.probe(engine_spec, [sizes], "size 1"), str)
-        ):
-            passing = _passing(_excepting(candidate, sizes), axis, functools.partial(attempt, test_input))
-            engine_spec, floor = (passing, sizes) if passing else (engine_spec, floor)
-    return replace(graph, engine_spec=engine_spec)
+        in_question = candidate != engine_spec or not all(guard.on_data for guard in engine_spec.checks)
+        if not (reaches_one and in_question and all(condition.holds(sizes) for condition in candidate.conditions)):
+            continue
+        if isinstance(test_input := verifier.probe(engine_spec, [sizes], "size 1"), str):
+            continue
+        shapes = InferredShapes(test_input.arrays).infer(graph)
+        failing = _failing_guards(candidate, shapes)
+        if shapes.conflict or any(guard.kind == "bound" for guard in failing):
+            continue
+        guards = (
+            replace(each, unless_one=(*each.unless_one, axis)) if each in failing else each for each in candidate.checks
+        )
+        candidate, floor = replace(candidate, checks=tuple(guards)), sizes
+        if candidate != engine_spec:
+            engine_spec, test_inputs[axis] = candidate, replace(test_input, must_pass=True)
+    return Lowered(graph.engine_spec, engine_spec, test_inputs, bool(raised))
 
 
-def _passing(engine_spec: EngineSpec, axis: str, attempt: Callable[..., object]) -> EngineSpec | None:
-    """The contract under which the attempt passes, with the checks on shapes that it trips waived for this axis."""
-    while True:
-        try:
-            attempt(engine_spec)
-        except (MismatchError, EnvironmentProblem) as failure:
-            guard = failure.__cause__.guard if isinstance(failure.__cause__, BrokenAssumption) else None
-            if guard is None or guard.on_data or guard.kind == "bound":
-                return None
-            waived = replace(guard, unless_one=(*guard.unless_one, axis))
-            engine_spec = replace(
-                engine_spec, checks=tuple(waived if each is guard else each for each in engine_spec.checks)
-            )
-        else:
-            return engine_spec
+def require_shapes_fit(graph: Graph, arrays: Sequence[Array]) -> None:
+    """Raises what a call would, as far as shape inference can tell. The graph's guards are not merged yet."""
+    engine_spec, shapes = graph.engine_spec, InferredShapes(arrays).infer(graph)
+    for guard in _failing_guards(engine_spec, shapes):
+        engine_spec.raise_if_failed(engine_spec.checks.index(guard) + 1, [array.shape for array in arrays])
+    if shapes.conflict:
+        call = engine_spec.show_call([array.shape for array in arrays])
+        raise InputError(f"{call}, which the model's layers cannot take: {shapes.conflict}")
+
+
+def _failing_guards(engine_spec: EngineSpec, shapes: InferredShapes) -> list[Guard]:
+    sizes = engine_spec.sizes_of(shapes.arrays)
+    active = [g for g in engine_spec.checks if not g.on_data and all(sizes[axis] != 1 for axis in g.unless_one)]
+    return [guard for guard in active if (holds := shapes.contents(guard.name)) is not None and not holds.all()]
 
 
 def _excepting(engine_spec: EngineSpec, sizes: dict[str, int]) -> EngineSpec:

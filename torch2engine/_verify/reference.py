@@ -2,53 +2,84 @@
 
 from __future__ import annotations
 
+import abc
+import hashlib
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import onnx_ir as ir
 
-from .._core.arrays import Array, numpy_dtype
+from .._core.arrays import Array, StoredArray, numpy_dtype
 from .._core.calls.signature import Signature
 from .._core.graph.analysis import constant
 from .._core.graph.graph import Graph
+from .._core.storage.spool import Spool
 from .._runtime.observation import observe_values
 from .._runtime.on_onnxruntime import CpuSession
 from ..errors import Error
 from .ties import Ties
 
+_MOST_KEPT = 4 << 30  # Bytes of outputs, which wait in a temporary file.
+
 
 class ReferenceFailedError(Exception):
-    """The original itself does not take these inputs."""
+    """The model itself does not take these inputs."""
 
 
-class Reference(Protocol):
+class Reference(abc.ABC):
+    """`on_gpu` says whether the user's model is on one."""
+
     name: str
-    signature: Signature
-    on_gpu: bool
+    on_gpu = False
+    is_random = False
 
-    @property
-    def is_random(self) -> bool: ...
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self._spool, self._kept = Spool(), 0
+        self._results: dict[bytes, list[StoredArray] | str] = {}
 
+    def expected(self, arrays: Sequence[Array], is_sample: bool = False) -> list[Array]:
+        """Like `run`, but the model runs only once for each input."""
+        digest = hashlib.sha256(repr([is_sample, *((array.shape, array.dtype) for array in arrays)]).encode())
+        for array in arrays:
+            digest.update(array.tobytes())
+        key = digest.digest()
+        if isinstance(known := self._results.get(key), str):
+            raise ReferenceFailedError(known)
+        if known is not None:
+            return [stored.read() for stored in known]
+        try:
+            outputs = self.run_sample(arrays) if is_sample else self.run(arrays)
+        except ReferenceFailedError as error:
+            self._results[key] = str(error)
+            raise
+        self._kept += sum(array.nbytes for array in outputs)
+        if self._kept <= _MOST_KEPT:
+            self._results[key] = [StoredArray.of(array, self._spool) for array in outputs]
+        return outputs
+
+    def run_sample(self, arrays: Sequence[Array]) -> list[Array]:
+        return self.run(arrays)
+
+    @abc.abstractmethod
     def run(self, arrays: Sequence[Array]) -> list[Array]: ...
 
+    @abc.abstractmethod
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties: ...
 
     def submodule_outputs(self, arrays: Sequence[Array]) -> list[tuple[str, Array]]:
         """The first output that each submodule computes, in the order in which they finish."""
+        return []
 
 
-class OnnxReference:
+class OnnxReference(Reference):
     name = "the ONNX model on ONNX Runtime"
-    on_gpu = False
 
     def __init__(self, graph: Graph, signature: Signature) -> None:
-        self.signature = signature
+        super().__init__(signature)
         self._graph = graph
-
-    @property
-    def is_random(self) -> bool:
-        return self._graph.is_random
+        self.is_random = graph.is_random
 
     @cached_property
     def _session(self) -> CpuSession:
@@ -65,9 +96,6 @@ class OnnxReference:
 
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
         return graph_ties(self._graph, arrays, tolerance)
-
-    def submodule_outputs(self, arrays: Sequence[Array]) -> list[tuple[str, Array]]:
-        return []
 
 
 def graph_ties(graph: Graph, arrays: Sequence[Array], tolerance: float) -> Ties:

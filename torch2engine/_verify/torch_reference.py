@@ -1,13 +1,12 @@
-"""A PyTorch module as the original. The caller has it borrowed."""
+"""A PyTorch module as the reference. The caller holds `preserve_state` for it."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,38 +20,54 @@ from .._core.calls.signature import Signature
 from .._core.calls.spec import EngineSpec, TensorSpec
 from .._core.calls.stored import StoredCalls
 from .._core.comparison import compare_arrays
-from .._runtime.pytorch.memory import dtype_name, from_numpy, is_tensor, to_numpy
-from .._runtime.pytorch.model_state import ModelChangesStateError, Snapshot, WriteGuard, owned_tensors
-from ..errors import ExportError, InputError, brief
-from .reference import ReferenceFailedError
+from .._core.graph.origin import Origin
+from .._core.graph.ranges import RecordedRanges
+from .._core.progress import log
+from .._runtime.pytorch.hybrid import private_copy
+from .._runtime.pytorch.memory import dtype_name, is_tensor, to_numpy
+from .._runtime.pytorch.model_state import ModelChangesStateError, owned_tensors
+from ..errors import Error, ExportError, InputError, brief
+from .compare import compare_outputs
+from .model_runner import ModelRunner, home_of
+from .ranges import RangeRecorder, RoundingSimulator
+from .reference import Reference, ReferenceFailedError
 from .ties import Ties
-from .watching import IndexGuard, TieWatch
+from .watching import TieWatch
+
+_Result = TypeVar("_Result")
+
+_REPEAT_TOLERANCE = 1e-5
+_COPY_TOLERANCES = {"float16": 5e-3, "bfloat16": 2.5e-2}  # Half of verification's. For other types, 5e-4.
+_MEMORY_FOR_A_COPY = 6  # Times the weights. The builder and the engine need their share of the GPU too.
 
 
-class TorchReference:
-    """`calls` has the tensors of each call, on the host."""
+class TorchReference(Reference):
+    """`own` runs the user's model. If that is on the CPU, `gpu_copy` may run a copy of it, which is much faster.
+
+    `calls` has the tensors of each sample, on the host. `ranges`, where asked for, come from the samples' runs.
+    """
 
     name = "PyTorch"
 
     def __init__(
         self, model: nn.Module, signature: Signature, inputs: Sequence[TensorSpec], devices: Sequence[torch.device]
     ) -> None:
-        self.model, self.signature, self.inputs = model, signature, inputs
+        super().__init__(signature)
+        self.model, self.inputs = model, inputs
         self.calls: Calls = ()
-        self.is_random = False
-        self._state = {f"its tensor {name!r}": tensor for name, tensor in owned_tensors(model).items()}
-        self._snapshot = Snapshot(model)
-        home = _home(model)
+        self._hint = ""
+        self.ranges: RecordedRanges | None = None
+        home = home_of(model)
         moved = home is not None and not any(device.type == "cuda" for device in devices)
-        self._devices = [home] * len(devices) if moved else devices
-        self.device = home or next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-        self.on_gpu = self.device.type == "cuda"
+        self.own = ModelRunner(model, signature, [home] * len(devices) if home and moved else devices)
+        self.gpu_copy: ModelRunner | None = None
+        self.on_gpu = self.own.device.type == "cuda"
         apart = zip(inputs, devices, strict=True)
         self.inputs_on_cpu = tuple(s.name for s, device in apart if self.on_gpu and not moved and device.type == "cpu")
 
     @classmethod
     def of(cls, model: nn.Module, example: Call, samples: Iterable[Call]) -> TorchReference:
-        """Runs the example to learn the result's structure."""
+        """Stores the calls. `learn` must follow."""
         signature = Signature.of(model.forward, example, is_tensor)
         tensors = signature.flatten(example.args, example.kwargs, is_tensor)
         if not tensors:
@@ -60,11 +75,7 @@ class TorchReference:
         self = cls(model, signature, _specs(signature.tensor_names, tensors, InputError), [t.device for t in tensors])
         numbered = enumerate(itertools.chain([example], samples), 1)
         self.calls = StoredCalls(list(map(to_numpy, self._flatten(call, number))) for number, call in numbered)
-        try:
-            self._learn_result()
-            self._learn_whether_order_matters()
-        except ReferenceFailedError as error:
-            raise InputError(f"The model itself fails on the example: {error}.{list_hint(example)}") from error
+        self._hint = list_hint(example)
         return self
 
     @classmethod
@@ -73,7 +84,7 @@ class TorchReference:
     ) -> TorchReference:
         """For a model whose calls and results are known from its conversion."""
         cpu = torch.device("cpu")
-        devices = [cpu if spec.name in on_cpu else _home(model) or cpu for spec in engine_spec.inputs]
+        devices = [cpu if spec.name in on_cpu else home_of(model) or cpu for spec in engine_spec.inputs]
         self = cls(model, signature, engine_spec.inputs, devices)
         self.is_random = is_random
         return self
@@ -88,10 +99,24 @@ class TorchReference:
         _specs(self.signature.tensor_names, tensors, InputError)
         return tensors
 
-    def _learn_result(self) -> None:
+    def learn(self, gpu: int | None, record_ranges: bool) -> None:
+        """Runs the example to learn the result's structure, that the model keeps no state, and where it can run."""
+        self.ranges = RecordedRanges() if record_ranges else None
+        try:
+            copy = None if gpu is None or self.on_gpu else self._copy_to(torch.device("cuda", gpu))
+            first = self._learn_result()
+            if copy is None:
+                self._require_no_state(first)
+            elif not self._adopt(copy, first):
+                self._require_no_state(self._learn_result())
+            self._learn_whether_order_matters()
+        except ReferenceFailedError as error:
+            raise InputError(f"The model itself fails on the example: {error}.{self._hint}") from error
+
+    def _learn_result(self) -> list[Array]:
         buffers = {name: value for name, value in self.model.state_dict(keep_vars=True).items() if is_tensor(value)}
         before = self._random_state()
-        first = self._call(self.calls[0])
+        first = self.own.call(self.calls[0])
         self.is_random = not all(map(torch.equal, before, self._random_state()))
         for name, now in self.model.state_dict(keep_vars=True).items():
             if name in buffers and now is not buffers[name] and not torch.equal(now, buffers[name]):
@@ -108,15 +133,49 @@ class TorchReference:
         taken = set(self.signature.tensor_names)
         names = [name + ".result" * (name in taken) for name in self.signature.result.tensor_names]
         self.outputs = _specs(names, tensors, ExportError)
-        once = [to_numpy(tensor).copy() for tensor in tensors]
-        again = self.run(self.calls[0])
-        for spec, a, b in zip(self.outputs, once, again, strict=True):
-            # A GPU's atomic additions make small differences.
-            if not self.is_random and compare_arrays(a, b, 5e-2 if self.on_gpu else 1e-5, outliers=False).problem:
+        return [to_numpy(tensor).copy() for tensor in tensors]
+
+    def _require_no_state(self, first: Sequence[Array]) -> None:
+        """The second call finds the model as the first has left it."""
+        again = self.expected(self.calls[0], is_sample=True) if self.ranges is None else self.run(self.calls[0])
+        tolerance = 5e-2 if self.on_gpu else _REPEAT_TOLERANCE  # A GPU's atomic additions make small differences.
+        for spec, a, b in zip(self.outputs, first, again, strict=True):
+            if not self.is_random and compare_arrays(a, b, tolerance, outliers=False).problem:
                 raise ModelChangesStateError(
                     f"The model gives another {spec.name!r} when called twice with the example, so it keeps state or "
                     "draws random numbers outside torch. Pass state in as an argument, and draw with torch."
                 )
+
+    def _copy_to(self, device: torch.device) -> ModelRunner | None:
+        size = sum(tensor.nbytes for tensor in owned_tensors(self.model).values() if tensor.layout == torch.strided)
+        try:
+            if _MEMORY_FOR_A_COPY * size < torch.cuda.mem_get_info(device)[0]:
+                devices = [device] * len(self.inputs)
+                return ModelRunner(private_copy(self.model, device), self.signature, devices, is_copy=True)
+        except (Error, RuntimeError) as error:
+            log.info("The reference runs on the CPU, as the model cannot be copied to the GPU: %s", brief(error))
+        return None
+
+    def _adopt(self, copy: ModelRunner, wanted: Sequence[Array]) -> bool:
+        """Uses the copy from now on, if it gives the model's own result on the GPU, and does so twice in a row."""
+        example = self.calls[0]
+        tolerance = max(_COPY_TOLERANCES.get(spec.dtype, 5e-4) for spec in (*self.inputs, *self.outputs))
+        try:
+            results = self._once(copy, lambda runner: [self._tensors(runner.call(example)) for _ in range(2)])
+            first, again = ([to_numpy(tensor) for tensor in result] for result in results)
+            self.gpu_copy = copy
+            agrees = all(t.is_cuda for t in results[0]) and [a.dtype for a in first] == [a.dtype for a in wanted]
+            if agrees and not self.is_random:
+                same = [compare_arrays(a, b, _REPEAT_TOLERANCE) for a, b in zip(first, again, strict=True)]
+                same += compare_outputs(wanted, first, tolerance, True, lambda: self.ties(example, tolerance))
+                agrees = not any(comparison.problem for comparison in same)
+            reason = "" if agrees else "its result differs"
+        except (ReferenceFailedError, Error) as error:
+            reason = brief(error)
+        if reason:
+            log.info("The reference runs on the CPU, as a copy on the GPU fails: %s", reason)
+            self.gpu_copy = None
+        return not reason
 
     def _learn_whether_order_matters(self) -> None:
         """A model that goes through a mapping's values gives another result for another order of its keys."""
@@ -124,8 +183,8 @@ class TorchReference:
         if not any(tree.kind == "mapping" and len(tree.keys) > 1 for top in arguments.values() for tree in top.walk()):
             return
         try:
-            flipped = self._arrays(self._call(self.calls[0], rearrange=_reversed_mappings))
-            pairs = zip(self.run(self.calls[0]), flipped, strict=True)
+            flipped = self._on_fastest(lambda each: self._arrays(each.call(self.calls[0], None, _reversed_mappings)))
+            pairs = zip(self.expected(self.calls[0], is_sample=True), flipped, strict=True)
             matters = any(compare_arrays(a, b, 1e-3).problem for a, b in pairs)
         except (ReferenceFailedError, ExportError):
             matters = True
@@ -135,67 +194,64 @@ class TorchReference:
             )
 
     def _random_state(self) -> list[torch.Tensor]:
-        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if self.on_gpu else [])]
+        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.own.device)] if self.on_gpu else [])]
 
-    def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
-        return [from_numpy(array).to(device) for array, device in zip(arrays, self._devices, strict=True)]
-
-    def _call(self, arrays: Sequence[Array], watch: Any = None, rearrange: Any = lambda value: value) -> Any:
-        tensors = self.tensors(arrays)
-        inputs = {f"its input {spec.name!r}": tensor for spec, tensor in zip(self.inputs, tensors, strict=True)}
-        call, exact = self.signature.call(tensors), _without_tf32() if self.on_gpu else contextlib.nullcontext()
+    def _tensors(self, result: Any) -> Sequence[torch.Tensor]:
         try:
-            with exact, WriteGuard({**self._state, **inputs}), IndexGuard(), watch or contextlib.nullcontext():
-                result = self.model(
-                    *map(rearrange, call.args), **{name: rearrange(v) for name, v in call.kwargs.items()}
-                )
-        except ModelChangesStateError:
-            raise
-        except Exception as error:
-            raise ReferenceFailedError(brief(error)) from error
-        try:
-            after = zip(self.inputs, tensors, self.signature.flatten(call.args, call.kwargs, is_tensor), strict=True)
-            changed = any(a is not b and not self._is_same_part(spec.name, a, b) for spec, a, b in after)
-        except InputError:
-            changed = True
-        if changed:
-            raise ModelChangesStateError(
-                "The model changes a list, mapping, object or complex tensor among its arguments, which an engine "
-                "cannot reproduce. Pass it tensors, and return the new ones."
-            )
-        return result
-
-    def _is_same_part(self, name: str, before: torch.Tensor, after: torch.Tensor) -> bool:
-        """The parts of a complex tensor are new objects each time."""
-        return name in self.signature.complex_parts and torch.equal(before.nan_to_num(), after.nan_to_num())
-
-    def _arrays(self, result: Any) -> list[Array]:
-        try:
-            tensors = structure.flatten(self.signature.result, result, is_tensor)
+            return structure.flatten(self.signature.result, result, is_tensor)
         except InputError as error:
             raise ExportError(
                 f"The model's result changes in more than its tensors from call to call: {error} "
                 "Return a tensor in place of each Python number, and stack lists whose length varies."
             ) from None
-        return [to_numpy(tensor) for tensor in tensors]
 
-    def restore(self) -> None:
-        self._snapshot.restore()
+    def _arrays(self, result: Any) -> list[Array]:
+        return [to_numpy(tensor) for tensor in self._tensors(result)]
 
-    def call_once(self, arrays: Sequence[Array], watch: Any = None) -> Any:
-        """The model's result. Whatever the call, or the caller beforehand, set on the model is taken off again."""
+    def _once(self, runner: ModelRunner, action: Callable[[ModelRunner], _Result]) -> _Result:
         try:
-            return self._call(arrays, watch)
+            return action(runner)
         finally:
-            self.restore()
+            for each in {runner, self.own}:  # A copy's hooks may still write to the model that it was made from.
+                each.restore()
+
+    def _on_fastest(self, action: Callable[[ModelRunner], _Result]) -> _Result:
+        """On the GPU copy. Where that fails, the model itself decides, as the GPU may only lack memory or a kernel."""
+        if self.gpu_copy is not None:
+            try:
+                return self._once(self.gpu_copy, action)
+            except (ReferenceFailedError, ExportError) as error:
+                log.info("The copy on the GPU fails, so the model runs on the CPU: %s", error)
+        return self._once(self.own, action)
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        return self._arrays(self.call_once(arrays))
+        return self._on_fastest(lambda runner: self._arrays(runner.call(arrays)))
+
+    def run_sample(self, arrays: Sequence[Array]) -> list[Array]:
+        if (ranges := self.ranges) is None:
+            return self.run(arrays)
+
+        def record(runner: ModelRunner) -> list[Array] | None:
+            recorder = RangeRecorder(runner.model)
+            outputs = self._arrays(runner.call(arrays, recorder.watching()))
+            recorder.add_to(ranges)
+            return None if recorder.changes_result else outputs
+
+        return self._on_fastest(record) or self.run(arrays)
+
+    def run_rounded(self, arrays: Sequence[Array], dtype: str, only: Container[Origin] | None = None) -> list[Array]:
+        """The result with the matmuls and convolutions in reduced precision: all of them, or `only` some."""
+        return self._on_fastest(
+            lambda runner: self._arrays(runner.call(arrays, RoundingSimulator(runner.model, dtype, only).watching()))
+        )
 
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
-        ties = Ties(tolerance)
-        self.call_once(arrays, TieWatch(ties))
-        return ties
+        def watch(runner: ModelRunner) -> Ties:
+            ties = Ties(tolerance)
+            runner.call(arrays, TieWatch(ties))
+            return ties
+
+        return self._on_fastest(watch)
 
     def submodule_outputs(self, arrays: Sequence[Array]) -> list[tuple[str, Array]]:
         found: list[tuple[str, Array]] = []
@@ -208,34 +264,9 @@ class TorchReference:
                 if own and not own[0].is_nested:
                     found.append((path, np.array(to_numpy(own[0]))))
 
-            module.register_forward_hook(record)  # `run` takes the hooks off again.
-        self.run(arrays)
+            module.register_forward_hook(record)  # `_once` takes the hooks off again.
+        self._once(self.own, lambda runner: runner.call(arrays))
         return found
-
-
-def _home(model: nn.Module) -> torch.device | None:
-    return next((tensor.device for tensor in owned_tensors(model).values() if tensor.is_cuda), None)
-
-
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """A reference must be more exact than what is measured against it."""
-    backends: Any = torch.backends
-    switches = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
-    before = [switch.fp32_precision for switch in switches]
-    try:  # torch has two sets of switches, and refuses to read the older where they disagree.
-        older = backends.cudnn.allow_tf32
-    except RuntimeError:
-        older = True
-    backends.cudnn.allow_tf32 = False
-    for switch in switches:
-        switch.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        backends.cudnn.allow_tf32 = older
-        for switch, setting in zip(switches, before, strict=True):
-            switch.fp32_precision = setting
 
 
 def _reversed_mappings(value: Any) -> Any:

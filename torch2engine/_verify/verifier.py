@@ -1,17 +1,19 @@
-"""Running a candidate beside the original, on the samples and across the profiles."""
+"""Comparing a graph or an engine with the reference, on the samples and across the profiles."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from .._core.arrays import Array
 from .._core.calls.probes import Sizes, resized_calls, sizes_between
-from .._core.calls.spec import BrokenAssumption, EngineSpec, corner, show_sizes
+from .._core.calls.spec import BrokenAssumption, EngineSpec, Guard, corner, show_sizes
 from .._core.comparison import Comparison, compare_arrays
 from .._core.graph.element_types import precision_of
 from .._core.graph.graph import Graph
@@ -22,12 +24,12 @@ from .reference import Reference, ReferenceFailedError
 from .ties import Ties
 
 Run = Callable[[Sequence[Array]], Sequence[Array]]
+# Runs an engine several times, as a CUDA graph too if the flag is set, and yields each result that is new.
+Repeat = Callable[[Sequence[Array], bool], Iterator[Sequence[Array]]]
 Accept = Callable[[Sequence[Array], Sequence[Array]], bool]
 
 LARGEST_PROBE = 1 << 28
 _DRAWS = 6
-# Later runs replay a CUDA graph with other kernels, and a kernel with a race can be right the first time.
-_GPU_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class TestInput:
     arrays: Sequence[Array]
     expected: Sequence[Array]
     is_sample: bool
+    must_pass: bool = False  # Even a guard on the data may not refuse it.
 
 
 @dataclass
@@ -50,19 +53,25 @@ class Findings:
 
 
 class MismatchError(VerificationError):
-    """A trial failed. `blame` turns it into the error that the user sees."""
+    """The result for a test input was wrong, or `refused`. `diagnose` turns it into the error that the user sees."""
 
     def __init__(self, test_input: TestInput, problem: str, tolerance: float, refused: bool = False) -> None:
         super().__init__(f"On {test_input.label}: {problem}")
         self.test_input = test_input
         self.tolerance = tolerance
         self.refused = refused
+        self.error = math.inf  # The largest of the outputs' errors.
+        self.overflowed = False  # Whether an output has NaN or infinity that it should not.
+
+    @property
+    def guard(self) -> Guard | None:
+        """The guard that refused the input, if one did."""
+        return self.__cause__.guard if isinstance(self.__cause__, BrokenAssumption) else None
 
     @property
     def leaves_the_path(self) -> bool:
-        """Whether only a made-up call was refused, for taking another way through the model's Python code."""
-        guard = getattr(self.__cause__, "guard", None)
-        return self.refused and not self.test_input.is_sample and (guard is None or guard.kind != "bound")
+        """Whether only a synthetic call was refused, for taking another way through the model's Python code."""
+        return self.refused and not self.test_input.is_sample and (self.guard is None or self.guard.kind != "bound")
 
 
 def default_tolerance(graph: Graph, tf32: bool) -> float:
@@ -74,9 +83,9 @@ def default_tolerance(graph: Graph, tf32: bool) -> float:
 
 @dataclass(frozen=True)
 class Verifier:
-    """`tolerance` and `accept` are the user's, where given. Of `calls`, the first `samples` are not made up.
+    """`tolerance` and `accept` are the user's, where given. Of `calls`, the first `samples` are not synthetic.
 
-    With `may_decline`, a graph may refuse made-up shapes that break its conditions.
+    With `may_decline`, a graph may refuse synthetic shapes that break its conditions.
     """
 
     reference: Reference
@@ -90,33 +99,61 @@ class Verifier:
     def tolerance_for(self, graph: Graph, on_gpu: bool) -> float:
         return self.tolerance or default_tolerance(graph, self.allows_tf32 and (on_gpu or self.reference.on_gpu))
 
-    def verify(self, run: Run, graph: Graph, on_gpu: bool) -> Findings:
-        findings = Findings(self.tolerance_for(graph, on_gpu))
-        test_inputs = itertools.chain(
-            self._sample_inputs(graph.engine_spec), self._probes(graph.engine_spec, findings.unchecked)
-        )
-        return self._try_all(run, graph.engine_spec, test_inputs, findings, _GPU_RUNS if on_gpu else 1)
+    def verify(
+        self, run: Run, graph: Graph, repeat: Repeat | None = None, at_size_one: Sequence[TestInput] = ()
+    ) -> Findings:
+        """Compares on every test input. An engine on a GPU comes with `repeat`, which then runs in place of `run`."""
+        findings = Findings(self.tolerance_for(graph, on_gpu=repeat is not None))
+        test_inputs = self._test_inputs(graph.engine_spec, at_size_one, findings.unchecked)
+        return self._try_all(run, graph.engine_spec, test_inputs, findings, repeat)
 
     def recheck(self, run: Run, graph: Graph, on_gpu: bool, tolerance: float | None = None) -> Findings:
-        """Each sample once, for an engine that has been verified before."""
+        """Compares once on each sample, for an engine that has been verified before."""
         findings = Findings(tolerance or self.tolerance_for(graph, on_gpu))
-        return self._try_all(run, graph.engine_spec, self._sample_inputs(graph.engine_spec), findings, 1)
+        return self._try_all(run, graph.engine_spec, self._sample_inputs(graph.engine_spec), findings, None)
+
+    def require_covered(
+        self, admit: Callable[[Sequence[Array]], object], engine_spec: EngineSpec, probes: bool
+    ) -> None:
+        """Raises if `admit` refuses a sample or, with `probes`, any test input. No result is compared."""
+        samples = (TestInput(label, call, (), is_sample=True) for label, call in self._samples(engine_spec))
+        for test_input in itertools.chain(samples, self._probes(engine_spec, (), []) if probes else ()):
+            try:
+                with _as_mismatch(test_input, self.tolerance or 1e-3):
+                    admit(test_input.arrays)
+            except MismatchError as mismatch:
+                if not self._excuse(mismatch):
+                    expected = self.reference.expected(test_input.arrays, test_input.is_sample)
+                    mismatch.test_input = replace(test_input, expected=expected)
+                    raise
+
+    def _excuse(self, mismatch: MismatchError) -> str:
+        """Why a refusal is no failure, if it is none."""
+        test_input, guard = mismatch.test_input, mismatch.guard
+        if test_input.is_sample or test_input.must_pass:
+            return ""
+        if self.may_decline and mismatch.leaves_the_path:
+            return f"{test_input.label}: it runs in PyTorch. {mismatch.__cause__}"
+        # Synthetic data may take another branch or pass a bound. The guard has then done its job.
+        if guard is not None and guard.on_data and guard.kind != "value":
+            return f"{test_input.label}: its synthetic data was refused. {guard.message}"
+        return ""
 
     def _try_all(
-        self, run: Run, engine_spec: EngineSpec, test_inputs: Iterator[TestInput], findings: Findings, runs: int
+        self,
+        run: Run,
+        engine_spec: EngineSpec,
+        test_inputs: Iterator[TestInput],
+        findings: Findings,
+        repeat: Repeat | None,
     ) -> Findings:
         for test_input in test_inputs:
             try:
-                comparisons = self.compare(run, test_input, engine_spec, findings.tolerance, runs)
+                comparisons = self.compare(run, test_input, engine_spec, findings.tolerance, repeat)
             except MismatchError as mismatch:
-                guard = mismatch.__cause__.guard if isinstance(mismatch.__cause__, BrokenAssumption) else None
-                if self.may_decline and mismatch.leaves_the_path:
-                    findings.unchecked.append(f"{test_input.label}: it runs in PyTorch. {mismatch.__cause__}")
-                    continue
-                # Made-up data may take another branch or pass a bound. The check has then done its job.
-                if test_input.is_sample or guard is None or not guard.on_data or guard.kind == "value":
+                if not (excuse := self._excuse(mismatch)):
                     raise
-                findings.unchecked.append(f"{test_input.label}: its made-up data was refused. {guard.message}")
+                findings.unchecked.append(excuse)
                 continue
             findings.checked.append(test_input.label)
             for spec, comparison, expected in zip(engine_spec.outputs, comparisons, test_input.expected, strict=True):
@@ -133,20 +170,23 @@ class Verifier:
         return findings
 
     def compare(
-        self, run: Run, test_input: TestInput, engine_spec: EngineSpec, tolerance: float, runs: int = 1
+        self, run: Run, test_input: TestInput, engine_spec: EngineSpec, tolerance: float, repeat: Repeat | None = None
     ) -> list[Comparison]:
-        previous: Sequence[Array] = ()
-        for _ in range(runs):
-            try:
-                actual = run(test_input.arrays)
-            except (InputError, BuildError) as error:
-                raise MismatchError(
-                    test_input, error.summary, tolerance, isinstance(error, BrokenAssumption)
-                ) from error
-            if not previous or not (self.reference.is_random or all(map(np.array_equal, previous, actual))):
+        """Raises `MismatchError` unless every result is right. Of a random model's, only the first is compared."""
+        arrays, comparisons = test_input.arrays, None
+        results: Iterator[Sequence[Array]] = iter(map(run, [arrays]))
+        if repeat is not None:  # The runtime checks the kernels of later captures itself.
+            results = repeat(arrays, engine_spec.sizes_of(arrays) in (*engine_spec.pinned, self._example(engine_spec)))
+        while True:
+            with _as_mismatch(test_input, tolerance):
+                actual = next(results, None)
+            if actual is None:
+                return comparisons or []
+            if comparisons is None or not self.reference.is_random:
                 comparisons = self._compare(test_input, actual, engine_spec, tolerance)
-            previous = actual
-        return comparisons
+
+    def _example(self, engine_spec: EngineSpec) -> Sizes:
+        return engine_spec.sizes_of(self.calls[0])
 
     def _compare(
         self, test_input: TestInput, actual: Sequence[Array], engine_spec: EngineSpec, tolerance: float
@@ -162,9 +202,9 @@ class Verifier:
         comparisons = compare_outputs(test_input.expected, actual, tolerance, self.tolerance is None, find_ties)
         if self.accept is not None:
             if not self.accept(test_input.expected, actual):
-                raise MismatchError(test_input, "the verify function returned False.", tolerance)
+                raise _mismatch(test_input, "the verify function returned False.", tolerance, comparisons, actual)
             return [
-                Comparison(v.error if math.isfinite(v.error) else 0.0, note="was judged by the verify function")
+                Comparison(v.error if math.isfinite(v.error) else 0.0, note="was accepted by the verify function")
                 for v in comparisons
             ]
         if self.reference.is_random and any(comparison.problem for comparison in comparisons):
@@ -176,20 +216,11 @@ class Verifier:
                     comparisons[index] = compare_draws(draws, actual[index])
         for spec, comparison in zip(engine_spec.outputs, comparisons, strict=True):
             if comparison.problem:
-                raise MismatchError(test_input, f"{spec.name!r} {comparison.problem}.", tolerance)
+                raise _mismatch(test_input, f"{spec.name!r} {comparison.problem}.", tolerance, comparisons, actual)
         return comparisons
 
-    def require_accepted(self, run: Run, call: Sequence[Array], engine_spec: EngineSpec) -> None:
-        """Only that the graph's conditions and checks let the call through."""
-        try:
-            if engine_spec.conditions or engine_spec.checks:
-                run(call)
-        except InputError as error:  # A layer may fail on a frozen size before its check is reached.
-            test_input = TestInput("a sample", call, self.reference.run(call), True)
-            raise MismatchError(test_input, error.summary, 1.0, isinstance(error, BrokenAssumption)) from error
-
     def probe(self, engine_spec: EngineSpec, options: Sequence[Sizes], what: str) -> TestInput | str:
-        """A trial at the first of these sizes that the original takes, or why there is none."""
+        """A test input at the first of these sizes that the reference takes, or why there is none."""
         reason = ""
         for sizes in options:
             label = f"{what} ({show_sizes(sizes)})" if sizes else what
@@ -198,42 +229,81 @@ class Verifier:
                 continue
             for arrays in resized_calls(engine_spec, self.calls, sizes):
                 try:
-                    return TestInput(label, arrays, self.reference.run(arrays), is_sample=False)
+                    return TestInput(label, arrays, self.reference.expected(arrays), is_sample=False)
                 except ReferenceFailedError as error:
-                    reason = reason or f"{label}: the original does not take the made-up input ({error})."
+                    reason = reason or f"{label}: the original does not take the synthetic input ({error})."
         return reason
 
-    def _sample_inputs(self, engine_spec: EngineSpec) -> Iterator[TestInput]:
+    def _test_inputs(
+        self, engine_spec: EngineSpec, at_size_one: Sequence[TestInput], unchecked: list[str]
+    ) -> Iterator[TestInput]:
+        return itertools.chain(self._sample_inputs(engine_spec), self._probes(engine_spec, at_size_one, unchecked))
+
+    def _samples(self, engine_spec: EngineSpec) -> Iterator[tuple[str, Sequence[Array]]]:
         for number, call in enumerate(self.calls[: self.samples], 1):
             sizes = engine_spec.sizes_of(call)
-            label = ("the example" if number == 1 else f"call {number}") + (f" ({show_sizes(sizes)})" if sizes else "")
+            name = "the example" if number == 1 else f"call {number}"
+            yield name + (f" ({show_sizes(sizes)})" if sizes else ""), call
+
+    def _sample_inputs(self, engine_spec: EngineSpec) -> Iterator[TestInput]:
+        for label, call in self._samples(engine_spec):
             try:
-                expected = self.reference.run(call)
+                expected = self.reference.expected(call, is_sample=True)
             except ReferenceFailedError as error:
                 raise InputError(f"The original model cannot be run on {label}: {error}") from error
             yield TestInput(label, call, expected, is_sample=True)
 
-    def _probes(self, engine_spec: EngineSpec, unchecked: list[str]) -> Iterator[TestInput]:
+    def run_samples(self, engine_spec: EngineSpec) -> None:
+        """Makes sure that the reference has run on each, and so has recorded its ranges."""
+        collections.deque(self._sample_inputs(engine_spec), maxlen=0)
+
+    def _probes(
+        self, engine_spec: EngineSpec, at_size_one: Sequence[TestInput], unchecked: list[str]
+    ) -> Iterator[TestInput]:
+        """The small sizes come last, so that a failure there is known to be theirs alone."""
         seen = [engine_spec.sizes_of(call) for call in self.calls]
         done = seen[: self.samples]
-        for profile in engine_spec.profiles:
-            points: dict[str, list[Sizes]]
-            points = {"the smallest shapes": [corner(profile, 0)], "the largest shapes": [corner(profile, 2)]}
-            points = {what: options for what, options in points.items() if profile and options[0] not in done}
-            between = sizes_between(profile, [*seen, *engine_spec.pinned])
-            points["a size in between" if profile else "other values"] = between
-            if self.may_decline and profile:
-                points["a size on the samples' grid"] = between[1:]
-            for what, options in points.items():
-                test_input = self.probe(engine_spec, options, what)
-                if isinstance(test_input, str):
-                    unchecked.append(test_input)
-                else:
-                    done.append(engine_spec.sizes_of(test_input.arrays))
-                    yield test_input
-        for sizes in (sizes for sizes in engine_spec.pinned if sizes not in done):  # Each has kernels of its own.
-            test_input = self.probe(engine_spec, [sizes], "a shape with static speed")
+
+        def probes(what: str, options: Sequence[Sizes], is_point: bool = True) -> Iterator[TestInput]:
+            if is_point and (not options[0] or options[0] in done):
+                return
+            test_input = self.probe(engine_spec, options, what)
             if isinstance(test_input, str):
                 unchecked.append(test_input)
             else:
+                done.append(engine_spec.sizes_of(test_input.arrays))
                 yield test_input
+
+        for profile in engine_spec.profiles:
+            yield from probes("the largest shapes", [corner(profile, 2)])
+            between = sizes_between(profile, [*seen, *engine_spec.pinned])
+            yield from probes("a size in between" if profile else "other values", between, is_point=False)
+            if self.may_decline and profile:
+                yield from probes("a size on the samples' grid", between[1:], is_point=False)
+        for sizes in engine_spec.pinned:  # Each has kernels of its own.
+            yield from probes("a static profile", [sizes])
+        for test_input in at_size_one:
+            done.append(engine_spec.sizes_of(test_input.arrays))
+            yield test_input
+        for profile in engine_spec.profiles:
+            yield from probes("the smallest shapes", [corner(profile, 0)])
+
+
+def _mismatch(
+    test_input: TestInput, problem: str, tolerance: float, comparisons: Sequence[Comparison], actual: Sequence[Array]
+) -> MismatchError:
+    mismatch = MismatchError(test_input, problem, tolerance)
+    mismatch.error = max(comparison.error for comparison in comparisons)
+    pairs = zip(test_input.expected, actual, strict=True)
+    mismatch.overflowed = any(
+        np.isfinite(want).sum() > np.isfinite(got).sum() for want, got in pairs if want.shape == got.shape
+    )
+    return mismatch
+
+
+@contextmanager
+def _as_mismatch(test_input: TestInput, tolerance: float) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, BuildError) as error:
+        raise MismatchError(test_input, error.summary, tolerance, isinstance(error, BrokenAssumption)) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +15,12 @@ from .._runtime.pytorch.memory import to_numpy
 from .ties import Ties
 
 _ALONG_AN_AXIS = {"gather", "index_select", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}
+_ALONG_AN_AXIS |= {"index_fill", "index_reduce"}
 _EXTREMES = {"argmax": True, "max": True, "argmin": False, "min": False}
 
 
-def _named(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """An operator's name, and its arguments by name with the defaults filled in."""
     parameters = func._schema.arguments
     given = {p.name: p.default_value for p in parameters if p.has_default_value()}
     given.update(zip((p.name for p in parameters), args, strict=False), **kwargs)
@@ -38,17 +41,36 @@ def _check_offsets(offsets: Tensor, count: int, ends_at_last: bool) -> None:
 
 
 class IndexGuard(TorchDispatchMode):
-    """Raises where a made-up input would index out of range. On a GPU that would end CUDA for the whole process."""
+    """Raises where a synthetic input would index out of range. On a GPU that would end CUDA for the whole process.
+
+    With `known_only`, it also refuses custom operators, whose inputs it cannot check.
+    """
+
+    def __init__(self, known_only: bool = False) -> None:
+        super().__init__()
+        self._known_only = known_only
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name, given = _named(func, args, kwargs or {})
-        if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
+        name, given = named_arguments(func, args, kwargs or {})
+        if self._known_only and func.namespace not in ("aten", "prim", "profiler", "torchvision"):
+            raise NotImplementedError(f"{func} is a custom operator")
+        if name in ("embedding", "embedding_renorm", "_embedding_bag", "_embedding_bag_forward_only"):
             _check_range(given["indices"], args[0].shape[0])
             if "offsets" in given:
                 _check_offsets(given["offsets"], given["indices"].numel(), given["include_last_offset"])
         elif name in _ALONG_AN_AXIS and args[0].dim():
-            _check_range(given["index"], args[0].shape[given["dim"]])
-        elif name in ("index", "index_put"):
+            _check_range(given["index"], args[0].shape[given["dim"]], negative=name == "index_fill")
+        elif name in ("take", "put"):
+            _check_range(given["index"], args[0].numel(), negative=True)
+        elif name.startswith("nll_loss"):
+            _check_range(given["target"][given["target"] != given["ignore_index"]], args[0].shape[args[0].dim() > 1])
+        elif name.startswith("max_unpool"):
+            _check_range(given["indices"], math.prod(given["output_size"]))
+        elif name == "masked_scatter":
+            _check_range(torch.broadcast_tensors(given["mask"], args[0])[0].sum(), given["source"].numel() + 1)
+        elif name == "binary_cross_entropy" and not all(((each >= 0) & (each <= 1)).all() for each in args[:2]):
+            raise ValueError("a probability is outside 0 to 1")
+        elif name in ("index", "index_put", "_index_put_impl", "_unsafe_index"):
             axis = 0
             for index in given["indices"]:
                 is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -70,7 +92,7 @@ class TieWatch(TorchDispatchMode):
         self._ties = ties
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name, given = _named(func, args, kwargs or {})
+        name, given = named_arguments(func, args, kwargs or {})
         result = func(*args, **(kwargs or {}))
         ties = self._ties
         if name == "topk":

@@ -12,9 +12,9 @@ from torch import nn
 import torch2engine as t2e
 from torch2engine._build.optimizations.catalog import OPTIMIZATIONS
 from torch2engine._core.options import Options
-from torch2engine._pipeline import convert as _pipeline
+from torch2engine._pipeline import convert
 from torch2engine._runtime.on_onnxruntime import OnnxRuntimeExecutor
-from torch2engine.build import rewritten
+from torch2engine.build import rewriting_for, rewritten
 
 from ...helpers import assert_same, module, randomize
 
@@ -23,7 +23,7 @@ def assert_exact(name, model, *calls):
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
     graph = t2e.export_onnx(model.eval(), samples=calls, verify=False)
     arrays = [[tensor.numpy() for tensor in call] for call in calls]
-    graph = rewritten(graph, None, arrays, Options(), OPTIMIZATIONS)
+    graph = rewritten(graph, None, rewriting_for(graph, arrays, Options()), OPTIMIZATIONS)
     assert name is None or name in graph.rewrites
     for call, given_arrays in zip(calls, arrays, strict=True):
         assert_same(model(*call), list(map(np.array, OnnxRuntimeExecutor(graph).run_arrays(given_arrays))), 1e-5)
@@ -132,13 +132,22 @@ def test_a_dynamic_engine_gets_profiles_for_single_shapes(tmp_path):
     model = nn.Linear(1024, 1024).eval()
     fast = t2e.convert(model, torch.randn(8, 1024), dynamic_axes={"input": {0: "n"}}, profiles={"n": (1, 8, 32)})
     assert fast.report.profiles == ({"n": (1, 8, 32)},)
-    assert [sizes["n"] for sizes in fast.report.static_speed_at] == [8, 32, 1]
+    assert [sizes["n"] for sizes in fast.report.static_speed_at] == [8]
     fast.save(tmp_path / "m.t2e")
     loaded = t2e.load(tmp_path / "m.t2e")
-    for batch, profile in ((1, 3), (2, 0), (8, 1), (32, 2)):
+    for batch, profile in ((1, 0), (2, 0), (8, 1), (32, 0)):
         x = torch.randn(batch, 1024)
         assert loaded._program.engine_spec.admit([x.shape], ["float32"]) == profile
         assert_same(model(x), loaded(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*Nothing was tuned")
+def test_tuning_adds_static_profiles():
+    options = {"dynamic_axes": {"input": {0: "n"}}, "profiles": {"n": (1, 3, 6)}, "tune": True}
+    model, x = nn.Linear(1024, 1024).eval(), torch.randn(4, 1024)
+    fast = t2e.convert(model, x[:3], **options)
+    assert [sizes["n"] for sizes in fast.report.static_speed_at] == [3, 6, 1, 2, 4]
+    assert_same(model(x), fast(x))
 
 
 def test_profile_names_submodules(capsys):
@@ -167,7 +176,7 @@ def test_tuning_times_both_forms_and_the_report_has_the_speed_up():
 
 @pytest.mark.gpu
 def test_a_slower_conversion_warns_and_names_layers(monkeypatch):
-    monkeypatch.setattr(_pipeline, "time_both", lambda *_: {"PyTorch": 1.0, "converted": 2.0})
+    monkeypatch.setattr(convert, "time_both", lambda *_: {"PyTorch": 1.0, "converted": 2.0})
     model = module(lambda self, x: self.body(x), body=nn.Conv2d(8, 8, 3))
     with pytest.warns(t2e.ConversionWarning, match="slower than PyTorch.*Conv in body"):
         t2e.convert(model, torch.randn(2, 8, 9, 9))

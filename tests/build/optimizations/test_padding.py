@@ -32,7 +32,7 @@ def kept(x):
 
 def assert_padded(function, *calls, rewrite="padded_rows", **options):
     fast = assert_converts(function, *calls, rewrite=rewrite, **options)
-    assert not any("no speed-ups" in note for note in fast.report.notes)
+    assert not any("no optimization passes" in note for note in fast.report.notes)
     return fast
 
 

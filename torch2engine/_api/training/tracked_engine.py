@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from ..._core.calls import structure
 from ..._core.calls.call import Call
 from ..._core.calls.spec import EngineSpec
-from ..._core.clock import log
 from ..._core.options import Options
+from ..._core.progress import log
 from ..._export.describe import described
+from ..._export.stages import exported
+from ..._pipeline.caching import graph_digest
 from ..._pipeline.convert import convert_now
-from ..._pipeline.whole import graph_digest
 from ..._runtime.pytorch.memory import dtype_name, is_tensor
 from ..._runtime.pytorch.model_state import owned_tensors, preserve_state
 from ...errors import BuildError, Error, ExportError, InputError, VerificationError
-from ...export import exported
 from .attributes import AttributeSnapshot, attribute_reads
 from .capacity import with_spare_capacity
 
@@ -146,7 +146,10 @@ class TrackedEngine:
             return False
         try:
             with described(view, None, self._calls, self._in_use) as source:
-                return graph_digest(exported(source, exporter, self._in_use), source) == basis.exported
+                return (
+                    graph_digest(exported(source, exporter, self._in_use, source.export_limit), source)
+                    == basis.exported
+                )
         except Error:
             return False
 

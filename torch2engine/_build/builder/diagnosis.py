@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import re
+import bisect
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
-from ..._core.arrays import DTYPES, Array, Shape
+from ..._core.arrays import DTYPES, Array
 from ..._core.calls.spec import EngineSpec, TensorSpec
 from ..._core.graph.analysis import Source, ancestors, dependences, typed
 from ..._core.graph.element_types import type_name
 from ..._core.graph.graph import Graph, bodies, operands
 from ..._core.graph.origin import Origin
-from ..._runtime.observation import observe_shapes
-from ..._verify.diagnose import first_failing
+from ..._runtime.observation import Shapes
 from ...errors import Blocker
 from .job import Built, Refusal, Settings, run_builder
 
 SEARCH_TIME_LIMIT = 120.0
-_UNKNOWN = re.compile(r"plugin|Op type \S+ is not supported", re.IGNORECASE)
 _REMEDIES = {
     "plugin": "Write this step with standard operators, register a rewrite for it, or pass its library in plugins=.",
     "self-consistent": "This layer cannot take some shape in the profile. Narrow the profile, or correct the shapes.",
@@ -35,10 +33,10 @@ _REMEDIES = {
 
 
 def find_blockers(
-    graph: Graph, refusal: Refusal, settings: Settings, calls: Callable[[], Sequence[Sequence[Array]]]
+    graph: Graph, refusal: Refusal, settings: Settings, calls: Callable[[], Sequence[Sequence[Array]]], seconds: float
 ) -> tuple[list[Blocker], bool]:
     """The blockers, and whether the search was complete. `calls` gives inputs at the first profile's three corners."""
-    search = _Search(graph, replace(settings, progress=False), calls)
+    search = _Search(graph, replace(settings, progress=False), calls, seconds)
     blockers: list[Blocker] = []
     outcome: Built | Refusal | None = refusal
     try:
@@ -50,26 +48,31 @@ def find_blockers(
         blockers += search.unknown_operators_left()
     except TimeoutError:
         return blockers, False
+    except KeyboardInterrupt:
+        search.remove_reproducers()
+        raise
     return blockers, True
 
 
 class _Search:
     """Builds parts of a graph. What a part reads from outside becomes an input, with the shapes that it had."""
 
-    def __init__(self, graph: Graph, settings: Settings, calls: Callable[[], Sequence[Sequence[Array]]]) -> None:
+    def __init__(
+        self, graph: Graph, settings: Settings, calls: Callable[[], Sequence[Sequence[Array]]], seconds: float
+    ) -> None:
         self._model = typed(graph)
         self._graph = graph.edited(self._model)
         self._settings = settings
-        self._calls = calls
-        self._deadline = time.monotonic() + min(SEARCH_TIME_LIMIT, settings.timeout * 4)
+        self._shapes = Shapes(self._graph, calls)
+        self._deadline = time.monotonic() + min(SEARCH_TIME_LIMIT, settings.timeout * 4, seconds)
         self._sources = dependences(self._model.graph, graph.weights)
         self._folder: Path | None = None
         self._reached: set[ir.Node] = set()
         self.nodes = [node for node in self._model.graph if node.op_type != "Constant"]
 
-    @cached_property
-    def _shapes(self) -> list[dict[str, Shape]]:
-        return observe_shapes(self._graph, self._calls())
+    def remove_reproducers(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def culprit(self, refusal: Refusal) -> tuple[ir.Node, Refusal]:
         def names(node: ir.Node) -> set[str | None]:
@@ -79,17 +82,18 @@ class _Search:
             return named, refusal
         latest = refusal
 
-        def works(count: int) -> bool:
+        def fails(count: int) -> bool:
             nonlocal latest
             outcome = self.attempt(self.nodes[:count])
             latest = outcome if isinstance(outcome, Refusal) else latest
-            return not isinstance(outcome, Refusal)
+            return isinstance(outcome, Refusal)
 
-        return self.nodes[first_failing(len(self.nodes), works)], latest
+        index = bisect.bisect_left(range(1, len(self.nodes)), True, key=fails)  # All of them are known to fail.
+        return self.nodes[index], latest
 
     def twins(self, culprit: ir.Node, refusal: Refusal) -> list[ir.Node]:
         """Takes the culprit out of the search, with the other nodes of an operator that TensorRT does not have."""
-        unknown = _UNKNOWN.search(refusal.reason)
+        unknown = refusal.lacks_operator
         twins = [node for node in self.nodes if unknown and node is not culprit and node.op_type == culprit.op_type]
         self.nodes = [node for node in self.nodes if node is not culprit and node not in twins]
         return twins
@@ -111,14 +115,14 @@ class _Search:
             outcome = self._build(
                 Graph(ir.to_proto(ir.Model(body, ir_version=self._model.ir_version)), {}, engine_spec)
             )
-            if isinstance(outcome, Refusal) and (_UNKNOWN.search(outcome.reason) or outcome.reason == "false"):
+            if isinstance(outcome, Refusal) and (outcome.lacks_operator or outcome.reason == "false"):
                 blockers += [self.describe(n, outcome, reproduce=False) for n in unreached if n.op_type == node.op_type]
         return blockers
 
     def describe(self, node: ir.Node, refusal: Refusal, reproduce: bool = True) -> Blocker:
         origin = Origin.parse(node.doc_string)
         reason = refusal.reason
-        cause = "plugin" if _UNKNOWN.search(reason) else next(key for key in _REMEDIES if key in reason.lower())
+        cause = "plugin" if refusal.lacks_operator else next(key for key in _REMEDIES if key in reason.lower())
         if cause == "plugin":
             reason = f"{self._settings.variant.title} has no layer or plugin for it"
         elif len(reason) < 12:
@@ -157,7 +161,7 @@ class _Search:
         name = str(value.name)
         if not isinstance(value.type, ir.TensorType) or type_name(value.type.dtype) not in DTYPES:
             return None
-        shapes = [shapes[name] for shapes in self._shapes if name in shapes]
+        shapes = self._shapes.of(name)
         if len(shapes) < 3 and value.shape is not None and value.shape.is_static():
             shapes = [value.shape.numpy()]
         if not shapes or len(set(map(len, shapes))) > 1:

@@ -5,24 +5,27 @@ from __future__ import annotations
 import logging
 import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..._core.arrays import FLOATS
 from ..._core.calls.spec import SEED, SEED_SHAPE, corner
-from ..._core.child import ChildDiedError, Message, run_in_child
-from ..._core.clock import log
+from ..._core.child import ChildDiedError, Message, Send, run_in_child
 from ..._core.gpu.tensorrt import TensorRTVariant
 from ..._core.graph.graph import Graph
+from ..._core.progress import log, progress_display
 from ..._core.storage.spool import Chunk, Spool, blocks
 from ...errors import brief
-from .progress import progress_bar
 
 BUILD_TIME_LIMIT = 3600.0
 # TensorRT's own source positions and error codes, and what it says of a missing GPU.
 _NOISE = re.compile(
     r"\[checkMacros\S*\] .*|(\[?\w+[.:]\S+ )?Error Code \d+: | In \w+ at /_src[^\s)]+|^Assertion failed: .*?: "
 )
+_UNKNOWN = re.compile(r"plugin|Op type \S+ is not supported", re.IGNORECASE)
+_PROFILE = re.compile(r"self-consistent|kMIN|violated")
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,19 @@ class Refusal:
     reason: str
     node: str = ""
 
+    @property
+    def lacks_operator(self) -> bool:
+        return bool(_UNKNOWN.search(self.reason))
+
+    @property
+    def blames_profile(self) -> bool:
+        return bool(_PROFILE.search(self.reason))
+
 
 def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
     engine_spec = graph.engine_spec
     stage = "start"
-    with tempfile.TemporaryDirectory(prefix="torch2engine-") as name, progress_bar(settings.progress) as show:
+    with tempfile.TemporaryDirectory(prefix="torch2engine-") as name, _showing_phases(settings.progress) as show:
 
         def listen(event: Message) -> None:
             nonlocal stage
@@ -104,3 +115,25 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         with (folder / "plan").open("rb") as plan, (folder / "kernels").open("rb") as kernels:
             stored = spool.add(blocks(plan)), spool.add(blocks(kernels))
         return Built(result["version"], *stored, tuple(result["shape_inputs"]), tuple(result["refittable"]))
+
+
+@contextmanager
+def _showing_phases(progress: bool | None) -> Iterator[Send]:
+    """Gives a listener for the builder's events. It shows the innermost phase that is under way."""
+    phases: dict[str, tuple[int, int]] = {}
+    with progress_display(progress) as display, display.showing(stage="Building engine", detail=""):
+
+        def listen(event: Message) -> None:
+            if "log" in event:
+                log.debug("TensorRT: %s", event["log"])
+            elif "steps" in event:
+                phases[event["phase"]] = (0, event["steps"])
+            elif "done" in event and event["phase"] in phases:
+                phases[event["phase"]] = (event["done"], phases[event["phase"]][1])
+            elif "finished" in event:
+                phases.pop(event["phase"], None)
+            if phases and "phase" in event:
+                name, (done, steps) = list(phases.items())[-1]
+                display.show(detail=f"{name[:40]} {done}/{steps}")
+
+        yield listen

@@ -16,10 +16,10 @@ def cast_down(model: ir.Model, nodes: Collection[ir.Node], dtype: ir.DataType) -
     opset, names = model.opset_imports[""], fresh_names(model)
     ordered = list(model.graph.all_nodes())
     wanted = {(node, index) for node in nodes for index in main_operands(node, opset)}
-    narrowed = [value for node in ordered if node in nodes for value in node.outputs if value.dtype == FLOAT]
-    for value in narrowed:
+    retyped = [value for node in ordered if node in nodes for value in node.outputs if value.dtype == FLOAT]
+    for value in retyped:
         value.type = ir.TensorType(dtype)
-    narrow, copies = set(narrowed), {}
+    reduced, copies = set(retyped), {}
 
     def copy_of(value: ir.Value, to: ir.DataType) -> ir.Value:
         """Made where the value is, so that a weight's cast stays outside of any loop."""
@@ -35,10 +35,10 @@ def cast_down(model: ir.Model, nodes: Collection[ir.Node], dtype: ir.DataType) -
 
     for node in ordered:
         for index, read in enumerate(node.inputs):
-            if read is not None and ((node, index) in wanted) != (read in narrow) and node.op_type != "Shape":
-                node.replace_input_with(index, copy_of(read, FLOAT if read in narrow else dtype))
+            if read is not None and ((node, index) in wanted) != (read in reduced) and node.op_type != "Shape":
+                node.replace_input_with(index, copy_of(read, FLOAT if read in reduced else dtype))
     for graph in model.graphs():
         for index, value in enumerate(graph.outputs):
-            if value in narrow:
-                graph.outputs[index] = wide = copy_of(value, FLOAT)
-                wide.name, value.name = value.name, wide.name
+            if value in reduced:
+                graph.outputs[index] = restored = copy_of(value, FLOAT)
+                restored.name, value.name = value.name, restored.name

@@ -11,11 +11,12 @@ import onnx_ir as ir
 
 from ..._core.graph.analysis import constant, producer, static_shape, static_values
 from ..._core.graph.graph import Graph, bodies, operands
+from ..._core.graph.operators import COMPUTE_OPS
 from ..._core.graph.ops import BOOL, FLOAT
+from ..._core.graph.ranges import Magnitude
 from .flops import layer_name
 from .operators import (
     COMPARISONS,
-    COMPUTE_OPS,
     EXACT_OPERANDS,
     FOLLOWERS,
     MOVES,
@@ -23,17 +24,18 @@ from .operators import (
     REDUCTIONS,
     ROUNDINGS,
     SATURATING,
+    SELECTIONS,
     STEEP,
 )
 
-_NO_FORM = "no narrow form"
+_NO_FORM = "no 16-bit form"
 MARGIN = 4  # Values may grow this many times beyond the samples' before they overflow.
-_HEADROOM_BELOW = 8  # A value's peak must be this far above the smallest normal number.
+_HEADROOM_BELOW = 8  # A value's absolute maximum must be this far above the smallest normal number.
 
 
 @dataclass
 class Choice:
-    narrow: set[ir.Node] = field(default_factory=set)
+    reduced: set[ir.Node] = field(default_factory=set)
     reasons: dict[ir.Node, str] = field(default_factory=dict)
 
 
@@ -67,16 +69,25 @@ def _upstream(values: list[ir.Value], stop_at: Collection[str]) -> set[ir.Node]:
     return found
 
 
-def products_before_roundings(model: ir.Model) -> set[str]:
-    """Those whose error can turn a whole number, such as a predicted duration, into the next."""
+def layers_before_roundings(model: ir.Model) -> set[str]:
+    """The matmuls and convolutions whose error can turn a whole number, such as a predicted duration, into the next."""
     nodes = [node for node in model.graph.all_nodes() if node.op_type in (*ROUNDINGS, "Cast")]
     before = _upstream([value for node in nodes for value in _exact_operands(node)], ())
     return {layer_name(node) for node in before if node.op_type in COMPUTE_OPS}
 
 
+def selects_by_computed_values(model: ir.Model) -> bool:
+    """Whether a matmul's or convolution's rounding can change a ranking, a comparison or a whole number."""
+    nodes = [
+        node for node in model.graph.all_nodes() if node.op_type in (*SELECTIONS, *COMPARISONS, *ROUNDINGS, "Cast")
+    ]
+    before = _upstream([value for node in nodes for value in _exact_operands(node)], ())
+    return any(node.op_type in COMPUTE_OPS for node in before)
+
+
 class Chooser:
-    def __init__(self, model: ir.Model, graph: Graph, peaks: Mapping[str, float], dtype: ir.DataType) -> None:
-        self._opset, self._peaks, self._dtype = graph.opset, peaks, dtype
+    def __init__(self, model: ir.Model, graph: Graph, ranges: Mapping[str, Magnitude], dtype: ir.DataType) -> None:
+        self._opset, self._ranges, self._dtype = graph.opset, ranges, dtype
         self._static = static_values(model, graph.weights)
         self._nodes = [
             node
@@ -87,36 +98,39 @@ class Chooser:
         self._largest, self._least = float(limits.max) / MARGIN, float(limits.smallest_normal) * _HEADROOM_BELOW
         everything = list(model.graph.all_nodes())
         self._exact = _upstream([value for node in everything for value in _exact_operands(node)], COMPUTE_OPS)
-        products = [node for node in everything if node.op_type in COMPUTE_OPS]
-        self._before_a_product = _upstream([value for node in products for value in operands(node)], ())
+        layers = [node for node in everything if node.op_type in COMPUTE_OPS]
+        self._before_a_compute_op = _upstream([value for node in layers for value in operands(node)], ())
         self._masks = {value for node in everything if self._hides_a_huge_constant(node) for value in node.outputs}
         self._steep: set[ir.Value] = set()
 
-    def choose(self, kept: Mapping[str, str], products_only: bool) -> Choice:
-        """`kept` has the products that must stay in float32, each with the reason."""
+    def choose(self, kept: Mapping[str, str], compute_ops_only: bool) -> Choice:
+        """`kept` has the layers that must stay in float32, each with the reason."""
         choice = Choice()
         for node in self._nodes:
-            is_product = node.op_type in COMPUTE_OPS
-            reason = (is_product and kept.get(layer_name(node))) or self._objection(node)
-            follows = any(value is not None and value.producer() in choice.narrow for value in node.inputs)
+            computes = node.op_type in COMPUTE_OPS
+            reason = (computes and kept.get(layer_name(node))) or self._objection(node)
+            follows = any(value is not None and value.producer() in choice.reduced for value in node.inputs)
             if reason:
-                notable = is_product or node.op_type in NORMS or (follows and reason != _NO_FORM)
+                notable = computes or node.op_type in NORMS or (follows and reason != _NO_FORM)
                 choice.reasons.update({node: reason} if notable else {})
-            elif is_product or (follows and node in self._before_a_product and not products_only):
-                choice.narrow.add(node)
+            elif computes or (follows and node in self._before_a_compute_op and not compute_ops_only):
+                choice.reduced.add(node)
             self._spread(node)
-        for node in reversed(self._nodes):  # Moving half the bytes changes nothing where all readers are narrow.
+        for node in reversed(self._nodes):  # Moving half the bytes changes nothing where all readers are in 16 bits.
             users = [user for value in node.outputs for user in value.consumers() if user.op_type != "Shape"]
             inner = users and not any(value.is_graph_output() for value in node.outputs)
-            if node.op_type in MOVES and inner and choice.narrow.issuperset(users) and not self._objection(node):
-                choice.narrow.add(node)
+            if node.op_type in MOVES and inner and choice.reduced.issuperset(users) and not self._objection(node):
+                choice.reduced.add(node)
         return choice
 
     def _hides_a_huge_constant(self, node: ir.Node) -> bool:
         """Whether it can give a mask's constant, though perhaps it did on no sample."""
-        peaks = [self._peaks.get(str(value.name), 0) for value in node.inputs if value and value in self._static]
-        unused = node.op_type == "Mul" and not self._peaks.get(str(node.outputs[0].name))
-        return max(peaks, default=0) > self._largest and (unused or node.op_type in ("Where", "Pad", "Concat"))
+        largest = max((self._highest(value) for value in node.inputs if value and value in self._static), default=0)
+        unused = node.op_type == "Mul" and not self._highest(node.outputs[0])
+        return largest > self._largest and (unused or node.op_type in ("Where", "Pad", "Concat"))
+
+    def _highest(self, value: ir.Value) -> float:
+        return self._ranges[name].high if (name := str(value.name)) in self._ranges else 0.0
 
     def _is_steep(self, node: ir.Node) -> bool:
         squares = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
@@ -147,12 +161,12 @@ class Chooser:
             return "a mask constant"
         inputs = [value for index in main_operands(node, self._opset) if (value := node.inputs[index]) is not None]
         for value in (*inputs, *(value for value in node.outputs if value.name and value.dtype == FLOAT)):
-            peak = self._peaks.get(str(value.name))
-            if peak is None:
+            magnitude = self._ranges.get(str(value.name))
+            if magnitude is None:
                 return "no sample reaches it"
-            if peak > self._largest:
-                return f"values reach {peak:.3g}"
-            if 0 < peak < self._least and not self._is_addend(value, node):
+            if magnitude.high > self._largest:
+                return f"values reach {magnitude.high:.3g}"
+            if 0 < magnitude.low < self._least and not self._is_addend(value, node):
                 return f"values stay below {self._least:.2g}"
         return ""
 

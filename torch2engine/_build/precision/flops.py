@@ -1,25 +1,31 @@
-"""The arithmetic in a graph's matrix products and convolutions."""
+"""The arithmetic in a graph's matmuls and convolutions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import onnx_ir as ir
 
-from ..._core.arrays import Array, Shape
-from ..._core.graph.analysis import static_shape, typed
+from ..._core.arrays import Shape
+from ..._core.graph.analysis import static_shape
 from ..._core.graph.graph import Graph
-from ..._runtime.observation import observe_shapes
-from .operators import COMPUTE_OPS
+from ..._core.graph.operators import COMPUTE_OPS
+from ..._runtime.observation import Shapes
 
 
-def count_flops(graph: Graph, call: Sequence[Array]) -> dict[str, int]:
-    """The FLOPs of each product on this call, by the name of its result, in the graph's order."""
-    nodes = [node for node in typed(graph).graph.all_nodes() if node.op_type in COMPUTE_OPS and len(node.inputs) > 1]
-    known = all(static_shape(value) for node in nodes for value in (*node.inputs[:2], node.outputs[0]) if value)
-    seen = {} if known else next(iter(observe_shapes(graph, [call])), {})
-    return {layer_name(node): _flops(node, lambda v: static_shape(v) or seen.get(str(v.name))) for node in nodes}
+def compute_layers(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if node.op_type in COMPUTE_OPS and len(node.inputs) > 1]
+
+
+def count_flops(model: ir.Model, graph: Graph, shapes: Shapes) -> dict[str, int]:
+    """The FLOPs of each matmul and convolution on the example, by the name of its result, in the graph's order."""
+    shapes.follow(graph)
+
+    def shape_of(value: ir.Value) -> Shape | None:
+        return static_shape(value) or next(iter(shapes.of(value.name)), None)
+
+    return {layer_name(node): _flops(node, shape_of) for node in compute_layers(model)}
 
 
 def layer_name(node: ir.Node) -> str:

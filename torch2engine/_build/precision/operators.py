@@ -1,7 +1,5 @@
 """How each operator stands to reduced precision. One that is not named here stays in float32."""
 
-COMPUTE_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"})
-
 # These only move numbers, so their results lie in their operands' range.
 MOVES = frozenset(
     {
@@ -28,6 +26,7 @@ STEEP = frozenset({"Pow", "Sqrt", "Reciprocal", "Exp", "Log"})
 SATURATING = frozenset({"Softmax", "Sigmoid", "Tanh", "Exp", "Attention"})
 
 ROUNDINGS = frozenset({"Floor", "Ceil", "Round"})
+SELECTIONS = frozenset({"TopK", "ArgMax", "ArgMin", "NonMaxSuppression"})
 COMPARISONS = frozenset({"Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Equal"})
 # The operands that are positions, angles or ranks, in which a small error has a large effect.
 EXACT_OPERANDS = {

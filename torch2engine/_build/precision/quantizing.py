@@ -1,4 +1,4 @@
-"""Q/DQ pairs before each product: one calibrated scale for its input, and one for each channel of its weights."""
+"""Q/DQ pairs before each matmul and convolution: a calibrated scale for its input, and one for each weight channel."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LEAST_SCALE = 1e-20
 
 
 def channel_axes(model: ir.Model, graph: Graph, dtype: ir.DataType) -> dict[ir.Node, int]:
-    """The products that can be quantized, each with the axis of its weights that its output channels lie on."""
+    """The layers that can be quantized, each with the axis of its weights that its output channels lie on."""
     static, found = static_values(model, graph.weights), {}
     for node in model.graph:
         data, weight = (*node.inputs, None, None)[:2]
@@ -41,7 +41,7 @@ def channel_axes(model: ir.Model, graph: Graph, dtype: ir.DataType) -> dict[ir.N
 
 
 def calibrate(graph: Graph, calls: Calls, dtype: ir.DataType) -> dict[str, float]:
-    """The scale of each product's input, by the input's name. One call's activations are in memory at a time."""
+    """The scale of each quantized layer's input, by the input's name. One call's values are in memory at a time."""
     model = typed(graph)
     inputs = list(dict.fromkeys(node.inputs[0] for node in channel_axes(model, graph, dtype)))
     if not inputs:
@@ -89,8 +89,8 @@ def quantize_nodes(
         shape = static_shape(weight) or ()
         if data not in copies:
             copies[data] = _pair(ops, data, ops.constant(scales[str(data.name)]), ops.constant(0, dtype))
-        peaks = ops.ReduceMax(ops.Abs(weight), axes=[a for a in range(len(shape)) if a != axis], keepdims=0)
-        scale = ops.Max(ops.Div(peaks, LARGEST[dtype]), _LEAST_SCALE)
+        maxima = ops.ReduceMax(ops.Abs(weight), axes=[a for a in range(len(shape)) if a != axis], keepdims=0)
+        scale = ops.Max(ops.Div(maxima, LARGEST[dtype]), _LEAST_SCALE)
         node.replace_input_with(0, copies[data])
         node.replace_input_with(1, _pair(ops, weight, scale, ops.constant([0] * shape[axis], dtype), axis=axis))
         model.graph.insert_before(node, ops.nodes)

@@ -1,128 +1,123 @@
-"""The largest magnitude of each float32 value over the samples. The graph reduces them itself, so memory is bounded."""
+"""The range of each float32 value of a graph, from what a PyTorch run of the model recorded."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from ..._core.arrays import Array, Calls
-from ..._core.graph.analysis import constant, static_shape, typed
+from ..._core.graph.analysis import Source, constant, dependences, static_values, typed
 from ..._core.graph.graph import Graph, bodies
-from ..._core.graph.ops import FLOAT, Ops, fresh_names
-from ..._runtime.on_onnxruntime import CpuSession
-from .operators import COMPUTE_OPS, MOVES, SATURATING
+from ..._core.graph.ops import BOOL, FLOAT
+from ..._core.graph.origin import Origin
+from ..._core.graph.ranges import Magnitude, RecordedRanges
+from ..rewrites.form import Rewriting
+from .measuring import absolute_maximum
+from .operators import MOVES
 
-_UNSEEN = -1.0
+_MASK = 1e30  # Values beyond this are masks, which pass through sums but through no matmul.
+_SUMS = ("Add", "Sub", "Min", "Max")
+
+Ranges = dict[str, Magnitude]
 
 
-def measure_ranges(graph: Graph, calls: Calls) -> dict[str, float]:
-    """By name. A value that no sample reaches is left out. The infinities that masks write do not count."""
-    model = typed(graph)
-    peaks = {name: _peak(weight.read()) for name, weight in graph.weights.items() if weight.dtype == "float32"}
-    infinite: set[ir.Value] = set()
-    for node in model.graph.all_nodes():
-        for value in node.inputs:
-            if value is not None and value.dtype == FLOAT and (array := constant(value)) is not None:
-                peaks[str(value.name)] = _peak(array)
-                infinite.update([value] if np.isinf(array).any() else [])
-        if node.op_type not in COMPUTE_OPS | SATURATING and infinite.intersection(node.inputs):
-            infinite.update(node.outputs)
-    names, vector = _Meters(graph.opset, fresh_names(model), set(peaks), infinite).install(model.graph)
-    model.graph.outputs[:] = [vector]
-    session = CpuSession(replace(graph, skeleton=ir.to_proto(model)))
-    largest = np.full(len(names), _UNSEEN)
+def match_ranges(
+    exported: Graph, rewritten: Graph, rewriting: Rewriting, recorded: RecordedRanges, calls: Calls
+) -> Ranges:
+    """By the names of the rewritten graph's values. One that no sample can have reached is left out.
+
+    A value of the exported graph gets the range that PyTorch saw at its node's origin. A value that a rewrite wrote
+    gets that of the values that it stands in for. Weights, and what follows from them and from shapes, are computed.
+    """
+    given = {spec.name: Magnitude(0.0, 0.0) for spec in exported.engine_spec.inputs}
     for call in calls:
-        largest = np.maximum(largest, np.nan_to_num(session.run(call)[str(vector.name)], nan=math.inf, posinf=math.inf))
-    for name, peak in zip(names, largest.tolist(), strict=True):
-        peaks.update({name: max(peak, peaks.get(name, 0.0))} if peak != _UNSEEN else {})
+        for name, array in zip(list(given), call, strict=True):
+            given[name] = Magnitude.largest([given[name], _of_array(array)])
+    model = typed(exported)
+    branched = _in_branches(model)
+    static = {value.name for value in static_values(model, exported.weights)}
+    given.update({name: _of_array(weight.read()) for name, weight in exported.weights.items()})
+    before = _propagate(model, given, lambda node, value: _at_origin(node, recorded, branched))
+
+    model = typed(rewritten)
+    branched, computed = _in_branches(model), _worth_computing(model, rewritten)
+    rewriting.shapes.follow(rewritten)
+
+    def estimate(node: ir.Node, value: ir.Value) -> Magnitude | None:
+        name = str(value.name)
+        if value in computed:
+            tables = rewriting.shapes.tables[: 1 if computed[value] <= Source.WEIGHTS else None]
+            found = [None if (array := table.contents(name)) is None else _of_array(array) for table in tables]
+            if None not in found:
+                return Magnitude.largest(filter(None, found))
+        lineage = rewriting.lineage.get(name, {name})
+        if name in lineage:
+            return before.get(name) or _at_origin(node, recorded, branched)
+        parts = [before[each] for each in lineage if each in before and each not in static]
+        return Magnitude.spanning(part for part in parts if part.high < _MASK) if parts else None
+
+    return _propagate(model, given, estimate)
+
+
+def _of_array(array: Array) -> Magnitude:
+    maximum = absolute_maximum(array.astype(np.float32, copy=False))
+    return Magnitude(maximum, maximum)
+
+
+def _at_origin(node: ir.Node, recorded: RecordedRanges, branched: set[ir.Node]) -> Magnitude | None:
+    """A node in a branch counts as not reached, unless PyTorch ran its line."""
+    origin = Origin.parse(node.doc_string)
+    if not node.doc_string:  # onnxsim made it, from the nodes that its users read.
+        users = (user for value in node.outputs for user in value.consumers() if user.doc_string)
+        origin = Origin.parse(next((user.doc_string for user in users), None))
+    return recorded.at_line(origin, node.op_type) or (None if node in branched else recorded.around(origin))
+
+
+def _in_branches(model: ir.Model) -> set[ir.Node]:
+    ifs = (node for node in model.graph.all_nodes() if node.op_type == "If")
+    return {inner for node in ifs for body in bodies(node) for inner in body.all_nodes()}
+
+
+def _propagate(
+    model: ir.Model, given: Mapping[str, Magnitude], estimate: Callable[[ir.Node, ir.Value], Magnitude | None]
+) -> Ranges:
+    """Asks `estimate` for each value whose range does not follow from its node's operands."""
+    ranges = dict(given)
     for node in model.graph.all_nodes():
-        sources = [peaks.get(str(value.name)) for value in node.inputs if value is not None and value.dtype == FLOAT]
-        if node.op_type in MOVES and sources and None not in sources:
-            peaks.update({str(value.name): max(filter(None, sources), default=0.0) for value in node.outputs})
-    return peaks
+        floats = [value for value in node.inputs if value is not None and _is_float(value)]
+        for value in floats:
+            if value.name not in ranges and (array := constant(value)) is not None:
+                ranges[str(value.name)] = _of_array(array)
+            elif value.name not in ranges and value.producer() is None and (found := estimate(node, value)):
+                ranges[str(value.name)] = found  # The state of a loop.
+        if node.op_type == "Constant":
+            continue
+        moved = floats[:1] if node.op_type == "Cast" else floats
+        operands = [ranges[str(value.name)] for value in moved if value.name in ranges]
+        for value in filter(_is_float, node.outputs):
+            if node.op_type in (*MOVES, "Cast") and operands and len(operands) == len(moved):
+                found = Magnitude.largest(operands)
+            elif node.op_type == "Cast" and node.inputs[0] is not None and node.inputs[0].dtype == BOOL:
+                found = Magnitude(1.0, 1.0)
+            elif (found := estimate(node, value)) and node.op_type in _SUMS:
+                found = found._replace(high=max([found.high, *(each.high for each in operands if each.high >= _MASK)]))
+            ranges.update({str(value.name): found} if found else {})
+    return ranges
 
 
-def _peak(array: Array) -> float:
-    return float(np.abs(array).max(initial=0, where=np.isfinite(array)))
+def _is_float(value: ir.Value) -> bool:
+    return bool(value.name) and isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 
 
-class _Meters:
-    def __init__(self, opset: int, names: Iterator[str], known: set[str], infinite: set[ir.Value]) -> None:
-        self._opset, self._names, self._known, self._infinite = opset, names, known, infinite
-
-    def install(self, graph: ir.Graph) -> tuple[list[str], ir.Value]:
-        """Adds nodes that give one vector of peaks, and names its elements."""
-        names, parts = [""], []
-        for node in [None, *graph]:
-            ops = Ops(self._opset, self._names)
-            if node is not None and node.op_type in ("If", "Loop") and not node.domain:
-                inner, vector = self._if(node) if node.op_type == "If" else self._loop(node)
-                names += inner
-                parts.append(vector)
-            for value in graph.inputs if node is None else () if node.op_type in MOVES else node.outputs:
-                if value.name and value.name not in self._known and value.type == ir.TensorType(FLOAT):
-                    names.append(value.name)
-                    parts.append(self._meter(ops, value))
-            # Right behind its value, so that the value can be freed early.
-            if node is not None:
-                graph.insert_after(node, ops.nodes)
-            elif len(graph):
-                graph.insert_before(graph[0], ops.nodes)
-            else:
-                graph.extend(ops.nodes)
-        ops = Ops(self._opset, self._names)
-        vector = ops.Concat(ops.constant([_UNSEEN]), *parts, axis=0)
-        vector.shape = ir.Shape([len(names)])
-        graph.extend(ops.nodes)
-        return names, vector
-
-    def _meter(self, ops: Ops, value: ir.Value) -> ir.Value:
-        sizes = ops.Reshape(ops.Abs(value), [-1])
-        if value in self._infinite:
-            sizes = ops.Where(ops.Less(sizes, math.inf), sizes, 0.0)
-        if not math.prod(static_shape(value) or (0,)):  # It may be empty.
-            sizes = ops.Concat(sizes, [_UNSEEN], axis=0)
-        peak: ir.Value = ops.ReduceMax(sizes)
-        return peak
-
-    def _new_output(self, node: ir.Node, position: int) -> ir.Value:
-        """Outputs cannot be inserted, so those from `position` on hand their names and users one place along."""
-        node.resize_outputs(len(node.outputs) + 1)
-        for old, new in reversed(list(zip(node.outputs[position:-1], node.outputs[position + 1 :], strict=True))):
-            name, old.name = old.name, next(self._names)
-            new.name, new.type, new.shape = name, old.type, old.shape
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-        added = node.outputs[position]
-        added.name, added.type, added.shape = next(self._names), ir.TensorType(FLOAT), None
-        self._known.add(added.name)
-        return added
-
-    def _if(self, node: ir.Node) -> tuple[list[str], ir.Value]:
-        branches = bodies(node)
-        found = [self.install(branch) for branch in branches]
-        for branch, (_, own) in zip(branches, found, strict=True):
-            ops = Ops(self._opset, self._names)
-            joined = ops.Concat(*(own if own is vector else [_UNSEEN] * len(names) for names, vector in found), axis=0)
-            branch.extend(ops.nodes)
-            branch.outputs.append(joined)
-        return [name for names, _ in found for name in names], self._new_output(node, len(node.outputs))
-
-    def _loop(self, node: ir.Node) -> tuple[list[str], ir.Value]:
-        (body,) = bodies(node)
-        names, vector = self.install(body)
-        outer, inner = Ops(self._opset, self._names), Ops(self._opset, self._names)
-        carried = inner.value(FLOAT, [len(names)])
-        body.inputs.insert(2, carried)
-        body.outputs.insert(1, inner.Max(carried, vector))
-        body.extend(inner.nodes)
-        inputs = [*(*node.inputs, None, None)[:2], outer.constant([_UNSEEN] * len(names)), *node.inputs[2:]]
-        node.resize_inputs(len(inputs))
-        for index, value in enumerate(inputs):
-            node.replace_input_with(index, value)
-        assert node.graph is not None
-        node.graph.insert_before(node, outer.nodes)
-        return names, self._new_output(node, 0)
+def _worth_computing(model: ir.Model, graph: Graph) -> dict[ir.Value, Source]:
+    """The values that need no data, and that reach a node with data either as they are or only moved."""
+    sources = dependences(model.graph, graph.weights)
+    found: dict[ir.Value, Source] = {}
+    for node in reversed(list(model.graph.all_nodes())):
+        has_data = any(value not in sources or sources[value].value > Source.INPUT_SHAPES for value in node.outputs)
+        if has_data or (node.op_type in (*MOVES, "Cast") and any(value in found for value in node.outputs)):
+            known = (value for value in node.inputs if value in sources and value is not None and value.dtype == FLOAT)
+            found.update({v: sources[v].value for v in known if sources[v].value <= Source.INPUT_SHAPES})
+    return found

@@ -3,40 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from ..._core.arrays import Calls
 from ..._core.graph.analysis import typed
 from ..._core.graph.graph import Graph, discard
 from ..._core.graph.normalize import at_opset, forget_shapes
+from ..._core.graph.operators import COMPUTE_OPS
 from ..._core.graph.ops import OpsetTooOldError, fresh_names
 from ...errors import BuildError, Error, brief
-from .form import ANY_OPERATOR, Limits, NotHereError, Rewrite, RewriteContext, ShapeInfo
+from .form import ANY_OPERATOR, NotHereError, Rewrite, RewriteContext, Rewriting, ShapeInfo
 
 _WORKING_OPSET = 20
 _MOST_PASSES = 12
 
 
-def apply_rewrites(
-    graph: Graph,
-    rewrites: Sequence[Rewrite],
-    calls: Calls,
-    largest: Callable[[], Calls],
-    limits: Limits,
-    keep_opset: bool,
-) -> Graph:
-    """`calls` are sample inputs, the example first, and `largest` gives some at the profiles' largest shapes.
-
-    A rewrite may use operators that other rewrites replace.
-    """
+def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite], rewriting: Rewriting) -> Graph:
+    """Passes over the graph repeatedly, because a rewrite may use operators that other rewrites replace."""
+    wanted = {operator for each in rewrites for operator in each.operators}
     for _ in range(_MOST_PASSES):
+        rewriting.shapes.follow(graph)
+        rewriting.largest.follow(graph)
+        if ANY_OPERATOR not in wanted and not wanted & graph.operators:
+            return graph
         try:
-            changed = _one_pass(graph, calls, largest, limits, rewrites)
+            changed = _one_pass(graph, rewrites, rewriting)
         except OpsetTooOldError as lack:
-            if keep_opset or graph.opset >= _WORKING_OPSET:
+            if rewriting.keep_opset or graph.opset >= _WORKING_OPSET:
                 raise BuildError(
                     f"To suit TensorRT the graph needs a form of {lack.operator} that opset {graph.opset} lacks. "
                     f"Leave opset out, or choose {_WORKING_OPSET}."
@@ -48,11 +43,9 @@ def apply_rewrites(
     raise BuildError(f"The rewrites {list(graph.rewrites)} keep changing the graph. One must match its own result.")
 
 
-def _one_pass(
-    graph: Graph, calls: Calls, largest: Callable[[], Calls], limits: Limits, rewrites: Sequence[Rewrite]
-) -> Graph | None:
+def _one_pass(graph: Graph, rewrites: Sequence[Rewrite], rewriting: Rewriting) -> Graph | None:
     model = typed(graph)
-    info = ShapeInfo(graph, calls, largest, limits)
+    info = ShapeInfo(graph, rewriting)
     names = fresh_names(model)
     counts: Counter[str] = Counter()
     for node in list(model.graph.all_nodes()):
@@ -84,6 +77,9 @@ def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, info: ShapeInfo, na
         raise BuildError(f"The rewrite {candidate.name} failed on node {node.name!r}: {brief(error)}") from error
     if result is None:
         return False
+    lineage = info.rewriting.lineage
+    replaced = frozenset().union(*(lineage.get(name, {name}) for name in _replaced_values(node, ctx.nodes)))
+    heirs = {value.name for value in node.outputs}
     for old, new in zip(node.outputs, [result] if isinstance(result, ir.Value) else result, strict=False):
         if new is not None:
             # The new value takes over the old one's name, by which steps are compared and outputs are bound.
@@ -92,7 +88,25 @@ def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, info: ShapeInfo, na
             heir.name, old.name = old.name, next(names)
             heir.shape, heir.type = old.shape, old.type or heir.type
             old.replace_all_uses_with(heir, replace_graph_outputs=True)
+    for new_node in ctx.nodes:
+        for value in new_node.outputs:
+            if value.name not in heirs or new_node.op_type in COMPUTE_OPS:
+                lineage[str(value.name)] = replaced
     owner.insert_before(node, ctx.nodes)
     discard(node)
     info.checks.extend(ctx.checks)
     return True
+
+
+def _replaced_values(node: ir.Node, new_nodes: Sequence[ir.Node]) -> list[str]:
+    """The node's results, and the float values before it that nothing needs once it is gone."""
+    gone, pending = {node}, [node]
+    while pending:
+        for value in pending.pop().inputs:
+            source = value.producer() if value and value.dtype and value.dtype.is_floating_point() else None
+            if value is None or source is None or source in gone or source in new_nodes or value.is_graph_output():
+                continue
+            if all(user in gone or user.op_type == "Shape" for user in value.consumers()):
+                gone.add(source)
+                pending.append(source)
+    return [str(value.name) for each in gone if each.op_type != "Constant" for value in each.outputs]

@@ -9,14 +9,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..._core.arrays import Array, Calls, Shape
+from ..._core.arrays import Array, Shape
 from ..._core.calls.spec import SEED, SEED_SHAPE, Guard
 from ..._core.graph.analysis import Dependence, Source, constant, dependences
 from ..._core.graph.graph import Graph
 from ..._core.graph.ops import Ops
 from ..._core.graph.origin import Origin
 from ..._core.graph.overlap import racing_operands
-from ..._runtime.observation import observe_shapes, observe_values
+from ..._runtime.observation import Shapes
 
 ANY_OPERATOR = "*"
 PAIRWISE_ITEMS = 16384
@@ -31,9 +31,9 @@ class NotHereError(Exception):
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`apply(node, site)` gives the values that replace the node's outputs, or None to leave it.
+    """`apply(node, ctx)` gives the values that replace the node's outputs, or None to leave it.
 
-    With `lacking`, it is used only for a TensorRT flavour that lacks that feature.
+    With `lacking`, it is used only for a TensorRT variant that lacks that feature.
     """
 
     name: str
@@ -54,22 +54,27 @@ class Limits:
 
 
 @dataclass(frozen=True, eq=False)
+class Rewriting:
+    """What carries over from one pass over a graph to the next.
+
+    `shapes` are those on some samples, the example first, and `largest` those at each profile's largest inputs.
+    `lineage` has, for each value that a rewrite wrote, the values of the first graph that it stands in for.
+    """
+
+    shapes: Shapes
+    largest: Shapes
+    limits: Limits
+    keep_opset: bool
+    lineage: dict[str, frozenset[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
 class ShapeInfo:
-    """What one sweep over a graph knows of it, and the checks that the sweep adds."""
+    """What one pass over a graph knows of it, and the guards that the pass adds."""
 
     graph: Graph
-    calls: Calls
-    largest: Callable[[], Calls]
-    limits: Limits
+    rewriting: Rewriting
     checks: list[tuple[Guard, ir.Value]] = field(default_factory=list)
-
-    @cached_property
-    def shapes(self) -> list[dict[str, Shape]]:
-        return observe_shapes(self.graph, self.calls)
-
-    @cached_property
-    def largest_shapes(self) -> list[dict[str, Shape]]:
-        return observe_shapes(self.graph, self.largest()) or self.shapes
 
     @cached_property
     def sources(self) -> dict[str | None, Dependence]:
@@ -85,7 +90,7 @@ class RewriteContext(Ops):
 
     def __init__(self, node: ir.Node, info: ShapeInfo, names: Iterator[str], root: ir.Graph) -> None:
         super().__init__(info.graph.opset, names, node.doc_string)
-        self.limits = info.limits
+        self.limits = info.rewriting.limits
         self.checks: list[tuple[Guard, ir.Value]] = []
         self._node = node
         self._info = info
@@ -118,11 +123,11 @@ class RewriteContext(Ops):
 
     def seen_shapes(self, value: ir.Value) -> list[Shape]:
         """The value's shape on each sample."""
-        return [shapes[value.name] for shapes in self._info.shapes if value.name in shapes]
+        return self._info.rewriting.shapes.of(value.name)
 
     def largest_shapes(self, value: ir.Value) -> list[Shape]:
         """The value's shape at each profile's largest inputs."""
-        return [shapes[value.name] for shapes in self._info.largest_shapes if value.name in shapes]
+        return self._info.rewriting.largest.of(value.name) or self.seen_shapes(value)
 
     def source(self, value: ir.Value) -> Source:
         found = self._info.sources.get(value.name)
@@ -144,10 +149,10 @@ class RewriteContext(Ops):
 
     def seen_value(self, value: ir.Value) -> Array:
         """The value on the example."""
-        found = observe_values(self._info.graph, self._info.calls[0], [str(value.name)])
-        if value.name not in found:
+        found = self._info.rewriting.shapes.value_on_example(str(value.name))
+        if found is None:
             raise NotHereError
-        return found[value.name]
+        return found
 
     def rank(self, value: ir.Value) -> int:
         if value.shape is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -64,9 +65,19 @@ def dependences(graph: ir.Graph, weights: Container[str | None]) -> dict[ir.Valu
     return found
 
 
+_inferred: weakref.WeakKeyDictionary[Graph, onnx.ModelProto] = weakref.WeakKeyDictionary()
+
+
+def inferred(graph: Graph) -> onnx.ModelProto:
+    """The skeleton with every type and shape that ONNX can infer. It is shared, and must not be changed."""
+    if graph not in _inferred:
+        _inferred[graph] = onnx.shape_inference.infer_shapes(graph.skeleton, data_prop=True)
+    return _inferred[graph]
+
+
 def typed(graph: Graph) -> ir.Model:
     """Like `graph.edit()`, with every type and shape that ONNX can infer."""
-    return ir.from_proto(onnx.shape_inference.infer_shapes(graph.skeleton, data_prop=True))
+    return ir.from_proto(inferred(graph))
 
 
 def constant(value: ir.Value | None) -> Array | None:

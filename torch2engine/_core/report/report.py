@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from ...errors import brief
 from ..calls.spec import Profile, show_profile, show_sizes
 
 
@@ -15,6 +16,7 @@ class Report:
     """Print it, or take `to_dict()`. `errors` has each output's largest error, on what `verified_on` names.
 
     `reduced_share` is the share of FLOPs in the precision asked for. `speedup` is over PyTorch, on the example.
+    Each of `attempts` has a `submodule`, a `strategy`, its `seconds`, and a `failure` that is empty if it passed.
     """
 
     exporter: str
@@ -42,6 +44,7 @@ class Report:
     milliseconds: Mapping[str, float] = field(default_factory=dict)
     speedup: float | None = None
     from_cache: bool = False
+    attempts: Sequence[Mapping[str, Any]] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists, mappings and numbers, as JSON holds them."""
@@ -77,12 +80,19 @@ class Report:
             "engine share": [f"{self.engine_share:.0%}"],
             "speed-up": [] if self.speedup is None else [f"{self.speedup:.2f} on the example ({times})"],
             "notes": self.notes,
+            "attempts": _shortened([_attempt(number, each) for number, each in enumerate(self.attempts, 1)]),
             "time": [", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in self.seconds.items())],
         }
         lines = (
             f"{'' if number else title:<13}{line}" for title, row in rows.items() for number, line in enumerate(row)
         )
         return "\n".join(lines)
+
+
+def _attempt(number: int, attempt: Mapping[str, Any]) -> str:
+    part = f"{attempt['submodule']}: " * bool(attempt["submodule"])
+    outcome = f"failed. {brief(attempt['failure'], 100)}" if attempt["failure"] else "passed."
+    return f"{number}. {part}{attempt['strategy']}, {attempt['seconds']:.1f} s, {outcome}"
 
 
 def _layers(reason: str, names: Sequence[str]) -> str:

@@ -21,19 +21,19 @@ import platformdirs
 
 from ... import __version__
 from ...errors import Error, InputError
-from ..clock import log
 from ..gpu import cuda
 from ..gpu.tensorrt import TensorRTVariant
 from ..paths import PACKAGE_ROOT
 from ..program import Program
+from ..progress import log
 from .archive import load_program, save_program
-from .files import PathLike, opened
+from .files import PathLike, opened, replacing
 from .spool import blocks
 
 FOLDER_VARIABLE = "TORCH2ENGINE_CACHE"
 LIMIT_VARIABLE = "TORCH2ENGINE_CACHE_MIB"
 _DEFAULT_MIB = 4096
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(t2e|timings)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(t2e|timings|exporter)")
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.part")
 _DRAFT_LIFETIME = 600  # Seconds without a write, after which the writer must have been killed.
 
@@ -83,6 +83,19 @@ class Cache:
         except (OSError, InputError) as error:
             log.warning("The engine was not cached: %s", error)
         self.trim(self.limit)
+
+    def winning_exporter(self, key: str) -> str:
+        """The exporter that gave an engine after the graph with this key had failed, or "" if none is known."""
+        try:
+            return (self.folder / f"{key}.exporter").read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
+
+    def put_winning_exporter(self, key: str, exporter: str) -> None:
+        with contextlib.suppress(OSError, InputError):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            with replacing(self.folder / f"{key}.exporter") as file:
+                file.write(exporter.encode())
 
     def timings(self, variant: TensorRTVariant, gpu: int | None) -> Path | None:
         """Where a TensorRT that times its kernels keeps the results, for all models."""

@@ -15,7 +15,7 @@ from .recording import Recording
 
 
 def inner_axes(module: nn.Module, recording: Recording, options: Options) -> Iterator[Options]:
-    """Options to try in order: with room on the axes that data may size, then with just the sizes seen."""
+    """Options to try in order: with spare capacity on the axes that data may size, then with just the sizes seen."""
     if recording.data_sizes:
         try:
             with described(module, None, recording.calls, options) as source:

@@ -4,50 +4,62 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import nn
 
 from ..._core.arrays import Array, Calls
 from ..._core.calls import structure
+from ..._core.calls.call import Call
 from ..._core.calls.spec import EngineSpec, corner
-from ..._core.clock import Clock
 from ..._core.options import Options
 from ..._core.program import Host, Program
+from ..._core.progress import Clock
 from ..._core.report.report import Report
+from ..._core.retry import Budget
 from ..._export.describe import Source, described
+from ..._runtime.pytorch.executors import on_arrays, repeats_of, torch_device
 from ..._runtime.pytorch.hybrid import private_copy, run_path, stored_state, submodule
-from ..._runtime.pytorch.memory import from_numpy, is_tensor, to_numpy
+from ..._runtime.pytorch.memory import is_tensor
 from ..._verify.reference import ReferenceFailedError
 from ..._verify.torch_reference import TorchReference
 from ..._verify.verifier import Findings, MismatchError
 from ...errors import BuildError, Error, ExportError, InputError, VerificationError, brief
-from ...runtime import EngineModule, torch_device
-from ..attempt import Converted, Target, with_findings
-from ..whole import convert_whole
+from ...runtime import EngineModule
+from ..results import Converted, Target, with_findings
 from .inner_axes import inner_axes
-from .recording import Recording, Work, record
+from .recording import Cost, Recording, record
 
 _FAILURES = (ExportError, BuildError, VerificationError, InputError)
 _WORTH_IT = 0.5  # Below this share, an engine for just the example's path through the model is tried instead.
 
 
-def convert_in_parts(source: Source, target: Target, options: Options, failure: Error) -> EngineModule:
+def convert_in_parts(
+    source: Source,
+    target: Target,
+    options: Options,
+    failure: Error,
+    convert_part: Callable[[Source, Options], Converted],
+    budget: Budget,
+    clock: Clock,
+) -> EngineModule:
     """`failure` is why the whole does not convert. It is raised again if no part does."""
-    reference = source.verifier.reference
-    assert isinstance(reference, TorchReference)
-    engine_spec = _down_to_one(source)
-    search = _Search(reference, _calls(source, engine_spec), target, options)
-    one_path = _samples_path(source, target, options, search.clock, failure)
+    reference, engine_spec = source.torch_reference, _down_to_one(source)
+    search = _Search(reference, _calls(source, engine_spec), options, convert_part, budget, clock)
+    one_path = _samples_path(source, search, failure)
     if one_path is None:
         search.descend("", reference.model, failure)
-        one_path = _one_path(source, target, options, search.clock) if sum(search.shares) < _WORTH_IT else None
+        one_path = _one_path(source, search) if sum(search.shares) < _WORTH_IT else None
     if one_path is not None:
         search.parts, search.shares = [one_path], [1.0]
         search.left = [{"submodule": "", "reason": f"Calls that leave the example's path. {_reason(failure)}"}]
     if not search.parts:
-        failure.args = (f"{failure}\nNo submodule converts by itself either, so nothing would run in an engine.",)
+        why = (
+            budget if budget.is_spent else "No submodule converts by itself either, so nothing would run in an engine."
+        )
+        failure.args = (f"{failure}\n{why}",)
         raise failure
 
     twin = private_copy(reference.model, torch_device(target.gpu))
@@ -58,7 +70,7 @@ def convert_in_parts(source: Source, target: Target, options: Options, failure: 
     if options.verify:
         with search.clock("verify"):
             findings = _verify(EngineModule(program, executors, target.gpu, twin), source, program, target)
-    report = replace(with_findings(program.report, findings, source.verifier, target), seconds=search.clock.seconds)
+    report = with_findings(program.report, findings, source.verifier, target)
     return EngineModule(replace(program, report=report), executors, target.gpu, twin)
 
 
@@ -92,9 +104,10 @@ def _reason(failure: Error) -> str:
 class _Search:
     reference: TorchReference
     calls: Sequence[Sequence[Array]]
-    target: Target
     options: Options
-    clock: Clock = field(default_factory=Clock)
+    convert_part: Callable[[Source, Options], Converted]
+    budget: Budget
+    clock: Clock
     parts: list[Converted] = field(default_factory=list)
     left: list[dict[str, str]] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
@@ -102,6 +115,9 @@ class _Search:
 
     def descend(self, path: str, module: nn.Module, failure: Error | None, prefix: str | None = None) -> None:
         """Tries what is inside a module. The blockers of `failure`, named from `prefix` on, say what to skip."""
+        if self.budget.is_spent:
+            self.left.append({"submodule": path, "reason": _reason(failure) if failure else str(self.budget)})
+            return
         prefix = path if prefix is None else prefix
         named = [_joined(prefix, blocker.submodule) for blocker in (failure.blockers if failure else ())]
         inside = {_joined(path, name): child for name, child in module.named_children() if id(child) not in self.seen}
@@ -124,27 +140,33 @@ class _Search:
                     if error := self.attempt(member, singles[member], total):
                         self.descend(member, inside[member], error)
 
-    def attempt(self, path: str, recording: Recording, total: Work) -> Error | None:
+    def attempt(self, path: str, recording: Recording, total: Cost) -> Error | None:
         """Converts one submodule, or gives the error. One without heavy work is quicker in PyTorch, and is left."""
         module = submodule(self.reference.model, path)
-        self.reference.restore()
+        self.reference.own.restore()
         if not recording.calls or (
-            total.flops and not recording.work.flops and not any(True for _ in module.parameters())
+            total.flops and not recording.cost.flops and not any(True for _ in module.parameters())
         ):
+            return None
+        if self.budget.is_spent:
+            self.left.append({"submodule": path, "reason": str(self.budget)})
             return None
         tolerant = replace(self.options, verify=bool(self.options.verify), dynamic_axes=None, profiles=None)
         failure = None
         for options in inner_axes(module, recording, tolerant):
             try:
-                with described(module, None, recording.calls, options) as source:
-                    converted = convert_whole(source, self.target, options, self.clock)
+                converted = self.convert(path, module, recording.calls, options)
             except _FAILURES as error:
                 failure = error
             else:
                 self.parts.append(replace(converted, part=replace(converted.part, path=path)))
-                self.shares.append(recording.work.share_of(total))
+                self.shares.append(recording.cost.share_of(total))
                 return None
         return failure
+
+    def convert(self, path: str, module: nn.Module, calls: Sequence[Call], options: Options) -> Converted:
+        with self.clock.converting(path), described(module, None, calls, options, self.clock) as source:
+            return self.convert_part(source, options)
 
 
 def _joined(path: str, name: str) -> str:
@@ -152,7 +174,7 @@ def _joined(path: str, name: str) -> str:
 
 
 def _groups(path: str, module: nn.Module, children: list[str], failing: set[str]) -> Iterator[tuple[str, list[str]]]:
-    """The children one by one, or for a Sequential, in the runs between its guilty layers."""
+    """The children one by one, or for a Sequential, in the runs between its failing layers."""
     if not (failing and type(module).forward is nn.Sequential.forward and len(children) == len(module._modules)):
         yield from ((child, [child]) for child in children)
         return
@@ -164,36 +186,28 @@ def _groups(path: str, module: nn.Module, children: list[str], failing: set[str]
             yield run_path(path, children.index(members[0]), children.index(members[-1]) + 1), members
 
 
-def _samples_path(source: Source, target: Target, options: Options, clock: Clock, failure: Error) -> Converted | None:
+def _samples_path(source: Source, search: _Search, failure: Error) -> Converted | None:
     """The whole model, if samples of several sizes all take one path, as multiples of a stride do past padding code."""
     seen = [source.engine_spec.sizes_of(call) for call in source.verifier.calls]
     if not failure._right_on_the_samples or any(len({sizes[axis] for sizes in seen}) < 2 for axis in seen[0]):
         return None
-    hosted = replace(options, exporter=failure._right_on_the_samples, _may_decline=True)
-    return _whole_again(source, source.verifier.calls, target, hosted, clock)
+    declining = replace(search.options, exporter=failure._right_on_the_samples, _may_decline=True)
+    return _whole_again(source, source.verifier.calls, search, declining)
 
 
-def _one_path(source: Source, target: Target, options: Options, clock: Clock) -> Converted | None:
+def _one_path(source: Source, search: _Search) -> Converted | None:
     """The whole model for the example alone: across the profile if its data picks the path, else at its shapes."""
-    axes = {
-        spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in source.engine_spec.inputs
-    }
-    ranges = replace(options, dynamic_axes=axes, profiles=list(_down_to_one(source).profiles))
-    for narrowed in (ranges, replace(options, dynamic_axes=None, profiles=None))[
-        : 2 if source.engine_spec.profiles[0] else 1
-    ]:
-        if converted := _whole_again(source, source.verifier.calls[:1], target, narrowed, clock):
-            return converted
-    return None
+    specs, options = source.engine_spec.inputs, search.options
+    axes = {spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in specs}
+    choices = [replace(options, dynamic_axes=axes, profiles=list(_down_to_one(source).profiles))]
+    choices += [replace(options, dynamic_axes=None, profiles=None)] * bool(source.engine_spec.profiles[0])
+    return next(filter(None, (_whole_again(source, source.verifier.calls[:1], search, each) for each in choices)), None)
 
 
-def _whole_again(source: Source, calls: Calls, target: Target, options: Options, clock: Clock) -> Converted | None:
-    reference = source.verifier.reference
-    assert isinstance(reference, TorchReference)
-    samples = [source.signature.call(reference.tensors(call)) for call in calls]
+def _whole_again(source: Source, calls: Calls, search: _Search, options: Options) -> Converted | None:
+    samples = [source.signature.call(search.reference.own.tensors(call)) for call in calls]
     try:
-        with described(reference.model, None, samples, options) as again:
-            return convert_whole(again, target, options, clock)
+        return None if search.budget.is_spent else search.convert("", search.reference.model, samples, options)
     except _FAILURES:
         return None
 
@@ -227,18 +241,20 @@ def _merged(search: _Search, engine_spec: EngineSpec) -> Report:
 
 
 def _verify(module: EngineModule, source: Source, program: Program, target: Target) -> Findings:
-    def run(arrays: Sequence[Array]) -> list[Array]:
-        call = source.signature.call([from_numpy(array) for array in arrays])
+    def run(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        call = source.signature.call(tensors)
         try:
             result = module(*call.args, **call.kwargs)
         except (RuntimeError, TypeError, AttributeError) as error:
             raise BuildError(f"the model failed around its engines: {brief(error)}") from error
-        return [to_numpy(leaf) for leaf in structure.flatten(source.signature.result, result, is_tensor)]
+        return structure.flatten(source.signature.result, result, is_tensor)
 
     verifier = source.verifier
     loosest = max((part.graph for part in program.parts), key=lambda graph: verifier.tolerance_for(graph, False))
     try:
-        return verifier.verify(run, replace(loosest, engine_spec=program.engine_spec), target.gpu is not None)
+        return verifier.verify(
+            on_arrays(run), replace(loosest, engine_spec=program.engine_spec), repeats_of(run, target.gpu)
+        )
     except (MismatchError, ReferenceFailedError) as error:
         raise VerificationError(
             f"Each part converted, but together they differ from PyTorch. {error} "

@@ -25,20 +25,20 @@ _MOST_CALLS = 12
 
 
 @dataclass
-class Work:
+class Cost:
     flops: int = 0
     operators: int = 0
 
-    def share_of(self, total: Work) -> float:
+    def share_of(self, total: Cost) -> float:
         return self.flops / total.flops if total.flops else self.operators / max(total.operators, 1)
 
 
 @dataclass
 class Recording:
-    """`work` is on the example. `data_sizes` has the sizes that data had decided by the time of a call."""
+    """`cost` is on the example. `data_sizes` has the sizes that data had decided by the time of a call."""
 
     calls: list[Call] = field(default_factory=list)
-    work: Work = field(default_factory=Work)
+    cost: Cost = field(default_factory=Cost)
     data_sizes: set[int] = field(default_factory=set)
     signature: Signature | None = None
     shapes: list[list[torch.Size]] = field(default_factory=list)
@@ -64,17 +64,17 @@ class Recording:
 class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.total = Work()
-        self.open: list[Work] = [self.total]
+        self.total = Cost()
+        self.open: list[Cost] = [self.total]
         self.data_sizes: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         formula = flop_registry.get(func.overloadpacket)
         flops = formula(*args, **(kwargs or {}), out_val=result) if formula else _recurrent_flops(func, args)
-        for work in self.open:
-            work.flops += flops
-            work.operators += 1
+        for cost in self.open:
+            cost.flops += flops
+            cost.operators += 1
         masked = func is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
         sized_by_data = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
         if masked or sized_by_data or func._schema.name.endswith("nms"):
@@ -94,7 +94,7 @@ def _recurrent_flops(func: Any, args: Sequence[Any]) -> int:
 
 def record(
     reference: TorchReference, paths: Sequence[str], calls: Sequence[Sequence[Array]]
-) -> tuple[dict[str, Recording], Work]:
+) -> tuple[dict[str, Recording], Cost]:
     """Runs the model on each call, the example first. Also gives the example's total work."""
     recordings = {path: Recording() for path in paths}
     total = None
@@ -107,7 +107,7 @@ def record(
             outer, meter.open = meter.open, []
             recording.add(module.forward, Call(*args, **kwargs))
             recording.data_sizes |= meter.data_sizes
-            meter.open = [*outer, recording.work] if counted else outer
+            meter.open = [*outer, recording.cost] if counted else outer
             try:
                 return own_call(*args, **kwargs)
             finally:
@@ -117,8 +117,10 @@ def record(
             module = submodule(reference.model, path)
             intercept(module, functools.partial(watch, recording, module, meter, total is None))
         try:
-            reference.call_once(arrays, meter)
+            reference.own.call(arrays, meter)
         except ReferenceFailedError:
             continue
+        finally:
+            reference.own.restore()
         total = total or meter.total
-    return recordings, total or Work()
+    return recordings, total or Cost()

@@ -1,0 +1,229 @@
+"""Converts the full-size models of tests/cases/full_size.py in fp16, several at a time, and times each conversion.
+
+    python -m benchmarks.full_size [NAME ...] [--jobs N] [--plain] [--json FILE] [--table FILE]
+
+Each model is on the CPU, and is converted from its first two calls with the cache off. The third call has new values
+and a new size, and is compared with PyTorch in float32. `--plain` then times the plain pipeline in the same way:
+torch.onnx.export of the model in float16 with static shapes, TensorRT's defaults, and a first run.
+The exit status is 1 if a result is wrong, or a model is refused or unfinished.
+"""
+
+import argparse
+import json
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch2engine as t2e
+from benchmarks.processes import PROCESSES
+from benchmarks.sweep import leaves
+from tests.cases.full_size import CASES
+from torch2engine._build.builder.choice import choose_variant
+
+TOLERANCE = 1e-2
+STAGES = ("describe", "export", "simplify", "rewrite", "precision", "build", "verify", "measure")
+
+
+def called(model, call):
+    return model(**call) if isinstance(call, Mapping) else model(*call)
+
+
+def moved(call, device, dtype=None):
+    return tree_map_only(torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), call)
+
+
+def largest_error(expected, actual):
+    """Of any output: the relative L2 error of floats, or the share of integers that differ."""
+    expected, actual = leaves(expected), leaves(actual)
+    if {name: each.shape for name, each in expected.items()} != {name: each.shape for name, each in actual.items()}:
+        return float("inf")
+    errors = []
+    for name, want in expected.items():
+        got = actual[name]
+        if want.dtype.kind == "f":
+            usual = np.abs(want) < 1e30  # Masks hold infinities, or the most negative number.
+            error = np.linalg.norm(got[usual] - want[usual]) / max(np.linalg.norm(want[usual]), 1e-12)
+            errors.append(error if np.allclose(want[~usual], got[~usual], equal_nan=True) else np.inf)
+        else:
+            errors.append(np.count_nonzero(want != got) / max(want.size, 1))
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+
+
+def ours(model, calls):
+    start = time.perf_counter()
+    try:
+        fast = t2e.convert(model, samples=calls[:2], precision="fp16", cache=False)
+    except t2e.Error as error:
+        return {"outcome": "refused", "seconds": time.perf_counter() - start, "detail": str(error)}
+    seconds, report = time.perf_counter() - start, fast.report
+    torch.backends.cudnn.allow_tf32 = False
+    third = moved(calls[2], fast.device)
+    try:
+        with torch.no_grad():
+            error = largest_error(called(model.to(fast.device), third), called(fast, third))
+    except t2e.InputError as refusal:
+        return {"outcome": "third call refused", "seconds": seconds, "detail": str(refusal), "report": report.to_dict()}
+    outcome = "wrong" if not error <= TOLERANCE else "partial" if report.left_in_torch else "one engine"
+    return {"outcome": outcome, "seconds": seconds, "error": error, "report": report.to_dict()}
+
+
+class _TensorsOnly(torch.nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *tensors):
+        supply = iter(tensors)
+        return tuple(_tensors(called(self.model, tree_map_only(torch.Tensor, lambda _: next(supply), self.call))))
+
+
+def _tensors(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def plain(model, calls):
+    start, call = time.perf_counter(), moved(calls[1], "cuda", torch.half)
+    trt = choose_variant(0).load()
+    logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        wrapped = _TensorsOnly(model.to("cuda", torch.half), call).eval()
+        torch.onnx.export(wrapped, tuple(_tensors(call)), f"{folder}/model.onnx", verbose=False)
+        if not parser.parse_from_file(f"{folder}/model.onnx"):
+            raise RuntimeError(parser.get_error(0).desc())
+        plan = builder.build_serialized_network(network, builder.create_builder_config())
+    if plan is None:
+        raise RuntimeError("TensorRT did not build the engine")
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(plan)
+    context, stream = engine.create_execution_context(), torch.cuda.Stream()
+    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+    buffers = [torch.zeros(tuple(engine.get_tensor_shape(name)), dtype=torch.int64, device="cuda") for name in names]
+    torch.cuda.synchronize()
+    bound = [context.set_tensor_address(name, each.data_ptr()) for name, each in zip(names, buffers, strict=True)]
+    if not all(bound) or not context.execute_async_v3(stream.cuda_stream):
+        raise RuntimeError("TensorRT did not run the engine")
+    stream.synchronize()
+    return {"outcome": "ran", "seconds": time.perf_counter() - start}
+
+
+def work(pipe, pipeline, name, arguments):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(max(1, os.cpu_count() // arguments.jobs))
+    if arguments.verbose:
+        logging.basicConfig(format=f"%(asctime)s [{name}] %(message)s", datefmt="%M:%S", stream=sys.stderr)
+        logging.getLogger("torch2engine").setLevel(logging.INFO)
+    try:
+        model, calls = CASES[name]()
+        pipe.send("started")
+        pipe.send(pipeline(model, calls))
+    except Exception as error:
+        pipe.send({"outcome": "failed", "detail": f"{type(error).__name__}: {error}"})
+
+
+def in_a_process(pipeline, name, arguments):
+    mine, theirs = PROCESSES.Pipe(duplex=False)
+    process = PROCESSES.Process(target=work, args=(theirs, pipeline, name, arguments))
+    process.start()
+    theirs.close()
+    try:
+        if (result := mine.recv()) == "started":
+            result = (
+                mine.recv() if mine.poll(arguments.limit) else {"outcome": "unfinished", "seconds": arguments.limit}
+            )
+    except EOFError:
+        result = {"outcome": "failed", "detail": "its process crashed"}
+    process.kill()
+    report = result.get("report", {})
+    stages = " ".join(f"{stage} {seconds:.0f}" for stage, seconds in report.get("seconds", {}).items())
+    print(
+        f"{name:20}{pipeline.__name__:6}{result['outcome']:11}{result.get('seconds', 0):5.0f} s  "
+        f"fp16 {report.get('reduced_share') or 0:4.0%}  error {result.get('error', 0):.0e}  {stages}"
+        f"{result.get('detail', ''):.160}".replace("\n", " "),
+        flush=True,
+    )
+    return name, result
+
+
+def summary(results):
+    mine = [row["ours"] for row in results.values()]
+    reduced = sum(r["outcome"] == "one engine" and (r["report"]["reduced_share"] or 0) >= 0.8 for r in mine)
+    seconds = [r["seconds"] for r in mine if "seconds" in r]
+    outcomes = ", ".join(f"{count} {outcome}" for outcome, count in Counter(r["outcome"] for r in mine).most_common())
+    lines = [
+        f"Of {len(mine)} models: {outcomes}. {reduced} are one engine with at least 80% of their FLOPs in fp16.",
+        f"Conversion takes {statistics.median(seconds):.0f} s at the median, and {max(seconds):.0f} s at most.",
+    ]
+    both = [
+        row for row in results.values() if row.get("plain", {}).get("outcome") == "ran" and "seconds" in row["ours"]
+    ]
+    if both:
+        ratio = statistics.median(row["ours"]["seconds"] / row["plain"]["seconds"] for row in both)
+        lines.append(f"On the {len(both)} models that the plain pipeline runs, the median ratio to it is {ratio:.1f}.")
+    return "\n".join(lines)
+
+
+def table(results):
+    head = ["model", "outcome", "FLOPs in fp16", "error", "attempts", "seconds", *STAGES, "plain"]
+    lines = [f"| {' | '.join(head)} |", "|---" * len(head) + "|"]
+    for name in (name for name in CASES if name in results):
+        mine, theirs = results[name]["ours"], results[name].get("plain", {"outcome": ""})
+        report = mine.get("report", {})
+        share = f" ({report['engine_share']:.2f})" if mine["outcome"] == "partial" else ""
+        cells = [
+            name,
+            mine["outcome"] + share,
+            f"{report.get('reduced_share') or 0:.0%}",
+            f"{mine.get('error', 0):.0e}",
+        ]
+        cells += [str(len(report.get("attempts", ()))), f"{mine.get('seconds', 0):.0f}"]
+        cells += [f"{report.get('seconds', {}).get(stage, 0):.0f}" for stage in STAGES]
+        cells += [f"{theirs['seconds']:.0f}" if theirs["outcome"] == "ran" else theirs["outcome"]]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join([*lines, "", summary(results), ""])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"default: {' '.join(CASES)}")
+    parser.add_argument("--jobs", type=int, default=11)
+    parser.add_argument("--plain", action="store_true", help="time the plain pipeline too; needs a GPU")
+    parser.add_argument("--limit", type=int, default=600, help="seconds for one model")
+    parser.add_argument("--verbose", action="store_true")
+    parser.add_argument("--json", default="full-size.json", help="where to write the results")
+    parser.add_argument("--table", help="where to write them in Markdown")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CASES):
+        parser.error(f"unknown models: {' '.join(unknown)}")
+    results = {}
+    with ThreadPoolExecutor(arguments.jobs) as pool:  # One queue for both, so that the machine stays evenly loaded.
+        pipelines = [ours, plain] if arguments.plain else [ours]
+        jobs = {
+            pool.submit(in_a_process, p, name, arguments): p for p in pipelines for name in arguments.names or CASES
+        }
+        for job in as_completed(jobs):
+            name, result = job.result()
+            results.setdefault(name, {})[jobs[job].__name__] = result
+            Path(arguments.json).write_text(json.dumps(results, indent=1), encoding="utf-8")
+    print(summary(results))
+    if arguments.table:
+        Path(arguments.table).write_text(table(results), encoding="utf-8")
+    return int(any(row["ours"]["outcome"] not in ("one engine", "partial") for row in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

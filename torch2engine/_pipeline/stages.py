@@ -1,0 +1,234 @@
+"""The stages from a simplified graph to a verified engine. Each runs once for its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from .._build.optimizations.catalog import OPTIMIZATIONS, optimizations_for
+from .._build.optimizations.static_profiles import static_sizes
+from .._build.precision.mixed import TYPES, MixedPrecision, Reduced, in_float32
+from .._build.precision.ranges import match_ranges
+from .._build.rewrites.form import Rewrite, Rewriting
+from .._core.graph.element_types import precision_of, reduced_type
+from .._core.graph.graph import Graph
+from .._core.graph.ranges import Magnitude
+from .._core.options import Options
+from .._core.program import Part
+from .._core.progress import Clock
+from .._core.retry import AttemptFailed, Budget, Failure, InUse, Reduce, Strategy, memoised
+from .._core.storage.cache import digest
+from .._core.storage.spool import spooled
+from .._export.describe import Source
+from .._export.stages import ExportStages, Simplified
+from .._runtime.executor import Executor
+from .._runtime.on_tensorrt import TensorRTExecutor
+from .._runtime.pytorch.executors import executor_for, on_arrays, repeats_of
+from .._verify.attempt import AttemptVerifier
+from .._verify.diagnose import PRECISION, REWRITE
+from .._verify.minimum import Lowered, lower_minimum
+from .._verify.verifier import Findings, MismatchError, Run
+from ..build import compile_graph, finished, rewriting_for, rewritten, settings_for
+from ..errors import BuildError, EnvironmentProblem, InputError
+from .results import Converted, Target, report_of, stored_test_case, with_findings
+from .rounding import Rounding
+
+_WITHOUT_TF32 = "TF32 is off, as its rounding changes what NMS keeps."
+
+
+@dataclass(frozen=True, eq=False)
+class Rewritten:
+    """A graph that TensorRT can take, and what it was made from."""
+
+    graph: Graph
+    simplified: Simplified
+    rewriting: Rewriting
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """All that one attempt builds. `graph` has its precision and its profiles."""
+
+    graph: Graph
+    tf32: bool
+    rewritten: Rewritten
+    reduced: Reduced
+    lowered: Lowered
+    strategy: Strategy
+
+
+class Stages(ExportStages):
+    """Each raises `AttemptFailed` where another strategy might succeed."""
+
+    def __init__(self, source: Source, target: Target, options: Options, budget: Budget, clock: Clock) -> None:
+        super().__init__(source, options, budget, clock)
+        self.target = target
+        self._failed: dict[str, AttemptFailed] = {}
+
+    def rewrite(self, simplified: Simplified, strategy: Strategy) -> Rewritten:
+        precision = "fp32" if strategy.reduce is Reduce.NOTHING else self.options.precision
+        default = optimizations_for(self.target.variant, precision or precision_of(simplified.graph))
+        chosen = [
+            each
+            for each in OPTIMIZATIONS
+            if (strategy.optimize and each in default) != (each.name in strategy.switched)
+        ]
+        return self._rewrite(simplified, precision, tuple(chosen))
+
+    @memoised
+    def _rewrite(self, simplified: Simplified, precision: str | None, optimizations: tuple[Rewrite, ...]) -> Rewritten:
+        with self.clock("rewrite"):
+            graph = in_float32(simplified.graph, precision)
+            rewriting = rewriting_for(graph, self.source.verifier.calls, self.options)
+            try:
+                graph = rewritten(graph, self.target.variant, rewriting, optimizations, self.options.refittable)
+            except AttemptFailed as failure:
+                failure.in_use = InUse(optimizations=bool(optimizations))
+                raise
+            return Rewritten(graph, simplified, rewriting)
+
+    def set_precision(self, rewritten: Rewritten, strategy: Strategy) -> Reduced:
+        if self.options.precision not in TYPES:
+            return Reduced(rewritten.graph)
+        needs_mismatch = strategy.reduce in (Reduce.ACCURATE_OPS, Reduce.NOTHING)
+        return self._set_precision(rewritten, strategy.reduce, strategy.mismatch if needs_mismatch else None)
+
+    @memoised
+    def _set_precision(self, rewritten: Rewritten, reduce: Reduce, mismatch: MismatchError | None) -> Reduced:
+        with self.clock("precision"):
+            mixed = self._mixed(rewritten)
+            assert mixed is not None
+            try:
+                if reduce is Reduce.ACCURATE_OPS and mismatch is not None:
+                    kept = self._rounding(rewritten).least_accurate(mismatch)
+                    if kept is None:  # The same failure again leads straight to float32.
+                        raise next(each for each in self._failed.values() if each.mismatch is mismatch)
+                    return mixed.keeping(kept)
+                if reduce is Reduce.NOTHING:
+                    return mixed.nothing(f"{'verification' if mismatch else 'the build'} failed without it")
+                if reduce is Reduce.PLAIN_OPS:
+                    return mixed.plainest()
+                return mixed.default() if reduce is Reduce.DEFAULT else mixed.keeping({})
+            except (EnvironmentProblem, InputError) as problem:
+                error = BuildError(f"Reduced precision needs the ranges of values, from ONNX Runtime. {problem}")
+                raise AttemptFailed.of(Failure.ROUNDING, error, InUse(reduced=True)) from problem
+
+    @memoised
+    def _mixed(self, rewritten: Rewritten) -> MixedPrecision | None:
+        source, precision = self.source, self.options.precision
+        if precision not in TYPES:
+            return None
+        recorded = None if source.model is None else source.torch_reference.ranges
+
+        def ranges(graph: Graph) -> Mapping[str, Magnitude]:
+            assert recorded is not None
+            source.verifier.run_samples(source.engine_spec)
+            return match_ranges(rewritten.simplified.graph, graph, rewritten.rewriting, recorded, source.verifier.calls)
+
+        find_ranges = None if recorded is None else ranges
+        return MixedPrecision(rewritten.graph, precision, source.verifier.calls, rewritten.rewriting, find_ranges)
+
+    def _rounding(self, rewritten: Rewritten, mixed: bool = True) -> Rounding:
+        lineage = rewritten.rewriting.lineage
+        return Rounding(
+            self.source.verifier, rewritten.simplified.graph, lineage, self._mixed(rewritten) if mixed else None
+        )
+
+    def set_profiles(self, rewritten: Rewritten, reduced: Reduced, strategy: Strategy) -> Candidate:
+        """Lowers the minimums to 1, and adds the static profiles."""
+        options, variant, lowered = self.options, self.target.variant, self._lowered(rewritten, strategy.raised)
+        graph = replace(reduced.graph, engine_spec=lowered.after)
+        # Where TensorRT times its kernels, each profile makes the build much longer.
+        if strategy.optimize and variant is not None and (options.tune or "timed kernels" in variant.lacks):
+            graph = graph.with_spec(pinned=static_sizes(graph, self.source.verifier.calls, options.tune))
+        tf32 = strategy.tf32 and reduced.allows_tf32 and options.precision != "fp32"
+        in_tf32 = tf32 and self.target.gpu is not None and precision_of(graph) == "float32"
+        if in_tf32 and "NonMaxSuppression" in rewritten.simplified.graph.operators:
+            tf32, strategy = False, replace(strategy, notes=(*strategy.notes, _WITHOUT_TF32))
+        return Candidate(graph, tf32, rewritten, reduced, lowered, strategy)
+
+    @memoised
+    def _lowered(self, rewritten: Rewritten, raised: frozenset[str]) -> Lowered:
+        with self.clock("verify"):
+            return lower_minimum(rewritten.graph, self.source.verifier, self.source.open_minimum, raised)
+
+    def build_and_verify(self, candidate: Candidate) -> Converted:
+        """A candidate that has failed is not built again, whichever strategy leads to it."""
+        graph = candidate.graph
+        key = digest([graph.skeleton.SerializeToString()], [graph.engine_spec.to_json(), candidate.tf32])
+        if key not in self._failed:
+            try:
+                verifier = self._verifier(candidate)
+                with self.clock("verify"):
+                    verifier.require_conditions()
+                part, executor = self._build(candidate, verifier)
+                with self.clock("verify"):
+                    findings = verifier.verify(on_arrays(executor), part.graph, repeats_of(executor, self.target.gpu))
+                    return self._converted(candidate, part, executor, findings)
+            except AttemptFailed as failure:
+                self._failed[key] = failure
+        raise self._failed[key]
+
+    def _verifier(self, candidate: Candidate) -> AttemptVerifier:
+        graph, rewritten, lowered = candidate.graph, candidate.rewritten, candidate.lowered
+        on_gpu, is_mixed = self.target.gpu is not None, reduced_type(graph) is not None
+        in_use = InUse(
+            optimizations=bool(graph.engine_spec.pinned) or any(each.name in graph.rewrites for each in OPTIMIZATIONS),
+            reduced=is_mixed or precision_of(graph) in ("float16", "bfloat16"),
+            mixed=is_mixed,
+            tf32=candidate.tf32 and on_gpu,
+        )
+        steps = {**rewritten.simplified.steps, REWRITE: replace(rewritten.graph, engine_spec=graph.engine_spec)}
+        steps.update({PRECISION: graph} if is_mixed else {})
+
+        def rounding(mismatch: MismatchError) -> Failure | None:
+            if not (in_use.reduced or in_use.tf32):
+                return None
+            is_small = bool(lowered.suspects(mismatch.test_input) - lowered.batch_axes)
+            return self._rounding(rewritten, is_mixed).explains(mismatch, is_small)
+
+        def build(opened: Graph) -> Run:
+            return on_arrays(self._start(opened, candidate.tf32)[1])
+
+        compares = bool(self.options.verify)
+        return AttemptVerifier(
+            self.source.verifier, lowered, steps, compares, in_use, rounding, build if on_gpu else None
+        )
+
+    def _build(self, candidate: Candidate, verifier: AttemptVerifier) -> tuple[Part, Executor]:
+        try:
+            with self.clock("build"):
+                return self._start(candidate.graph, candidate.tf32)
+        except AttemptFailed as failure:
+            if failure.kind in (Failure.BUILD, Failure.SMALL_SIZE):
+                with self.clock("verify"):
+                    verifier.require_shapes_fit(verifier.steps[REWRITE])
+            failure.in_use = replace(verifier.in_use, lowered=candidate.lowered.suspects(None))
+            if failure.kind is Failure.SMALL_SIZE and not failure.in_use.lowered:
+                failure.kind = Failure.BUILD
+            raise
+
+    def _start(self, graph: Graph, tf32: bool) -> tuple[Part, Executor]:
+        target, options, calls, engine = self.target, self.options, self.source.verifier.calls, None
+        graph = finished(graph, target.variant, calls, options, tf32)
+        if target.variant is not None:
+            settings = replace(settings_for(target.variant, target.gpu, options), tf32=tf32)
+            if target.gpu is not None:
+                torch.cuda.empty_cache()  # What the reference runs have freed, the builder's process may need.
+            engine = compile_graph(graph, settings, calls, self.budget)
+        part = Part("", self.source.signature, graph if engine is None else engine.graph, engine)
+        executor = executor_for(part, target.gpu, options.cuda_graphs, options.plugin_paths)
+        if isinstance(executor, TensorRTExecutor) and engine and engine.refittable:
+            executor.take_weights_of(graph)  # RTX takes seconds over a first refit. Verification proves it too.
+        return part, executor
+
+    def _converted(self, candidate: Candidate, part: Part, executor: Executor, findings: Findings | None) -> Converted:
+        verifier, strategy = self.source.verifier, candidate.strategy
+        part = replace(part, test_case=stored_test_case(verifier, part.graph))
+        if isinstance(executor, TensorRTExecutor) and part.engine is not None:
+            executor.reset()  # Frees the scratch memory, and forgets which shapes the probes had.
+            part = replace(part, engine=replace(part.engine, kernels=spooled(executor.kernels)))
+        report = report_of(part, strategy, candidate.reduced)
+        return Converted(part, executor, with_findings(report, findings, verifier, self.target))
