@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._core.graph.origin import Origin, user_location
-from .._core.graph.ranges import Place, RecordedRanges
+from .._core.graph.ranges import OPERAND, Place, RecordedRanges
 from .watching import named_arguments
 
 _MATMULS = ("mm", "bmm", "mv", "dot", "addmm", "addmv", "addbmm", "baddbmm")
@@ -29,9 +29,16 @@ _AS_ONNX = {
     "convolution": ("conv", "convtranspose"),
     "rsub": ("sub",),
     "native_layer_norm": ("layernormalization",),
+    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), ("batchnormalization",)),
     "mean": ("reducemean",),
     "sum": ("reducesum",),
     **{name: (name,) for name in ("add", "sub", "mul", "div", "neg", "abs", "pow", "relu", "sigmoid", "tanh", "gelu")},
+}
+_BY_PREFIX = {
+    "upsample": "resize",
+    "grid_sampler": "gridsample",
+    "avg_pool": "averagepool",
+    "deform_conv": "deformconv",
 }
 _UNINITIALIZED = ("empty", "new_empty", "resize")
 _CALL_CODE = nn.Module._call_impl.__code__
@@ -91,6 +98,12 @@ def _name(func: Any) -> str:
     return func._schema.name.partition("::")[2].rstrip("_")
 
 
+@functools.cache
+def _as_onnx(name: str) -> Sequence[str]:
+    similar = (operator for start, operator in _BY_PREFIX.items() if name.lstrip("_").startswith(start))
+    return _AS_ONNX.get(name) or (next(similar, name.replace("_", "")),)
+
+
 def _is_fused_attention(name: str) -> bool:
     return name.startswith("_scaled_dot_product") and not name.endswith("_math")
 
@@ -120,10 +133,10 @@ class RangeRecorder(_Watch):
         elif name not in _AS_ONNX:  # It becomes several nodes, whose results may be as large as its operands.
             for operand in tree_leaves(args):
                 if not isinstance(operand, nn.Parameter):
-                    self._note(_places(origins, (None,)), operand)
+                    self._note(_places(origins, (OPERAND,)), operand)
         result = func(*args, **kwargs)
         first = result[0] if isinstance(result, (tuple, list)) and result else result
-        self._note(_places(origins, _AS_ONNX.get(name, (None,))), first)
+        self._note(_places(origins, _as_onnx(name)), first)
         return result
 
     def _note(self, places: list[Place], value: Any) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import typed
+from ..._core.graph.analysis import dependences, typed
 from ..._core.graph.graph import Graph, discard
 from ..._core.graph.normalize import at_opset, forget_shapes
 from ..._core.graph.operators import COMPUTE_OPS
@@ -45,7 +45,7 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite], rewriting: Rewriti
 
 def _one_pass(graph: Graph, rewrites: Sequence[Rewrite], rewriting: Rewriting) -> Graph | None:
     model = typed(graph)
-    info = ShapeInfo(graph, rewriting)
+    info = ShapeInfo(graph, rewriting, {v.name: found for v, found in dependences(model.graph, graph.weights).items()})
     names = fresh_names(model)
     counts: Counter[str] = Counter()
     for node in list(model.graph.all_nodes()):

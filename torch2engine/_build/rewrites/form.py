@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..._core.arrays import Array, Shape
 from ..._core.calls.spec import SEED, SEED_SHAPE, Guard
-from ..._core.graph.analysis import Dependence, Source, constant, dependences
+from ..._core.graph.analysis import Dependence, Source, constant
 from ..._core.graph.graph import Graph
 from ..._core.graph.ops import Ops
 from ..._core.graph.origin import Origin
@@ -74,11 +74,8 @@ class ShapeInfo:
 
     graph: Graph
     rewriting: Rewriting
+    sources: Mapping[str | None, Dependence]
     checks: list[tuple[Guard, ir.Value]] = field(default_factory=list)
-
-    @cached_property
-    def sources(self) -> dict[str | None, Dependence]:
-        return {value.name: found for value, found in dependences(self.graph.edit().graph, self.graph.weights).items()}
 
     @cached_property
     def races(self) -> dict[str | None, list[int]]:

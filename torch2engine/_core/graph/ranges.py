@@ -30,6 +30,7 @@ class Magnitude(NamedTuple):
 
 # A submodule, a line of source, and an ONNX operator in lower case. None stands for any.
 Place = tuple[str | None, str | None, str | None]
+OPERAND = "operand"  # In place of an operator, for a tensor that a line reads. It only bounds the results from above.
 
 
 class RecordedRanges:
@@ -38,12 +39,12 @@ class RecordedRanges:
 
     def add_run(self, maxima: Iterable[tuple[Place, float]]) -> None:
         """Takes the absolute maximum of each tensor that one run computed."""
-        found: dict[Place, set[float]] = {}
+        found: dict[Place, set[Magnitude]] = {}
         for (submodule, line, operator), maximum in maxima:
             for place in ((submodule, line, operator), (submodule, line, None), (submodule, None, None), (None,) * 3):
-                found.setdefault(place, set()).add(maximum)
+                found.setdefault(place, set()).add(Magnitude(0.0 if operator == OPERAND else maximum, maximum))
         for place, values in found.items():
-            now = Magnitude.spanning(Magnitude(value, value) for value in values)
+            now = Magnitude.spanning(values)
             self._seen[place] = Magnitude.largest([now, self._seen.get(place, now)])
 
     def at_line(self, origin: Origin, operator: str) -> Magnitude | None:
