@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -9,23 +11,24 @@ from dataclasses import replace
 import numpy as np
 
 from .._build.precision.choice import selects_by_computed_values
-from .._build.precision.flops import compute_layers, layer_name
 from .._build.precision.mixed import MixedPrecision
 from .._core.arrays import Array
 from .._core.comparison import compare_arrays
 from .._core.graph.analysis import typed
-from .._core.graph.graph import Graph
+from .._core.graph.graph import Graph, all_nodes
+from .._core.graph.operators import COMPUTE_OPS
 from .._core.graph.origin import Origin
 from .._core.retry import Failure
 from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from .._verify.reference import ReferenceFailedError
 from .._verify.torch_reference import TorchReference
-from .._verify.verifier import MismatchError, Verifier
+from .._verify.verifier import MismatchError, TestInput, Verifier, tolerance_of
 from ..errors import Error
 
 _NEAR_MISS = 10  # Tolerances. A wrong graph is as a rule off by far more.
-_MARGIN = 0.7  # Of the tolerance. An engine rounds a little differently, and has other inputs to pass.
-_GROUPS = 12
+_MARGIN = 0.85  # Of the tolerance. The engine has other inputs to pass too.
+_CLEAR_MISS = 1.5  # Tolerances. Below that, a simulation is too rough to save a build.
+_GROUPS, _GROUPS_ON_A_GPU = 12, 48  # Each takes one run.
 _REASON = "verification failed without it"
 
 
@@ -33,82 +36,115 @@ class Rounding:
     """Simulates an engine's rounding: in PyTorch where there is a module, and else on ONNX Runtime.
 
     `exported` and `lineage` tell which of the model's layers each layer of the rewritten graph comes from.
+    `layers` are those that `mixed` has reduced. Without `mixed`, all of them round as TF32 does.
     """
 
     def __init__(
-        self, verifier: Verifier, exported: Graph, lineage: Mapping[str, Collection[str]], mixed: MixedPrecision | None
+        self,
+        verifier: Verifier,
+        exported: Graph,
+        lineage: Mapping[str, Collection[str]],
+        mixed: MixedPrecision | None,
+        layers: Collection[str],
     ) -> None:
         self._verifier, self._exported, self._lineage, self._mixed = verifier, exported, lineage, mixed
+        self._layers = [name for name in mixed.flops if name in layers] if mixed else None
+        reference = verifier.reference
+        self._torch = reference if isinstance(reference, TorchReference) and not (mixed and mixed.quantizes) else None
+
+    def require_accuracy(self) -> None:
+        """Raises `MismatchError` if rounding clearly fails the first two samples. That saves a build."""
+        verifier, spec = self._verifier, self._exported.engine_spec
+        if self._torch is None or self._mixed is None or self._torch.is_random or verifier.accept is not None:
+            return
+        tolerance = verifier.tolerance or tolerance_of(self._mixed.dtype.numpy().name)
+        mismatches = []
+        for sample in itertools.islice(verifier.sample_inputs(spec), 2):
+            outputs = self._simulate(sample, self._layers)
+            if outputs is None or self._mismatch(sample, outputs, _CLEAR_MISS * tolerance) is None:
+                return
+            mismatches.append(self._mismatch(sample, outputs, tolerance))
+        if worst := max(filter(None, mismatches), key=lambda mismatch: mismatch.error, default=None):
+            worst.summary += " That is with the rounding simulated in PyTorch, so no engine was built."
+            raise worst
 
     def explains(self, mismatch: MismatchError, is_small: bool) -> Failure | None:
         """The kind of failure, if rounding is its likely cause. `is_small` says that a size near 1 is a suspect too."""
         if mismatch.__cause__ is not None:  # The engine refused the input, or did not run.
             return None
-        if not self._passes(mismatch, self._simulate(mismatch, None), 1):
+        outputs = self._simulate(mismatch.test_input, self._layers)
+        if outputs is None or self._mismatch(mismatch.test_input, outputs, mismatch.tolerance):
             return Failure.COMPUTE_ROUNDING
-        is_near = mismatch.error <= _NEAR_MISS * mismatch.tolerance or (mismatch.overflowed and self._mixed is not None)
-        return (
-            Failure.ROUNDING
-            if is_near or (not is_small and selects_by_computed_values(typed(self._exported)))
-            else None
-        )
+        if mismatch.error <= _NEAR_MISS * mismatch.tolerance:
+            is_mostly_theirs = _error(mismatch.test_input, outputs) > mismatch.error / 2
+            return Failure.COMPUTE_ROUNDING if is_mostly_theirs else Failure.ROUNDING
+        overflowed = mismatch.overflowed and self._mixed is not None
+        selects = not is_small and selects_by_computed_values(typed(self._exported))
+        return Failure.ROUNDING if overflowed or selects else None
 
     def least_accurate(self, mismatch: MismatchError) -> dict[str, str] | None:
         """The fewest layers to keep in float32 for the failed input to pass, with the reason. None if it takes all.
 
         Layers with the highest error per FLOP go first, because they gain the most accuracy for the least time.
         """
-        assert self._mixed is not None
-        flops = self._mixed.flops
-        names, total = list(flops), max(sum(flops.values()), 1)
-        groups = [group.tolist() for group in np.array_split(names, max(1, min(len(names), _GROUPS)))]
+        assert self._mixed is not None and self._layers is not None
+        flops, test_input, total = self._mixed.flops, mismatch.test_input, max(sum(self._mixed.flops.values()), 1)
+        is_fast = self._torch is not None and (self._torch.on_gpu or self._torch.gpu_copy is not None)
+        count = max(1, min(len(self._layers), _GROUPS_ON_A_GPU if is_fast else _GROUPS))
+        groups = [group.tolist() for group in np.array_split(self._layers, count)]
 
         def harm(group: list[str]) -> float:
-            error = _error(mismatch, self._simulate(mismatch, group))
-            return error * error / max(sum(flops[name] for name in group) / total, 0.01)
+            error = _error(test_input, self._simulate(test_input, group))
+            return error * error / max(sum(flops[name] for name in group) / total, 0.001)
 
         groups.sort(key=harm, reverse=True)
-        goal = _error(mismatch, self._simulate(mismatch, None)) / 2  # Less would be no clear gain on what failed.
-        for count in (count for count in (1, 2, 3, 4, 6, 8, 10) if count < len(groups)):
-            outputs = self._simulate(mismatch, [name for group in groups[count:] for name in group])
-            if _error(mismatch, outputs) <= goal and self._passes(mismatch, outputs, _MARGIN):
-                return dict.fromkeys((name for group in groups[:count] for name in group), _REASON)
-        return None
+        # The engine's error is expected to shrink as the simulation's does, and by a clear step.
+        simulated = _error(test_input, self._simulate(test_input, self._layers))
+        shrink = _MARGIN * mismatch.tolerance / mismatch.error if 0 < mismatch.error < math.inf else 0.5
+        goal = simulated * min(shrink, 0.8) if simulated < math.inf else math.inf
 
-    def _simulate(self, mismatch: MismatchError, layers: Collection[str] | None) -> Sequence[Array] | None:
+        def passes(kept: int) -> bool:
+            outputs = self._simulate(test_input, [name for group in groups[kept:] for name in group])
+            if outputs is None or _error(test_input, outputs) > goal:
+                return False
+            return self._mismatch(test_input, outputs, _MARGIN * mismatch.tolerance) is None
+
+        kept = 1 + bisect.bisect_left(range(1, count), True, key=passes)
+        return dict.fromkeys((name for group in groups[:kept] for name in group), _REASON) if kept < count else None
+
+    def _simulate(self, test_input: TestInput, layers: Collection[str] | None) -> Sequence[Array] | None:
         """The outputs with these layers rounded, or all of them. None if the model then fails."""
-        reference, mixed, arrays = self._verifier.reference, self._mixed, mismatch.test_input.arrays
+        mixed, arrays = self._mixed, test_input.arrays
         try:
-            if isinstance(reference, TorchReference) and not (mixed and mixed.quantizes):
-                dtype = mixed.dtype.numpy().name if mixed else "tf32"
-                return reference.run_rounded(arrays, dtype, None if layers is None else self._origins(layers))
+            if self._torch is not None:
+                only = (
+                    None
+                    if layers is None or mixed is None or len(layers) == len(mixed.flops)
+                    else self._origins(layers)
+                )
+                return self._torch.run_rounded(arrays, mixed.dtype.numpy().name if mixed else "tf32", only)
             if mixed is None:  # ONNX Runtime has no TF32.
-                return mismatch.test_input.expected
-            kept = {name: _REASON for name in mixed.flops if layers is not None and name not in layers}
-            return OnnxRuntimeExecutor(mixed.keeping(kept).graph).run_arrays(
-                arrays, replace(mixed.graph.engine_spec, conditions=(), checks=())
-            )
+                return test_input.expected
+            graph = mixed.keeping({name: _REASON for name in mixed.flops if name not in (layers or ())}).graph
+            return OnnxRuntimeExecutor(graph).run_arrays(arrays, replace(graph.engine_spec, conditions=(), checks=()))
         except (Error, ReferenceFailedError):
             return None
 
     def _origins(self, layers: Collection[str]) -> set[Origin]:
         sources = {source for name in layers for source in self._lineage.get(name, [name])}
-        nodes = compute_layers(self._exported.edit())
-        return {Origin.parse(node.doc_string) for node in nodes if layer_name(node) in sources}
+        nodes = (node for node in all_nodes(self._exported.skeleton.graph) if node.op_type in COMPUTE_OPS)
+        return {Origin.parse(node.doc_string) for node in nodes if sources.intersection(node.output)}
 
-    def _passes(self, mismatch: MismatchError, outputs: Sequence[Array] | None, share: float) -> bool:
-        if outputs is None:
-            return False
+    def _mismatch(self, test_input: TestInput, outputs: Sequence[Array], tolerance: float) -> MismatchError | None:
         try:
-            spec, tolerance = self._exported.engine_spec, share * mismatch.tolerance
-            self._verifier.compare(lambda _: outputs, mismatch.test_input, spec, tolerance)
-        except MismatchError:
-            return False
-        return True
+            self._verifier.compare(lambda _: outputs, test_input, self._exported.engine_spec, tolerance)
+        except MismatchError as mismatch:
+            return mismatch
+        return None
 
 
-def _error(mismatch: MismatchError, outputs: Sequence[Array] | None) -> float:
+def _error(test_input: TestInput, outputs: Sequence[Array] | None) -> float:
     if outputs is None:
         return math.inf
-    pairs = zip(mismatch.test_input.expected, outputs, strict=True)
+    pairs = zip(test_input.expected, outputs, strict=True)
     return max(compare_arrays(want, got, math.inf).error for want, got in pairs)

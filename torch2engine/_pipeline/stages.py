@@ -102,7 +102,8 @@ class Stages(ExportStages):
             assert mixed is not None
             try:
                 if reduce is Reduce.ACCURATE_OPS and mismatch is not None:
-                    kept = self._rounding(rewritten).least_accurate(mismatch)
+                    default = self._set_precision(rewritten, Reduce.DEFAULT, None)
+                    kept = self._rounding(rewritten, default).least_accurate(mismatch)
                     if kept is None:  # The same failure again leads straight to float32.
                         raise next(each for each in self._failed.values() if each.mismatch is mismatch)
                     return mixed.keeping(kept)
@@ -130,11 +131,9 @@ class Stages(ExportStages):
         find_ranges = None if recorded is None else ranges
         return MixedPrecision(rewritten.graph, precision, source.verifier.calls, rewritten.rewriting, find_ranges)
 
-    def _rounding(self, rewritten: Rewritten, mixed: bool = True) -> Rounding:
-        lineage = rewritten.rewriting.lineage
-        return Rounding(
-            self.source.verifier, rewritten.simplified.graph, lineage, self._mixed(rewritten) if mixed else None
-        )
+    def _rounding(self, rewritten: Rewritten, reduced: Reduced) -> Rounding:
+        exported, mixed = rewritten.simplified.graph, self._mixed(rewritten) if reduced.layers else None
+        return Rounding(self.source.verifier, exported, rewritten.rewriting.lineage, mixed, reduced.layers)
 
     def set_profiles(self, rewritten: Rewritten, reduced: Reduced, strategy: Strategy) -> Candidate:
         """Lowers the minimums to 1, and adds the static profiles."""
@@ -163,6 +162,9 @@ class Stages(ExportStages):
                 verifier = self._verifier(candidate)
                 with self.clock("verify"):
                     verifier.require_conditions()
+                if self.options.verify and candidate.reduced.layers:
+                    with self.clock("precision"), verifier.classified():
+                        self._rounding(candidate.rewritten, candidate.reduced).require_accuracy()
                 part, executor = self._build(candidate, verifier)
                 with self.clock("verify"):
                     findings = verifier.verify(on_arrays(executor), part.graph, repeats_of(executor, self.target.gpu))
@@ -187,7 +189,7 @@ class Stages(ExportStages):
             if not (in_use.reduced or in_use.tf32):
                 return None
             is_small = bool(lowered.suspects(mismatch.test_input) - lowered.batch_axes)
-            return self._rounding(rewritten, is_mixed).explains(mismatch, is_small)
+            return self._rounding(rewritten, candidate.reduced).explains(mismatch, is_small)
 
         def build(opened: Graph) -> Run:
             return on_arrays(self._start(opened, candidate.tf32)[1])

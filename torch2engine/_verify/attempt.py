@@ -38,7 +38,7 @@ class AttemptVerifier:
         """Comes before the build, since no engine can mend a condition that a test input breaks."""
         spec = self.lowered.after
         if spec.conditions:
-            with self._classified():
+            with self.classified():
                 self.verifier.require_covered(
                     lambda call: spec.check_conditions(spec.sizes_of(call)), spec, self.compares
                 )
@@ -46,12 +46,12 @@ class AttemptVerifier:
     def require_shapes_fit(self, graph: Graph) -> None:
         """Comes after a failed build: to TensorRT, a size that the export froze is only an impossible profile."""
         if self.compares:
-            with self._classified():
+            with self.classified():
                 self.verifier.require_covered(lambda call: require_shapes_fit(graph, call), graph.engine_spec, True)
 
     def verify(self, run: Run, graph: Graph, repeat: Repeat | None = None) -> Findings | None:
         try:
-            with self._classified():
+            with self.classified():
                 if self.compares:
                     return self.verifier.verify(run, graph, repeat, list(self.lowered.test_inputs.values()))
                 self._verify_own_choices(run, graph, on_gpu=repeat is not None)
@@ -101,7 +101,8 @@ class AttemptVerifier:
         return None
 
     @contextlib.contextmanager
-    def _classified(self) -> Iterator[None]:
+    def classified(self) -> Iterator[None]:
+        """Turns a mismatch into the failure of its kind."""
         try:
             yield
         except MismatchError as mismatch:

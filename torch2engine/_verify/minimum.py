@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from .._core.arrays import Array
 from .._core.calls.conditions import Condition, axes_in
 from .._core.calls.spec import EngineSpec, Guard
+from .._core.graph.analysis import Source, dependences, typed
 from .._core.graph.graph import Graph
 from .._core.graph.shapes import InferredShapes
 from ..errors import InputError
@@ -48,6 +49,7 @@ def lower_minimum(graph: Graph, verifier: Verifier, open_axes: Collection[str], 
     guard on shapes that fails only there gets an exception, on any axis.
     """
     engine_spec, test_inputs = graph.engine_spec, {}
+    on_shapes = _guards_on_shapes(graph)
     seen = [engine_spec.sizes_of(call) for call in verifier.calls]
     floor = {axis: max(1, min(sizes[axis] for sizes in seen)) for axis in engine_spec.profiles[0]}
     for axis in (axis for axis in floor if axis not in raised):
@@ -57,13 +59,13 @@ def lower_minimum(graph: Graph, verifier: Verifier, open_axes: Collection[str], 
             candidate = replace(candidate, profiles=lowered)
         candidate = _excepting(candidate, sizes)
         reaches_one = any(each[axis][0] <= 1 for each in candidate.profiles)
-        in_question = candidate != engine_spec or not all(guard.on_data for guard in engine_spec.checks)
+        in_question = candidate != engine_spec or on_shapes
         if not (reaches_one and in_question and all(condition.holds(sizes) for condition in candidate.conditions)):
             continue
         if isinstance(test_input := verifier.probe(engine_spec, [sizes], "size 1"), str):
             continue
         shapes = InferredShapes(test_input.arrays).infer(graph)
-        failing = _failing_guards(candidate, shapes)
+        failing = _failing_guards(candidate, shapes, on_shapes)
         if shapes.conflict or any(guard.kind == "bound" for guard in failing):
             continue
         guards = (
@@ -78,16 +80,25 @@ def lower_minimum(graph: Graph, verifier: Verifier, open_axes: Collection[str], 
 def require_shapes_fit(graph: Graph, arrays: Sequence[Array]) -> None:
     """Raises what a call would, as far as shape inference can tell. The graph's guards are not merged yet."""
     engine_spec, shapes = graph.engine_spec, InferredShapes(arrays).infer(graph)
-    for guard in _failing_guards(engine_spec, shapes):
+    for guard in _failing_guards(engine_spec, shapes, _guards_on_shapes(graph)):
         engine_spec.raise_if_failed(engine_spec.checks.index(guard) + 1, [array.shape for array in arrays])
     if shapes.conflict:
         call = engine_spec.show_call([array.shape for array in arrays])
         raise InputError(f"{call}, which the model's layers cannot take: {shapes.conflict}")
 
 
-def _failing_guards(engine_spec: EngineSpec, shapes: InferredShapes) -> list[Guard]:
+def _guards_on_shapes(graph: Graph) -> set[str]:
+    """The names of those that test shapes alone, even if the data sizes some other axis of the tensor."""
+    if not graph.engine_spec.checks:
+        return set()
+    model, names = typed(graph), {guard.name for guard in graph.engine_spec.checks}
+    sources = dependences(model.graph, graph.weights)
+    return {str(v.name) for v in model.graph.outputs if v.name in names and sources[v].value < Source.DATA}
+
+
+def _failing_guards(engine_spec: EngineSpec, shapes: InferredShapes, names: Collection[str]) -> list[Guard]:
     sizes = engine_spec.sizes_of(shapes.arrays)
-    active = [g for g in engine_spec.checks if not g.on_data and all(sizes[axis] != 1 for axis in g.unless_one)]
+    active = [g for g in engine_spec.checks if g.name in names and all(sizes[axis] != 1 for axis in g.unless_one)]
     return [guard for guard in active if (holds := shapes.contents(guard.name)) is not None and not holds.all()]
 
 

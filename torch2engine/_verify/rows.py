@@ -51,11 +51,11 @@ class _Layout:
 def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties) -> Matched | None:
     """Pairs up the rows of output `index`, together with those of the outputs that have as many.
 
-    Rows lie along the first axis, or along the second under a batch axis. A row may lack a partner only where its
+    Rows lie along one of the first three axes. A row may lack a partner only where its
     score ties with the last one kept, NMS decided on it by a hair, or the original itself gains or loses it on a
     nudged input. Scores that the original gives in order must come in that order.
     """
-    for depth in range(1, 1 + min(2, expected[index].ndim, actual[index].ndim)):
+    for depth in range(1, 1 + min(3, expected[index].ndim, actual[index].ndim)):
         lead = expected[index].shape[:depth], actual[index].shape[:depth]
         shapes = {
             member: want.shape

@@ -78,7 +78,11 @@ def default_tolerance(graph: Graph, tf32: bool) -> float:
     if graph.operators & {"QuantizeLinear", "DequantizeLinear"}:
         return 1.5e-1
     types = {precision_of(graph), *(spec.dtype for spec in graph.engine_spec.outputs)}
-    return max({"bfloat16": 5e-2, "float16": 1e-2}.get(dtype, 5e-3 if tf32 else 1e-3) for dtype in types)
+    return max(tolerance_of(dtype, tf32) for dtype in types)
+
+
+def tolerance_of(dtype: str, tf32: bool = False) -> float:
+    return {"bfloat16": 5e-2, "float16": 1e-2}.get(dtype, 5e-3 if tf32 else 1e-3)
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class Verifier:
     def recheck(self, run: Run, graph: Graph, on_gpu: bool, tolerance: float | None = None) -> Findings:
         """Compares once on each sample, for an engine that has been verified before."""
         findings = Findings(tolerance or self.tolerance_for(graph, on_gpu))
-        return self._try_all(run, graph.engine_spec, self._sample_inputs(graph.engine_spec), findings, None)
+        return self._try_all(run, graph.engine_spec, self.sample_inputs(graph.engine_spec), findings, None)
 
     def require_covered(
         self, admit: Callable[[Sequence[Array]], object], engine_spec: EngineSpec, probes: bool
@@ -237,7 +241,7 @@ class Verifier:
     def _test_inputs(
         self, engine_spec: EngineSpec, at_size_one: Sequence[TestInput], unchecked: list[str]
     ) -> Iterator[TestInput]:
-        return itertools.chain(self._sample_inputs(engine_spec), self._probes(engine_spec, at_size_one, unchecked))
+        return itertools.chain(self.sample_inputs(engine_spec), self._probes(engine_spec, at_size_one, unchecked))
 
     def _samples(self, engine_spec: EngineSpec) -> Iterator[tuple[str, Sequence[Array]]]:
         for number, call in enumerate(self.calls[: self.samples], 1):
@@ -245,7 +249,7 @@ class Verifier:
             name = "the example" if number == 1 else f"call {number}"
             yield name + (f" ({show_sizes(sizes)})" if sizes else ""), call
 
-    def _sample_inputs(self, engine_spec: EngineSpec) -> Iterator[TestInput]:
+    def sample_inputs(self, engine_spec: EngineSpec) -> Iterator[TestInput]:
         for label, call in self._samples(engine_spec):
             try:
                 expected = self.reference.expected(call, is_sample=True)
@@ -255,7 +259,7 @@ class Verifier:
 
     def run_samples(self, engine_spec: EngineSpec) -> None:
         """Makes sure that the reference has run on each, and so has recorded its ranges."""
-        collections.deque(self._sample_inputs(engine_spec), maxlen=0)
+        collections.deque(self.sample_inputs(engine_spec), maxlen=0)
 
     def _probes(
         self, engine_spec: EngineSpec, at_size_one: Sequence[TestInput], unchecked: list[str]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,12 +70,14 @@ class Refusal:
 
 def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
     engine_spec = graph.engine_spec
-    stage = "start"
+    stage, since = "start", time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="torch2engine-") as name, _showing_phases(settings.progress) as show:
 
         def listen(event: Message) -> None:
-            nonlocal stage
-            stage = event.get("stage", stage)
+            nonlocal stage, since
+            if "stage" in event or not event:
+                log.info("TensorRT's %s: %.1f s", stage, time.perf_counter() - since)
+                stage, since = event.get("stage", stage), time.perf_counter()
             show(event)
 
         folder = Path(name)
@@ -106,6 +109,7 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             result = run_in_child("torch2engine._build.builder.worker", job, settings.timeout, listen)
         except ChildDiedError as death:
             return Refusal("timeout" if death.timed_out else stage, f"{settings.variant.title} {death}")
+        listen({})
         if "problems" in result:
             texts = dict.fromkeys(_NOISE.sub("", brief(problem["text"], 2000)) for problem in result["problems"][:3])
             node = next((problem["node"] for problem in result["problems"] if problem.get("node")), "")

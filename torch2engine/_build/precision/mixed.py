@@ -48,6 +48,7 @@ class Reduced:
     share: float | None = None
     kept: Sequence[Mapping[str, str]] = ()
     allows_tf32: bool = True
+    layers: frozenset[str] = frozenset()  # Those that were reduced.
 
 
 def in_float32(graph: Graph, precision: str | None) -> Graph:
@@ -127,7 +128,8 @@ class MixedPrecision:
         """`in_float32` has the layers that must stay so, each with the reason."""
         graph, model = self.graph, typed(self.graph)
         kept = {**in_float32, **self._before_roundings}
-        flops = {node: self.flops[layer_name(node)] for node in compute_layers(model)}
+        names = {node: layer_name(node) for node in compute_layers(model)}  # Casting renames the graph's outputs.
+        flops = {node: self.flops[name] for node, name in names.items()}
         if self.quantizes:
             done = changed = quantize_nodes(model, graph, self._scales, self.dtype, kept)
             reasons = {node: kept.get(layer_name(node), "no quantized form") for node in flops if node not in done}
@@ -139,7 +141,8 @@ class MixedPrecision:
         share = sum(flops[node] for node in done) / max(sum(flops.values()), 1)
         if changed:
             graph = graph.edited(model, rewrites={**graph.rewrites, REDUCED_TO + self.dtype.numpy().name: len(changed)})
-        return Reduced(graph, share, _listed(reasons), allows_tf32=not kept or (self.quantizes and bool(changed)))
+        allows_tf32 = not kept or (self.quantizes and bool(changed))
+        return Reduced(graph, share, _listed(reasons), allows_tf32, frozenset(names[node] for node in done))
 
 
 def _listed(reasons: Mapping[ir.Node, str]) -> list[dict[str, str]]:

@@ -18,7 +18,7 @@ from .measuring import absolute_maximum
 from .operators import MOVES
 
 _MASK = 1e30  # Values beyond this are masks, which pass through sums but through no matmul.
-_SUMS = ("Add", "Sub", "Min", "Max")
+_SUMS = ("Add", "Sub", "Min", "Max", "Clip")
 
 Ranges = dict[str, Magnitude]
 
@@ -99,6 +99,8 @@ def _propagate(
         for value in filter(_is_float, node.outputs):
             if node.op_type in (*MOVES, "Cast") and operands and len(operands) == len(moved):
                 found = Magnitude.largest(operands)
+            elif node.op_type == "ConstantOfShape" and "value" in node.attributes:
+                found = _of_array(node.attributes["value"].as_tensor().numpy())
             elif node.op_type == "Cast" and node.inputs[0] is not None and node.inputs[0].dtype == BOOL:
                 found = Magnitude(1.0, 1.0)
             elif (found := estimate(node, value)) and node.op_type in _SUMS:

@@ -14,6 +14,7 @@ from ..._core.graph.normalize import at_opset, forget_shapes
 from ..._core.graph.operators import COMPUTE_OPS
 from ..._core.graph.ops import OpsetTooOldError, fresh_names
 from ...errors import BuildError, Error, brief
+from ..precision.operators import EXACT_OPERANDS
 from .form import ANY_OPERATOR, NotHereError, Rewrite, RewriteContext, Rewriting, ShapeInfo
 
 _WORKING_OPSET = 20
@@ -99,10 +100,14 @@ def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, info: ShapeInfo, na
 
 
 def _replaced_values(node: ir.Node, new_nodes: Sequence[ir.Node]) -> list[str]:
-    """The node's results, and the float values before it that nothing needs once it is gone."""
+    """The node's results, and the float values before it that nothing needs once it is gone.
+
+    Positions, such as a RoiAlign's boxes, are left out, because they say nothing of the results' size.
+    """
     gone, pending = {node}, [node]
     while pending:
-        for value in pending.pop().inputs:
+        reader = pending.pop()
+        for value in (v for i, v in enumerate(reader.inputs) if i not in EXACT_OPERANDS.get(reader.op_type, ())):
             source = value.producer() if value and value.dtype and value.dtype.is_floating_point() else None
             if value is None or source is None or source in gone or source in new_nodes or value.is_graph_output():
                 continue

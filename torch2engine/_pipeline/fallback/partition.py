@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn
 
+from ..._build.precision.mixed import TYPES
 from ..._core.arrays import Array, Calls
 from ..._core.calls import structure
 from ..._core.calls.call import Call
@@ -62,11 +64,24 @@ def convert_in_parts(
         failure.args = (f"{failure}\n{why}",)
         raise failure
 
+    try:
+        return _assembled(source, target, engine_spec, search)
+    except VerificationError as error:  # Rounding that each part passes may still change what the model selects.
+        may_round = options.precision in TYPES or (options.precision is None and target.gpu is not None)
+        if not may_round or one_path is not None or budget.is_spent:
+            raise
+        search.notes.append(f"All parts are in float32 without TF32. {brief(error.summary, 300)}")
+    search.parts = [redo() for redo in search.in_float32]
+    return _assembled(source, target, engine_spec, search)
+
+
+def _assembled(source: Source, target: Target, engine_spec: EngineSpec, search: _Search) -> EngineModule:
+    """The parts inside a copy of the model, verified as a whole."""
+    reference, options = source.torch_reference, search.options
     twin = private_copy(reference.model, torch_device(target.gpu))
     host = Host(source.signature, engine_spec, reference.inputs_on_cpu, stored_state(twin))
     program = Program([each.part for each in search.parts], _merged(search, engine_spec), options.cuda_graphs, host)
-    executors = [each.executor for each in search.parts]
-    findings = None
+    executors, findings = [each.executor for each in search.parts], None
     if options.verify:
         with search.clock("verify"):
             findings = _verify(EngineModule(program, executors, target.gpu, twin), source, program, target)
@@ -111,6 +126,8 @@ class _Search:
     parts: list[Converted] = field(default_factory=list)
     left: list[dict[str, str]] = field(default_factory=list)
     shares: list[float] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    in_float32: list[Callable[[], Converted]] = field(default_factory=list)  # Each converts its part again.
     seen: set[int] = field(default_factory=set)
 
     def descend(self, path: str, module: nn.Module, failure: Error | None, prefix: str | None = None) -> None:
@@ -159,14 +176,17 @@ class _Search:
             except _FAILURES as error:
                 failure = error
             else:
-                self.parts.append(replace(converted, part=replace(converted.part, path=path)))
+                self.parts.append(converted)
+                exact = replace(options, precision="fp32")
+                self.in_float32.append(functools.partial(self.convert, path, module, recording.calls, exact))
                 self.shares.append(recording.cost.share_of(total))
                 return None
         return failure
 
     def convert(self, path: str, module: nn.Module, calls: Sequence[Call], options: Options) -> Converted:
         with self.clock.converting(path), described(module, None, calls, options, self.clock) as source:
-            return self.convert_part(source, options)
+            converted = self.convert_part(source, options)
+        return replace(converted, part=replace(converted.part, path=path))
 
 
 def _joined(path: str, name: str) -> str:
@@ -225,11 +245,12 @@ def _merged(search: _Search, engine_spec: EngineSpec) -> Report:
         profiles=engine_spec.profiles,
         built_with=reports[0].built_with,
         rewrites=dict(sum((Counter(report.rewrites) for report in reports), Counter[str]())),
-        notes=[f"In engines: {names}. A call that one of them does not cover runs that part in PyTorch."],
+        notes=[
+            f"In engines: {names}. A call that one of them does not cover runs that part in PyTorch.",
+            *search.notes,
+        ],
         engine_share=min(sum(search.shares), 1.0),
-        reduced_share=sum((own or 0) * share for own, share in reduced)
-        if any(own is not None for own, _ in reduced)
-        else None,
+        reduced_share=sum((own or 0) * share for own, share in reduced) if search.options.precision in TYPES else None,
         kept_in_float32=[
             {**layer, "submodule": _joined(each.part.path.partition("[")[0], layer["submodule"])}
             for each in search.parts
