@@ -1,6 +1,6 @@
-"""Converts every case in tests/cases, and judges each by a comparison of its own.
+"""Converts every case in tests/cases, and checks each by a comparison of its own.
 
-    python -m benchmarks.sweep [NAME ...] [--jobs N] [--json FILE] [--table docs/coverage.md]
+    python -m benchmarks.sweep [NAME ...] [--exporter dynamo] [--jobs N] [--json FILE] [--table docs/coverage.md]
 
 Each case is converted twice: from both samples, and from the first alone with the axes and their ranges declared.
 Both modules are then called with both samples. The exit status is 1 if any result is wrong or anything crashes.
@@ -116,7 +116,7 @@ def declared_axes(model, samples):
     return {"dynamic_axes": axes, "profiles": profile}
 
 
-def judge(model, samples, expected, may_refuse_second, /, **options):
+def convert_and_compare(model, samples, expected, may_refuse_second, /, **options):
     try:
         fast = t2e.convert(model, samples[0], cache=False, **options)
     except t2e.Error as error:
@@ -126,6 +126,7 @@ def judge(model, samples, expected, may_refuse_second, /, **options):
         "outcome": "partial" if report.left_in_torch else "whole engine",
         "engine_share": report.engine_share,
         "exporter": report.exporter,
+        "export_seconds": report.seconds.get("export"),
         "rewrites": sorted(report.rewrites),
         "verified_on": report.verified_on,
         "built_with": report.built_with,
@@ -143,7 +144,7 @@ def judge(model, samples, expected, may_refuse_second, /, **options):
     return result
 
 
-def run_case(file, name, modes, fallback):
+def run_case(file, name, modes, fallback, exporter):
     warnings.simplefilter("ignore")
     model, samples = FILES[file][name]()
     if file == "onnx_graphs":
@@ -155,11 +156,12 @@ def run_case(file, name, modes, fallback):
     else:
         with torch.no_grad():
             expected = [model(*sample) for sample in samples]
+    options = {"fallback": fallback, **({} if file == "onnx_graphs" else {"exporter": exporter})}
     results = {}
     if "both" in modes:
-        results["both"] = judge(model, samples, expected, False, samples=samples[1:], fallback=fallback)
+        results["both"] = convert_and_compare(model, samples, expected, False, samples=samples[1:], **options)
     if "first" in modes:
-        results["first"] = judge(model, samples, expected, True, fallback=fallback, **declared_axes(model, samples))
+        results["first"] = convert_and_compare(model, samples, expected, True, **options, **declared_axes(model, samples))
     return results
 
 
@@ -167,7 +169,7 @@ def report_case(pipe, file, name, arguments):
     if arguments.verbose:
         logging.basicConfig(format=f"  [{name}] %(message)s", stream=sys.stdout)
         logging.getLogger("torch2engine").setLevel(logging.INFO)
-    pipe.send(run_case(file, name, arguments.modes, arguments.fallback))
+    pipe.send(run_case(file, name, arguments.modes, arguments.fallback, arguments.exporter))
 
 
 def in_a_process(file, name, arguments):
@@ -194,15 +196,13 @@ def in_a_process(file, name, arguments):
     ):
         print("    " + detail[: 3000 if arguments.verbose else 300].replace("\n", "\n    "))
     sys.stdout.flush()
-    return {"file": file, "name": name, **results}
+    return {"file": file, "name": name, "exporter_option": arguments.exporter, **results}
 
 
 def write_table(runs, path):
-    """One pair of columns for each run."""
-    places = [
-        next(f"{r['both']['built_with']}, run on {r['both']['verified_on']}" for r in run if "built_with" in r["both"])
-        for run in runs
-    ]
+    """One column for each run. The exporter and the rewrites shown are from the last run that left the choice open."""
+    places = [_heading(run) for run in runs]
+    cases = [{(row["file"], row["name"]): row for row in run} for run in runs]
     lines = [
         "# Coverage",
         "",
@@ -212,7 +212,8 @@ def write_table(runs, path):
         "axes declared (`--modes both` leaves it out). A partial outcome gives its `engine_share`. A detection",
         "may be on one side alone only where NMS decided it within 0.001 of its threshold. All models are float32.",
         "",
-        "`python -m benchmarks.sweep --from-json CPU.json GPU.json --table docs/coverage.md` writes this page.",
+        "`python -m benchmarks.sweep --from-json CPU.json GPU.json DYNAMO.json --table docs/coverage.md` writes this",
+        "page. A column that names an exporter is from a run with `--exporter`.",
     ]
     for file in FILES:
         lines += [
@@ -222,20 +223,32 @@ def write_table(runs, path):
             f"| case | {' | '.join(places)} | exporter | rewrites |",
             "|---" * (len(runs) + 3) + "|",
         ]
-        for rows in zip(*([row for row in run if row["file"] == file] for run in runs), strict=True):
+        for name in FILES[file]:
+            rows = [each.get((file, name), {}) for each in cases]
+            if not (present := [row for row in rows if row]):
+                continue
             cells = [
                 " / ".join(dict.fromkeys(_cell(row[mode]) for mode in ("both", "first") if mode in row)) for row in rows
             ]
-            last = rows[-1]["both"]
+            last = ([row for row in present if _exporter_option(row) == "auto"] or present)[-1]["both"]
             lines.append(
-                f"| {rows[0]['name']} | {' | '.join(cells)} "
-                f"| {last.get('exporter', '')} | {', '.join(last.get('rewrites', ()))} |"
+                f"| {name} | {' | '.join(cells)} | {last.get('exporter', '')} | {', '.join(last.get('rewrites', ()))} |"
             )
         counts = [Counter(row["both"]["outcome"] for row in run if row["file"] == file) for run in runs]
         lines.append(
             f"| **total** | {' | '.join(', '.join(f'{n} {o}' for o, n in c.most_common()) for c in counts)} | | |"
         )
     Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _exporter_option(row):
+    return row.get("exporter_option", "auto")
+
+
+def _heading(run):
+    row = next(row for row in run if "built_with" in row["both"])
+    place = f"{row['both']['built_with']}, run on {row['both']['verified_on']}"
+    return place if _exporter_option(row) == "auto" else f'`exporter="{_exporter_option(row)}"`: {place}'
 
 
 def _cell(result):
@@ -248,6 +261,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--modes", nargs="+", choices=["both", "first"], default=["both", "first"])
     parser.add_argument("--fallback", choices=["torch", "error"], default="torch")
+    parser.add_argument("--exporter", choices=["auto", "torchscript", "dynamo"], default="auto")
     parser.add_argument("--limit", type=int, default=1200, help="seconds for one case")
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--json", help="where to write the results")

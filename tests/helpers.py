@@ -14,6 +14,7 @@ import torch2engine as t2e
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = 5e-3 if torch.cuda.is_available() else 1e-4
+EXPORTER = os.environ.get("T2E_EXPORTER", "torchscript")
 BATCH = {"dynamic_axes": {"x": {0: "batch"}}, "profiles": {"batch": (1, 2, 8)}}
 
 
@@ -59,7 +60,7 @@ def assert_converts(function, *calls, rewrite=None, **options):
     model = function if isinstance(function, nn.Module) else module(lambda self, *args: function(*args))
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
     fast = t2e.convert(
-        model, samples=calls, **{"fallback": "error", "verify": False, "exporter": "torchscript", **options}
+        model, samples=calls, **{"fallback": "error", "verify": False, "exporter": EXPORTER, **options}
     )
     assert len(fast.engines) == 1
     assert rewrite is None or rewrite in fast.report.rewrites

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import io
-import logging
 import threading
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +18,7 @@ from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
 from .._runtime.pytorch.model_state import Snapshot
 from ..errors import Blocker, Error, ExportError, brief
+from .quiet import quiet
 
 NO_OPERATOR_REMEDY = "Write it with other operators, in the model or through torch2engine.register_decomposition."
 _one_at_a_time = threading.RLock()  # The exporters keep global state.
@@ -49,7 +47,7 @@ class _OutOfTime(BaseException):
 def run_exporter(name: str, export: Callable[[ExportJob], Graph], job: ExportJob, time_limit: float | None) -> Graph:
     snapshot = Snapshot(job.model)
     try:
-        with _one_at_a_time, _quiet(), _limited(time_limit):
+        with _one_at_a_time, quiet(), _limited(time_limit):
             return export(job)
     except _OutOfTime:
         raise ExportError(
@@ -76,20 +74,11 @@ def _blocker(error: BaseException, model: nn.Module) -> Blocker:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    previous = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(previous)
-
-
-@contextmanager
 def _limited(seconds: float | None) -> Iterator[None]:
-    """Interrupts this thread's Python code when the time is up, on any system and in any thread."""
+    """Interrupts this thread's Python code when the time is up, on any system and in any thread.
+
+    A deadline checked at each torch call would not do: an export can spend minutes in sympy without making one.
+    """
     thread, finished, lock = ctypes.c_ulong(threading.get_ident()), threading.Event(), threading.Lock()
 
     def watch() -> None:

@@ -7,9 +7,10 @@ import itertools
 import operator
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,24 +23,32 @@ _ABSENT = object()
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, range)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _PURE_HOOKS = ("torch.nn.utils.", "transformers.")  # They compute weights, or collect what the model returns.
-_spying = threading.RLock()
+_recording = threading.RLock()
 
 
 @contextmanager
-def attribute_reads() -> Iterator[set[tuple[int, str]]]:
-    """Collects the id of each module whose attribute is read meanwhile, with the attribute's name."""
+def attribute_reads(model: nn.Module) -> Iterator[set[tuple[int, str]]]:
+    """Collects the id of each of the model's modules whose attribute is read meanwhile, with the attribute's name.
+
+    Python has a hook for this only on classes, so it goes on those that the model is made of. Giving each module a
+    subclass instead would change what `type(layer) is nn.Linear` says, and with it the path through `forward`.
+    """
     reads: set[tuple[int, str]] = set()
+    watched = set(map(id, model.modules()))
 
-    def spy(module: nn.Module, name: str) -> Any:
-        reads.add((id(module), name))
-        return object.__getattribute__(module, name)
+    def recording(read: Callable[[nn.Module, str], Any]) -> Callable[[nn.Module, str], Any]:
+        def record(module: nn.Module, name: str) -> Any:
+            if id(module) in watched:
+                reads.add((id(module), name))
+            return read(module, name)
 
-    with _spying:
-        nn.Module.__getattribute__ = spy  # type: ignore[method-assign,assignment]
-        try:
-            yield reads
-        finally:
-            del nn.Module.__getattribute__
+        return record
+
+    with _recording, ExitStack() as stack:
+        hooks = {type(module): recording(type(module).__getattribute__) for module in model.modules()}
+        for kind, hook in hooks.items():
+            stack.enter_context(mock.patch.object(kind, "__getattribute__", hook))
+        yield reads
 
 
 def obstacle(model: nn.Module) -> str | None:
@@ -85,7 +94,7 @@ class AttributeSnapshot:
         self._of_weights, self._of_others = Fingerprint(), Fingerprint()
 
     def read(self, model: nn.Module) -> tuple[object, object]:
-        """A reading of what steers the model, and one of its weights. Each equals an earlier one if nothing changed."""
+        """A reading of the model's attributes, and one of its weights. Each stays equal while nothing changes."""
         own, hooks = vars(model), torch.nn.modules.module
         tables = (own["_modules"], hooks._global_forward_hooks, hooks._global_forward_pre_hooks, *self._tables)
         values = [own.get(name, _ABSENT) for name in self._own_names]

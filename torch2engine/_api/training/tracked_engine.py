@@ -151,7 +151,7 @@ class TrackedEngine:
             return False
 
     def _observe(self, model: nn.Module, view: nn.Module) -> None:
-        with preserve_state(view), attribute_reads() as reads:
+        with preserve_state(view), attribute_reads(view) as reads:
             for call in self._calls:
                 view(*call.args, **call.kwargs)
         self._attributes = AttributeSnapshot(model, reads, id(view))
