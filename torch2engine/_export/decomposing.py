@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_leaves
 from ..errors import InputError
 from .decompositions import complex_numbers
 from .decompositions.catalog import DECOMPOSITIONS
-from .decompositions.form import Decomposition, key_of, replaces
-from .torchscript import numbers
+from .decompositions.form import Decomposition, is_exporting, key_of, replaces
 
+Patch = tuple[dict[str, Any], str, Any]  # A scope, a name in it, and its value meanwhile.
+_ABSENT = object()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _registered: list[Decomposition] = []
 
@@ -40,23 +41,32 @@ def register_decomposition(*functions: Callable[..., Any]) -> Callable[[_Functio
     return register
 
 
-class _Decomposing(TorchFunctionMode):
-    def __init__(self) -> None:
+class Decomposing(TorchFunctionMode):
+    """Replaces torch's functions through its own hook. `own` has the decompositions that only one exporter needs."""
+
+    def __init__(self, own: Sequence[Decomposition]) -> None:
         super().__init__()
-        self.table = {target: each for each in (*DECOMPOSITIONS, *_registered) for target in each.targets}
-        self._active: list[object] = []
+        self.table: dict[object, list[Decomposition]] = {}
+        for each in (*DECOMPOSITIONS, *own):
+            for target in each.targets:
+                self.table.setdefault(target, []).append(each)
+        self.table.update({target: [each] for each in _registered for target in each.targets})
+        self._active: list[tuple[object, Decomposition]] = []
         self._thread = threading.get_ident()
 
     def replaced(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The replacement's result, or NotImplemented. A replacement that calls its own target gets the real one."""
+        """The first replacement's result, or NotImplemented. One that calls its own target does not get itself."""
         key = key_of(func)
-        if key not in self.table or key in self._active or threading.get_ident() != self._thread:
-            return NotImplemented
-        self._active.append(key)
-        try:
-            return self.table[key](*args, **kwargs)
-        finally:
-            self._active.pop()
+        for each in self.table.get(key, ()) if threading.get_ident() == self._thread else ():
+            if (key, each) not in self._active:
+                self._active.append((key, each))
+                try:
+                    result = each(*args, **kwargs)
+                finally:
+                    self._active.pop()
+                if result is not NotImplemented:
+                    return result
+        return NotImplemented
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,54 +76,55 @@ class _Decomposing(TorchFunctionMode):
                 result = self.replaced(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        operands = tree_leaves(args) if torch.jit.is_tracing() and name not in ("__get__", "size", "dim") else ()
+        operands = tree_leaves(args) if is_exporting() and name not in ("__get__", "size", "dim") else ()
         if any(map(complex_numbers.is_complex, operands)):
             with self:
                 return complex_numbers.apply(name, func, args, kwargs)
-        result = complex_numbers.widened(name, func, args, kwargs) if operands else NotImplemented
+        result = complex_numbers.real_as_complex(name, func, args, kwargs) if operands else NotImplemented
         return func(*args, **kwargs) if result is NotImplemented else result
 
+    def plain_function_patches(self, model: nn.Module) -> list[Patch]:
+        """Plain functions have no hook, so those with a decomposition are replaced by name wherever they may be called.
 
-@contextmanager
-def decomposing(model: nn.Module, readers: Iterable[dict[str, Any]] = ()) -> Iterator[None]:
-    """torch's functions are replaced through its own hook; plain ones, by name in the modules that may call them.
+        Other threads get the original through the stand-in.
+        """
+        homes = {key.rpartition(".")[0] for key in self.table if isinstance(key, str)}
+        homes |= {home.rpartition(".")[0] for home in homes}
+        scopes = [*scopes_of(model), *(vars(sys.modules[home]) for home in homes if home in sys.modules)]
+        hooked = torch.overrides.get_testing_overrides()
+        return [
+            (scope, name, self._stand_in(value))
+            for scope in {id(scope): scope for scope in scopes}.values()
+            for name, value in list(scope.items())
+            if inspect.isfunction(value) and value not in hooked and key_of(value) in self.table
+        ]
 
-    `len` is one of those. The built-in must return a plain int, which would freeze the size. In `readers`,
-    the globals of some modules, `int` and its like are replaced too.
-    """
-    mode = _Decomposing()
-    own = [inspect.unwrap(type(m).forward) for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
-    scopes = [function.__globals__ for function in own if inspect.isfunction(function)]
-    spaces = {scope.get("__name__", f"generated{id(scope)}"): scope for scope in scopes}
-    changes = [
-        (space, "len", numbers.length)
-        for name, space in spaces.items()
-        if "len" not in space and name.split(".")[0] != "torch"
-    ]
-    changes += [(space, name, value) for space in readers for name, value in numbers.stand_ins(space).items()]
-    homes = {key.rpartition(".")[0] for key in mode.table if isinstance(key, str)}
-    homes |= {home.rpartition(".")[0] for home in homes}
-    spaces.update({home: vars(sys.modules[home]) for home in homes if home in sys.modules})
-
-    def stand_in(function: Any) -> Any:
+    def _stand_in(self, function: Any) -> Any:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            result = mode.replaced(function, *args, **kwargs)
+            result = self.replaced(function, *args, **kwargs)
             return function(*args, **kwargs) if result is NotImplemented else result
 
         return call
 
-    hooked = torch.overrides.get_testing_overrides()
-    for space in spaces.values():
-        functions = {name: value for name, value in space.items() if inspect.isfunction(value) and value not in hooked}
-        changes += [(space, name, stand_in(value)) for name, value in functions.items() if key_of(value) in mode.table]
-    before = [space.get(name) for space, name, _ in changes]
-    for space, name, value in changes:
-        space[name] = value
+
+def scopes_of(model: nn.Module) -> list[dict[str, Any]]:
+    """The globals of each `forward` in the model."""
+    own = [inspect.unwrap(type(m).forward) for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    return list({id(each.__globals__): each.__globals__ for each in own if inspect.isfunction(each)}.values())
+
+
+@contextmanager
+def patched(patches: Sequence[Patch]) -> Iterator[None]:
+    """Sets names in dictionaries, and puts back what they held, wherever an interrupt comes."""
+    before = [scope.get(name, _ABSENT) for scope, name, _ in patches]
     try:
-        with mode:
-            yield
+        for scope, name, value in patches:
+            scope[name] = value
+        yield
     finally:
-        for (space, name, _), earlier in zip(changes, before, strict=True):
-            space.pop(name, None)
-            space.update({} if earlier is None else {name: earlier})
+        for (scope, name, _), earlier in zip(patches, before, strict=True):
+            if earlier is _ABSENT:
+                scope.pop(name, None)
+            else:
+                scope[name] = earlier

@@ -4,26 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import torch
+
 from .._core.graph.graph import Graph
+from ..errors import ExportError
 from .job import ExportJob
-from .torchscript import exporter as torchscript
+from .quiet import quiet
 
 KEEPING_NUMBERS = "torchscript (numbers kept)"
 
 
 def exporters_for(wanted: str) -> dict[str, Callable[[ExportJob], Graph]]:
     """By name, those that the `exporter` option allows."""
-    known = {
-        "torchscript": torchscript.export,
-        "torchscript (scripted)": torchscript.export_scripted,
-        KEEPING_NUMBERS: torchscript.export_keeping_numbers,
-        "dynamo": _dynamo_export,
+    known = {**_torchscript_exports(), "dynamo": _dynamo_export}
+    chosen = {name: export for name, export in known.items() if wanted == "auto" or name.startswith(wanted)}
+    if not chosen:
+        raise ExportError(f"The TorchScript exporter is not available with torch {torch.__version__}. Leave exporter out.")
+    return chosen
+
+
+def _torchscript_exports() -> dict[str, Callable[[ExportJob], Graph]]:
+    """None once torch drops that exporter, or once its package is removed from this library."""
+    try:
+        from .torchscript import exporter
+    except ModuleNotFoundError as error:
+        if not str(error.name).startswith(f"{__package__}.torchscript"):
+            raise
+        return {}
+    if not exporter.is_available():
+        return {}
+    return {
+        "torchscript": exporter.export,
+        "torchscript (scripted)": exporter.export_scripted,
+        KEEPING_NUMBERS: exporter.export_keeping_numbers,
     }
-    wanted = "dynamo" if wanted == "auto" and not torchscript.is_available() else wanted
-    return {name: export for name, export in known.items() if wanted == "auto" or name.startswith(wanted)}
 
 
 def _dynamo_export(job: ExportJob) -> Graph:
     from .dynamo import exporter  # It takes seconds to import, and is often not needed.
 
-    return exporter.export(job)
+    with quiet():  # Again, for the loggers that the import has added.
+        return exporter.export(job)

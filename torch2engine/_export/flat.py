@@ -26,13 +26,13 @@ PREFIX = "model."
 
 
 class Flat(nn.Module):
-    """`around` is entered for the model's run. The tensors that it yields are returned after the model's own."""
+    """`around` is entered with the inputs, for the run. The tensors that it yields are returned after the model's own."""
 
     def __init__(
         self,
         model: nn.Module,
         signature: Signature,
-        around: Callable[[], contextlib.AbstractContextManager[Sequence[torch.Tensor]]],
+        around: Callable[[Sequence[torch.Tensor]], contextlib.AbstractContextManager[Sequence[torch.Tensor]]],
     ) -> None:
         super().__init__()
         self.model = model
@@ -44,7 +44,7 @@ class Flat(nn.Module):
         return self
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with self._around() as extra:
+        with self._around(tensors) as extra:
             call = self._signature.call(tensors)
             result = self.model(*call.args, **call.kwargs)
             outputs = structure.flatten(self._signature.result, result, _is_traced_tensor, _same_number)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import linecache
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from .._core.calls.signature import Signature
-from .._core.calls.spec import EngineSpec
+from .._core.calls.spec import EngineSpec, Guard
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
 from .._runtime.pytorch.model_state import Snapshot
@@ -59,6 +60,15 @@ def run_exporter(name: str, export: Callable[[ExportJob], Graph], job: ExportJob
         raise ExportError(f"The {name} exporter failed:", [_blocker(error, job.model)]) from error
     finally:
         snapshot.restore()
+
+
+def guard_at(origin: Origin, number: int, kind: str, outcome: str) -> Guard:
+    """The guard on what a line of the model read. `outcome` is such as "was True"."""
+    location = origin.location
+    file, _, line = location.rpartition(":")
+    code = linecache.getline(file, int(line)).strip() if location else ""
+    subject = f"`{code}` at {location}" if code else f"The code at {location or 'an unknown place'}"
+    return Guard(f"t2e.check.{number}", kind, f"{subject} {outcome} when it was traced.", submodule=origin.submodule)
 
 
 def _blocker(error: BaseException, model: nn.Module) -> Blocker:

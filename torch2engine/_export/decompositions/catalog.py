@@ -1,4 +1,4 @@
-"""Every decomposition: those that these modules hold, alone or in a list."""
+"""The decompositions that both exporters use."""
 
 from __future__ import annotations
 
@@ -21,16 +21,9 @@ from . import (
     tracer_gaps,
     windows,
 )
-from .form import Decomposition
+from .form import held_by
 
-_MODULES = (
+DECOMPOSITIONS = held_by(
     *(complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
     *(keypoints, layers, matrices, rearranging, scans, special, tracer_gaps, windows),
 )
-DECOMPOSITIONS: list[Decomposition] = [
-    each
-    for module in _MODULES
-    for value in vars(module).values()
-    for each in (value if isinstance(value, list) else [value])
-    if isinstance(each, Decomposition)
-]

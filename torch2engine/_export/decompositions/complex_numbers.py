@@ -1,4 +1,4 @@
-"""Complex tensors as pairs of real ones, which TorchScript can export."""
+"""Complex tensors as pairs of real ones, which both exporters can write."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def is_complex(value: Any) -> bool:
         return isinstance(value, (Pair, complex)) or (isinstance(value, Tensor) and value.is_complex())
 
 
-def _product(multiply: Callable[[Any, Any], Tensor], left: Any, right: Any) -> Pair:
+def _multiplied(multiply: Callable[[Any, Any], Tensor], left: Any, right: Any) -> Pair:
     if not is_complex(left):
         return Pair(multiply(left, right.real), multiply(left, right.imag))
     if not is_complex(right):
@@ -96,7 +96,7 @@ def _product(multiply: Callable[[Any, Any], Tensor], left: Any, right: Any) -> P
 def _quotient(left: Any, right: Any) -> Pair:
     if not is_complex(right):
         return Pair(left.real / right, left.imag / right)
-    return _quotient(_product(lambda a, b: a * b, left, Pair(right.real, -right.imag)), right.real**2 + right.imag**2)
+    return _quotient(_multiplied(lambda a, b: a * b, left, Pair(right.real, -right.imag)), right.real**2 + right.imag**2)
 
 
 def _angle(z: Pair) -> Tensor:
@@ -130,8 +130,8 @@ def _power(z: Pair, power: Any) -> Any:
 
 
 _RULES: dict[str, Callable[..., Any]] = {
-    "mul": functools.partial(_product, lambda a, b: a * b),
-    **dict.fromkeys(("matmul", "mm", "bmm"), functools.partial(_product, torch.matmul)),
+    "mul": functools.partial(_multiplied, lambda a, b: a * b),
+    **dict.fromkeys(("matmul", "mm", "bmm"), functools.partial(_multiplied, torch.matmul)),
     "einsum": _einsum,
     "div": _quotient,
     "truediv": _quotient,
@@ -178,7 +178,7 @@ def apply(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return Pair(real, imag) if isinstance(real, Tensor) else tuple(map(Pair, real, imag))
 
 
-def widened(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def real_as_complex(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A call that asks for real numbers in a complex type, such as `torch.zeros(n, dtype=torch.cfloat)`."""
     if name == "cfloat":
         return Pair.of(args[0].float())
@@ -189,16 +189,16 @@ def widened(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return Pair.of(func(*args, **kwargs))
 
 
-@replaces(torch.complex, only_torchscript=True)
+@replaces(torch.complex)
 def from_parts(real: Tensor, imag: Tensor) -> Pair:
     return Pair(*torch.broadcast_tensors(real, imag))
 
 
-@replaces(torch.polar, only_torchscript=True)
+@replaces(torch.polar)
 def polar(abs: Tensor, angle: Tensor) -> Pair:
     return Pair(abs * angle.cos(), abs * angle.sin())
 
 
-@replaces(*both("view_as_complex"), only_torchscript=True)
+@replaces(*both("view_as_complex"))
 def view_as_complex(input: Tensor) -> Pair:
     return Pair(input[..., 0], input[..., 1])

@@ -36,9 +36,9 @@ def floor_divide(input: Any, other: Any) -> Any:
     return NotImplemented if is_safe else torch.div(input - input % other, other, rounding_mode="trunc")
 
 
-@replaces(Tensor.__rfloordiv__, only_torchscript=True)
+@replaces(Tensor.__rfloordiv__)
 def floor_divide_into(input: Tensor, other: Any) -> Any:
-    return torch.floor_divide(torch.tensor(other), input)
+    return torch.floor_divide(other if isinstance(other, Tensor) else torch.tensor(other), input)
 
 
 @replaces(*both("floor_divide_", "__ifloordiv__"), only_torchscript=True)

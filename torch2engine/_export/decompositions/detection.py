@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._core.graph.ops import EXACT_EXTENTS
-from .form import replaces, untraced
+from .form import clamped_size, eagerly, example_size, replaces, size_tensor, untraced
 
 
-@replaces("torchvision.ops.boxes.batched_nms", only_torchscript=True)
+@replaces("torchvision.ops.boxes.batched_nms")
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """Each class is moved to a place of its own, in float32 whatever the boxes' type."""
     corners = torch.cat([boxes.new_zeros(1).float(), boxes.float().reshape(-1)])
@@ -20,17 +21,19 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     return torch.ops.torchvision.nms(apart, scores.float(), iou_threshold)
 
 
-@replaces("torchvision.ops.poolers._setup_scales", only_torchscript=True)
+@replaces("torchvision.ops.poolers._setup_scales")
 def pooler_scales(features: list[Tensor], image_shapes: Any, canonical_scale: int, canonical_level: int) -> Any:
     """The pooler works its scales out at its first call and keeps them, so they are constants."""
     from torchvision.ops import poolers
 
     with untraced():
-        sizes = [(int(height), int(width)) for height, width in image_shapes]
-        return poolers._setup_scales(features, sizes, canonical_scale, canonical_level)
+        sizes = [tuple(map(example_size, shape)) for shape in image_shapes]
+        levels = [SimpleNamespace(shape=tuple(map(example_size, level.shape[-2:]))) for level in features]
+    with eagerly():
+        return poolers._setup_scales(levels, sizes, canonical_scale, canonical_level)
 
 
-@replaces("torchvision.ops.poolers._multiscale_roi_align", only_torchscript=True)
+@replaces("torchvision.ops.poolers._multiscale_roi_align")
 def multiscale_roi_align(
     x_filtered: list[Tensor], boxes: list[Tensor], output_size: Any, sampling_ratio: int, scales: Any, mapper: Any
 ) -> Any:
@@ -69,24 +72,24 @@ def scaled_size(size: Tensor, target: Tensor, side: Tensor) -> Tensor:
     return whole - (is_short & (size * target % side == 0)).long()
 
 
-@replaces("torchvision.models.detection.transform._resize_image_and_masks", only_torchscript=True)
+@replaces("torchvision.models.detection.transform._resize_image_and_masks")
 def resize_image(
     image: Tensor, self_min_size: int, self_max_size: int, target: Any = None, fixed_size: Any = None
 ) -> Any:
     """torchvision's traced variant scales in float32, and so is a pixel off at some image sizes."""
     if target is not None or fixed_size is not None:
         return NotImplemented
-    height, width = image.shape[-2:]
+    height, width = map(size_tensor, image.shape[-2:])
     short, long = torch.minimum(height, width), torch.maximum(height, width)
     by_short = self_min_size * long <= self_max_size * short
     wanted = torch.where(by_short, torch.tensor(self_min_size), torch.tensor(self_max_size))
     size = [scaled_size(side, wanted, torch.where(by_short, short, long)) for side in (height, width)]
     # TensorRT bounds a quotient by its parts alone. It would reserve memory for that, or overflow and not build.
-    size = [side.clamp(1, self_max_size) for side in size]
+    size = [clamped_size(side, 1, self_max_size) for side in size]
     return F.interpolate(image[None], size, mode="bilinear", align_corners=False)[0], None
 
 
-@replaces("torchvision.models.detection.roi_heads.paste_masks_in_image", only_torchscript=True)
+@replaces("torchvision.models.detection.roi_heads.paste_masks_in_image")
 def paste_masks(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor:
     """Resizing a mask into its box is a product with one matrix for the rows and one for the columns."""
     side = int(masks.shape[-1]) + 2 * padding

@@ -7,13 +7,18 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 
-@dataclass(frozen=True)
+SHARED = set()
+
+
+@dataclass(frozen=True, eq=False)
 class Decomposition:
     """`apply` takes the replaced function's arguments, and gives its result, or NotImplemented to leave the call.
 
@@ -25,7 +30,7 @@ class Decomposition:
     only_torchscript: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.only_torchscript and not torch.jit.is_tracing():
+        if self.only_torchscript and not torch.jit.is_tracing() and self.targets[0] not in SHARED:
             return NotImplemented
         try:
             inspect.signature(self.apply).bind(*args, **kwargs)
@@ -36,6 +41,13 @@ class Decomposition:
 
 def replaces(*targets: object, only_torchscript: bool = False) -> Callable[[Callable[..., Any]], Decomposition]:
     return lambda apply: Decomposition(tuple(map(key_of, targets)), apply, only_torchscript)
+
+
+def held_by(*modules: ModuleType) -> list[Decomposition]:
+    """The decompositions in these modules, alone or in a list."""
+    values = (value for module in modules for value in vars(module).values())
+    found = (each for value in values for each in (value if isinstance(value, list) else [value]))
+    return list(dict.fromkeys(each for each in found if isinstance(each, Decomposition)))
 
 
 def both(*names: str) -> list[Any]:
@@ -56,23 +68,51 @@ def key_of(function: Any) -> object:
     )
 
 
+def is_exporting() -> bool:
+    """Whether either exporter is recording this thread's calls."""
+    return torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 @contextmanager
 def untraced() -> Iterator[None]:
+    """Hides calls from TorchScript's tracer and from the decompositions. torch.export still records them."""
     core: Any = torch._C
     state = core._get_tracing_state()
-    core._set_tracing_state(None)
+    if state is not None:
+        core._set_tracing_state(None)
     try:
         with torch._C.DisableTorchFunction():
             yield
     finally:
-        core._set_tracing_state(state)
+        if state is not None:
+            core._set_tracing_state(state)
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Computes real values that neither exporter records. They enter the graph as constants."""
+    with untraced(), _disable_current_modes():
+        yield
+
+
+def example_size(size: Any) -> int:
+    """A size's value in the example, without a guard that holds it there."""
+    if isinstance(size, torch.SymInt) and (hint := hint_of(size)) is not None:
+        return hint
+    with untraced():
+        return int(size)
+
+
+def hint_of(size: torch.SymInt) -> int | None:
+    """None for a size that data decides, where the example's value cannot be had."""
+    known = size.node.shape_env.real_tensor_prop_unbacked_vals or {}
+    value = size.node.expr.xreplace(known).xreplace(size.node.shape_env.backed_var_to_val)
+    return int(value) if value.is_number else None
 
 
 def doublings(length: Any) -> list[int]:
     """1, 2, 4, ... enough to cover a length that may grow well beyond the example's. A guard holds it to that."""
-    with untraced():
-        example = length.node.hint if isinstance(length, torch.SymInt) else int(length)
-    steps = min(max(int(example).bit_length() + 6, 16), 31)
+    steps = min(max(example_size(length).bit_length() + 6, 16), 31)
     if not length < 2**steps - 1:
         raise ValueError("the axis is too long")
     return [2**step for step in range(steps)]
@@ -95,8 +135,28 @@ def onnx_operator(name: str, compute: Callable[[], Tensor], *inputs: Tensor | No
     return Operator.apply(*inputs)
 
 
+def size_tensor(size: Any) -> Tensor:
+    """A size as a tensor of no axes, which is what TorchScript makes of every size."""
+    if isinstance(size, torch.SymInt):
+        return torch.scalar_tensor(size, dtype=torch.int64, device="cpu")
+    return torch.as_tensor(size, device="cpu").long().reshape(())
+
+
 def sizes_tensor(*sizes: Any) -> Tensor:
-    return torch.stack([torch.as_tensor(size, device="cpu").long().reshape(()) for size in sizes])
+    return torch.stack([size_tensor(size) for size in sizes])
+
+
+def clamped_size(value: Tensor, low: int, high: int) -> Any:
+    """A computed size within bounds, in the form that the exporter takes sizes in."""
+    value = value.clamp(low, high)
+    if torch.jit.is_tracing():
+        return value
+    from torch.fx.experimental.symbolic_shapes import constrain_range  # It imports sympy, which is slow.
+
+    size: Any = value.item()
+    if isinstance(size, torch.SymInt):
+        constrain_range(size, min=low, max=high)
+    return size
 
 
 def per_axis(value: Any, rank: int) -> list[Any]:

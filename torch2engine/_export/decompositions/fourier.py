@@ -10,21 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .complex_numbers import Pair, is_complex
-from .form import Decomposition, onnx_operator, replaces, sizes_tensor
+from .form import Decomposition, replaces
 
 
-def _dft(signal: Any, length: Any, dim: int, norm: str | None, inverse: bool, onesided: bool) -> Pair:
+def dft(parts: Tensor, length: Any, axis: int, inverse: bool, onesided: bool) -> Tensor:
+    """ONNX's DFT. The last axis holds the real part, or both parts. Each exporter replaces this by one node."""
+    values = torch.view_as_complex(parts.contiguous()) if parts.shape[-1] == 2 else parts[..., 0]
+    function = torch.fft.ifft if inverse else torch.fft.rfft if onesided else torch.fft.fft
+    return torch.view_as_real(function(values, int(length), axis).resolve_conj())
+
+
+def _along_axis(signal: Any, length: Any, dim: int, norm: str | None, inverse: bool, onesided: bool) -> Pair:
     parts = [Pair.of(signal).real, Pair.of(signal).imag] if is_complex(signal) else [signal]
-    stacked, axis = torch.stack(parts, -1), dim % signal.dim()
+    axis = dim % signal.dim()
     length = signal.shape[axis] if length is None else length
-
-    def compute() -> Tensor:
-        values = torch.view_as_complex(stacked.contiguous()) if len(parts) == 2 else stacked[..., 0]
-        function = torch.fft.ifft if inverse else torch.fft.rfft if onesided else torch.fft.fft
-        return torch.view_as_real(function(values, int(length), axis).resolve_conj())
-
-    operands = stacked, sizes_tensor(length)[0], torch.tensor(axis)
-    result = onnx_operator("DFT", compute, *operands, inverse_i=int(inverse), onesided_i=int(onesided))
+    result = dft(torch.stack(parts, -1), length, axis, inverse, onesided)
     if power := {"ortho": 0.5, "forward": 1.0}.get(norm or ""):
         result = result * length ** (power if inverse else -power)
     return Pair(result[..., 0], result[..., 1])
@@ -37,7 +37,7 @@ def _inverse_real(spectrum: Any, length: Any, dim: int, norm: str | None) -> Ten
     bins = torch.arange(pair.shape[dim], device=pair.device)
     weights = (bins * 2 <= length).to(pair.real.dtype) + ((bins > 0) & (bins * 2 < length)).to(pair.real.dtype)
     weighted = pair * weights.reshape(-1, *[1] * (pair.dim() - 1 - dim % pair.dim()))
-    return _dft(weighted, length, dim, norm, inverse=True, onesided=False).real
+    return _along_axis(weighted, length, dim, norm, inverse=True, onesided=False).real
 
 
 def _transform(kind: str, input: Any, lengths: Any, dims: Any, norm: str | None) -> Any:
@@ -46,9 +46,9 @@ def _transform(kind: str, input: Any, lengths: Any, dims: Any, norm: str | None)
     dims = [dims] if isinstance(dims, int) else list(dims)
     *leading, (last, last_length) = zip(dims, lengths or [None] * len(dims), strict=True)
     if kind != "irfft":
-        input = _dft(input, last_length, last, norm, kind == "ifft", kind == "rfft")
+        input = _along_axis(input, last_length, last, norm, kind == "ifft", kind == "rfft")
     for dim, length in leading:
-        input = _dft(input, length, dim, norm, kind.startswith("i"), False)
+        input = _along_axis(input, length, dim, norm, kind.startswith("i"), False)
     return _inverse_real(input, last_length, last, norm) if kind == "irfft" else input
 
 
@@ -63,7 +63,7 @@ def _family(kind: str) -> list[Decomposition]:
         return _transform(kind, input, s, dim, norm)
 
     functions = {"": one, "2": two, "n": many}
-    return [replaces(getattr(torch.fft, kind + end), only_torchscript=True)(apply) for end, apply in functions.items()]
+    return [replaces(getattr(torch.fft, kind + end))(apply) for end, apply in functions.items()]
 
 
 TRANSFORMS = [each for kind in ("fft", "ifft", "rfft", "irfft") for each in _family(kind)]
@@ -75,7 +75,7 @@ def _full_window(window: Tensor | None, n_fft: int, win_length: int | None, like
     return F.pad(window, ((n_fft - length) // 2, n_fft - length - (n_fft - length) // 2))
 
 
-@replaces(torch.stft, Tensor.stft, only_torchscript=True)
+@replaces(torch.stft, Tensor.stft)
 def stft(
     input: Tensor,
     n_fft: int,
@@ -94,11 +94,11 @@ def stft(
     if center:
         input = F.pad(input.unsqueeze(-2), (n_fft // 2, n_fft // 2), pad_mode)[..., 0, :]
     frames = input.unfold(-1, n_fft, hop_length or n_fft // 4) * _full_window(window, n_fft, win_length, input)
-    spectrum = _dft(frames, n_fft, -1, "ortho" if normalized else None, False, onesided is not False).transpose(-1, -2)
+    spectrum = _along_axis(frames, n_fft, -1, "ortho" if normalized else None, False, onesided is not False).transpose(-1, -2)
     return spectrum if return_complex else torch.view_as_real(spectrum)
 
 
-@replaces(torch.istft, Tensor.istft, only_torchscript=True)
+@replaces(torch.istft, Tensor.istft)
 def istft(
     input: Any,
     n_fft: int,

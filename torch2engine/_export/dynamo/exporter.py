@@ -2,91 +2,115 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import onnx_ir as ir
 import onnxscript.optimizer
 import torch
-import torch.export._patches as export_patches
+import torch._dynamo.config
 import torch.fx.experimental._config as symbolic_config
+from torch._guards import detect_fake_mode
+from torch.export import Dim, ExportedProgram
 
 from ..._core.graph.graph import Graph
-from ..._core.graph.origin import Origin, user_location
-from ...errors import Blocker, ExportError
-from ..decomposing import decomposing
-from ..flat import PREFIX, Flat, as_graph
-from ..job import NO_OPERATOR_REMEDY, ExportJob
-from .shape_guards import conditions_of
+from ..decomposing import Decomposing, patched
+from ..decompositions.form import held_by
+from ..flat import Flat, as_graph
+from ..job import ExportJob
+from . import decompositions, recurrent
+from .arithmetic import make_exact
+from .assumptions import Assumptions
+from .numbers import method_patches
+from .origins import keeping_origins, write_origins
+from .recording import Recorder
+from .translation import decomposed, translated
+from .values import example_values
 
 OLDEST_OPSET = 18
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_DECOMPOSITIONS = held_by(decompositions, recurrent)
+
+
+class _ModelFailedError(Exception):
+    """Carries the model's error past torch.export, which would print the whole graph so far."""
 
 
 def export(job: ExportJob) -> Graph:
-    @contextmanager
-    def around() -> Iterator[Sequence[torch.Tensor]]:
-        with decomposing(job.model):
-            yield ()
-
-    flat = Flat(job.model, job.signature, around)
-    dynamic = tuple(
-        {axis: torch.export.Dim.AUTO for axis, size in enumerate(spec.shape) if isinstance(size, str)}
-        for spec in job.engine_spec.inputs
-    )
-    # Size-oblivious reasoning keeps sizes of 0 and 1 from being special cases.
-    with ExitStack() as stack:
-        stack.enter_context(symbolic_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
-        # Without these, a recurrent layer is unrolled to the example's length.
-        for name in ("register_lstm_while_loop_decomposition", "register_gru_while_loop_decomposition"):
-            stack.enter_context(getattr(export_patches, name, nullcontext)())
-        program = torch.export.export(flat, tuple(job.tensors), dynamic_shapes=(dynamic,), strict=False)
-        try:
-            opset = max(job.opset, OLDEST_OPSET)
-            exported = torch.onnx.export(program, opset_version=opset, optimize=False, verbose=False, dynamo=True)
-        except Exception as error:
-            if blockers := _missing_operators(program, opset):
-                raise ExportError("The dynamo exporter cannot express these operators:", blockers) from error
-            raise
-    assert exported is not None
-    model = exported.model
-    for node in model.graph.all_nodes():
-        notes = node.metadata_props
-        scopes = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))[:-1]
-        node.doc_string = _origin(scopes, notes.get("pkg.torch.onnx.stack_trace")).doc
-        notes.clear()
+    with (
+        # Size-oblivious reasoning keeps sizes of 0 and 1 from being special cases.
+        symbolic_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        # The ONNX graph would drop the assertions. `Assumptions` writes them.
+        torch._dynamo.config.patch(do_not_emit_runtime_asserts=True),
+    ):
+        flat, program, assumptions = _trace(job)
+        model = _to_onnx(program, assumptions, max(job.opset, OLDEST_OPSET))
+    write_origins(model)
+    conditions, guards = assumptions.resolve(model)
+    with keeping_origins(model):
+        ir.passes.common.InlinePass()(model)
     state = {**dict(flat.named_buffers(remove_duplicate=False)), **dict(flat.named_parameters(remove_duplicate=False))}
-    weights = {value: state[name] for name, value in model.graph.initializers.items() if name in state}
-    engine_spec = replace(job.engine_spec, conditions=conditions_of(program, job.engine_spec.inputs))
+    weights = {
+        value: state[name]
+        for name, value in model.graph.initializers.items()
+        if name in state and not state[name].is_complex()
+    }
+    engine_spec = replace(job.engine_spec, conditions=conditions, checks=guards)
     graph = as_graph(model, list(model.graph.inputs), weights, engine_spec)
     # torch's own clean-up, now that it cannot see the weights' values.
     model = graph.edit()
-    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+    with keeping_origins(model):
+        onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
     return graph.edited(model)
 
 
-def _origin(scopes: Sequence[str], stack: str | None) -> Origin:
-    submodule = scopes[-1].removeprefix(PREFIX) if scopes and scopes[-1].startswith(PREFIX) else ""
-    return Origin(submodule, user_location(_FRAME.findall(stack or "")[::-1]))
+def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
+    recorder, specs = Recorder(job.model), job.engine_spec.inputs
+    axes: dict[Any, str] = {}
+
+    @contextmanager
+    def around(tensors: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
+        first: dict[str, Any] = {}
+        for spec, tensor in zip(specs, tensors, strict=True):
+            for axis, size in zip(spec.shape, tensor.shape, strict=True):
+                if isinstance(axis, str) and isinstance(size, torch.SymInt):
+                    axes[size.node.expr] = axis
+                    torch._check(first.setdefault(axis, size) == size)  # Every call is held to this already.
+        mode = Decomposing(_DECOMPOSITIONS)
+        patches = [*mode.plain_function_patches(job.model), *method_patches(job.model), *recurrent.layer_patches(job.model)]
+        try:
+            with patched(patches), example_values(detect_fake_mode().shape_env, real), recorder, mode:
+                yield ()
+        except Exception as error:
+            raise _ModelFailedError from error
+        torch._dynamo.config.do_not_emit_runtime_asserts = True  # torch.export has set this, and will set it back.
+
+    flat = Flat(job.model, job.signature, around)
+    state = (*flat.named_parameters(remove_duplicate=False), *flat.named_buffers(remove_duplicate=False))
+    real = [*(tensor for _, tensor in state), *job.tensors]
+    dynamic = tuple(
+        {index: _dimension(job, axis) for index, axis in enumerate(spec.shape) if isinstance(axis, str)} for spec in specs
+    )
+    program = torch.export.export(flat, tuple(job.tensors), dynamic_shapes=(dynamic,), strict=False)
+    return flat, program, Assumptions(program, specs, axes, recorder)
 
 
-def _missing_operators(program: torch.export.ExportedProgram, opset: int) -> list[Blocker]:
-    """The exporter stops at its first unknown operator. This finds them all."""
-    try:
-        from torch.onnx._internal.exporter import _dispatching, _fx_passes, _registration
+def _dimension(job: ExportJob, axis: str) -> Any:
+    """Tells torch.export that an axis is never empty, where the profiles say so, and nothing else of its range.
 
-        registry = _registration.ONNXRegistry.from_torchlib(opset)
-        nodes: Any = _fx_passes.decompose_with_registry(program, registry).graph.nodes
-        operators = [node for node in nodes if isinstance(node.target, torch._ops.OpOverload)]
-        missing = [node for node in operators if _dispatching.dispatch(node, registry)[0] is None]
-    except Exception:  # These are torch's private parts. Without them, the exporter's own error is reported.
-        return []
-    blockers = []
-    for node in missing:
-        origin = _origin([path for path, _ in node.meta.get("nn_module_stack", {}).values()], node.stack_trace)
-        if "assert" not in str(node.target) and "constrain_range" not in str(node.target):
-            reason = "the exporter has no ONNX form for it"
-            blockers.append(Blocker(node.target.name(), reason, NO_OPERATOR_REMEDY, origin.submodule, origin.location))
-    return list(dict.fromkeys(blockers))
+    It would drop, unrecorded, every test that the range decides. But the minimum is later lowered to 1, and an ONNX
+    file has no maximum.
+    """
+    return Dim.AUTO(min=min(1, *(profile[axis][0] for profile in job.engine_spec.profiles)))
+
+
+def _to_onnx(program: ExportedProgram, assumptions: Assumptions, opset: int) -> ir.Model:
+    assumptions.mark_symbols(program)
+    program = decomposed(program, opset)
+    assumptions.mark_symbols(program)
+    assumptions.expose_marks(program)
+    for module in program.graph_module.modules():
+        make_exact(module.graph, assumptions.require)
+        module.graph.eliminate_dead_code()
+    return translated(program, opset)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,11 +17,13 @@ from ..._core.graph.graph import Graph
 from ..._core.graph.origin import Origin, user_location
 from ..._runtime.pytorch.model_state import Snapshot
 from ...errors import Blocker, ExportError
-from ..decomposing import decomposing
+from ..decomposing import Decomposing
 from ..flat import PREFIX, Flat, as_graph
 from ..job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
+from ..quiet import captured_warnings
 from .cells import swap_cells
-from .numbers import rounding_allowed
+from .decompositions.catalog import DECOMPOSITIONS
+from .patches import process_wide_patches
 from .tracing import GuardRecorder
 from .views import Views
 
@@ -56,20 +57,20 @@ def export_keeping_numbers(job: ExportJob) -> Graph:
 
 
 def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, Scopes]:
-    with warnings.catch_warnings(record=True) as log:
-        warnings.simplefilter("always")
-        guards = GuardRecorder(job.model, log)
+    with captured_warnings() as log:
+        recorder = GuardRecorder(job.model, log)
 
         @contextmanager
-        def around() -> Iterator[Sequence[torch.Tensor]]:
+        def around(_: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
             torch._C._jit_set_onnx_log_enabled(False)  # `verbose` keeps source lines, but would print the graph too.
-            with Views(), guards, decomposing(job.model, readers), rounding_allowed():
-                yield guards.flags
+            mode = Decomposing(DECOMPOSITIONS)
+            with process_wide_patches(job.model, mode, readers), Views(), recorder, mode:
+                yield recorder.flags
 
         flat = Flat(job.model, job.signature, around)
         model = _run(flat, job, verbose=True)
-    checked = replace(job, engine_spec=replace(job.engine_spec, checks=tuple(guards.checks)))
-    return model, flat, checked, list(guards.readers.values())
+    guarded = replace(job, engine_spec=replace(job.engine_spec, checks=tuple(recorder.guards)))
+    return model, flat, guarded, list(recorder.readers.values())
 
 
 def export_scripted(job: ExportJob) -> Graph:
@@ -92,8 +93,6 @@ def _input_names(job: ExportJob) -> list[str]:
 
 
 def _run(module: torch.nn.Module, job: ExportJob, verbose: bool) -> ir.Model:
-    if not is_available():
-        raise ExportError(f"torch {torch.__version__} no longer has the TorchScript exporter. Leave exporter out.")
     if job.opset > NEWEST_OPSET:
         raise ExportError(f"The TorchScript exporter stops at opset {NEWEST_OPSET}. Leave exporter or opset out.")
     axes = {

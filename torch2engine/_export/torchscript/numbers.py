@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from ..decompositions.complex_numbers import Pair
+from ..stand_ins import class_like, length
 
 # The names through which Python code may reach each way of reading a tensor.
 READ_BY = {
@@ -55,17 +53,11 @@ def _rounded(plain: Callable[..., int], value: Any = 0, *rest: Any, **options: A
     return above.div(below, rounding_mode="floor" if plain is math.floor else "trunc")
 
 
-@contextmanager
-def rounding_allowed() -> Iterator[None]:
-    """Tensors lack `round()`, which a model may use on sizes. Tracing makes those tensors."""
-
-    def to_nearest(value: Tensor, digits: int | None = None) -> Any:
-        if not value.is_floating_point():
-            return value
-        return value.round().long() if digits is None and hasattr(value, _RATIO) else round(float(value), digits)
-
-    with mock.patch.object(Tensor, "__round__", to_nearest, create=True):
-        yield
+def to_nearest(value: Tensor, digits: int | None = None) -> Any:
+    """`round()` for tensors, which lack it. A model may use it on sizes, and tracing makes those tensors."""
+    if not value.is_floating_point():
+        return value
+    return value.round().long() if digits is None and hasattr(value, _RATIO) else round(float(value), digits)
 
 
 def _float(value: Any = 0.0) -> Any:
@@ -90,29 +82,14 @@ def _range(*bounds: Any) -> Any:
     return [start + index * step for index in range(-((start - stop) // step))]
 
 
-def length(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, (Tensor, Pair)) and value.dim() else len(value)
-
-
-def _class_like(plain: type, make: Callable[..., Any]) -> type:
-    """Calls go to `make`, while `isinstance` still tests for the plain class."""
-    hooks = {
-        "__call__": lambda _, *args, **options: make(*args, **options),
-        "__instancecheck__": lambda _, value: isinstance(value, plain),
-        "__eq__": lambda cls, other: other is plain or other is cls,
-        "__hash__": lambda _: hash(plain),
-    }
-    return type("StandIn", (type,), hooks)(plain.__name__, (), {})  # type: ignore[no-any-return]
-
-
 _ROUNDING = {name: functools.partial(_rounded, getattr(math, name)) for name in ("ceil", "floor")}
 _BUILT_IN = {
-    "float": _class_like(float, _float),
-    "int": _class_like(int, functools.partial(_rounded, int)),
+    "float": class_like(float, _float),
+    "int": class_like(int, functools.partial(_rounded, int)),
     "len": length,
     "max": functools.partial(_extreme, max, torch.maximum),
     "min": functools.partial(_extreme, min, torch.minimum),
-    "range": _class_like(range, _range),
+    "range": class_like(range, _range),
 }
 
 

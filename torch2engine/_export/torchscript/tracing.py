@@ -6,10 +6,8 @@ The tracer makes every size a tensor, so this covers branches and loops on shape
 from __future__ import annotations
 
 import dis
-import linecache
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -23,6 +21,7 @@ from ..._core.calls.spec import Guard
 from ..._core.graph.origin import Origin
 from ..decompositions.elementwise import isclose
 from ..decompositions.form import untraced
+from ..job import guard_at
 from . import numbers
 
 _READS = {"__int__", "__float__", "__index__", "__complex__", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
@@ -40,15 +39,15 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
 
 class GuardRecorder(TorchFunctionMode):
-    """`flags` are traced truth values that held during the trace; `checks` say where each comes from.
+    """`flags` are traced truth values that held during the trace; `guards` say where each comes from.
 
     `readers` has the globals of each module whose code may have read a tensor through `int`, `min` or their like.
     """
 
-    def __init__(self, model: nn.Module, log: list[warnings.WarningMessage]) -> None:
+    def __init__(self, model: nn.Module, log: list[str]) -> None:
         super().__init__()
         self.flags: list[Tensor] = []
-        self.checks: list[Guard] = []
+        self.guards: list[Guard] = []
         self.readers: dict[int, dict[str, Any]] = {}
         self._log = log
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -62,7 +61,7 @@ class GuardRecorder(TorchFunctionMode):
             return captured
         warned = len(self._log)
         result = func(*args, **kwargs)
-        converted = any("Converting a tensor" in str(warning.message) for warning in self._log[warned:])
+        converted = any("Converting a tensor" in message for message in self._log[warned:])
         numbers.note_operands(name, args, result)
         if name in numbers.READ_BY and numbers.READ_BY[name] & set((caller := _caller()).f_code.co_names):
             self._add_reader(caller.f_globals)
@@ -71,9 +70,9 @@ class GuardRecorder(TorchFunctionMode):
             self._add(flag if result else ~flag, "branch", f"was {result}")
         elif name in _READS:
             if not _is_formatting(_caller()):
-                self._pin(args[0])
+                self._guard_value(args[0])
         elif name == "__len__":
-            self._pin(args[0].size(0))
+            self._guard_value(args[0].size(0))
         elif name in _COUNTING:
             self._count_parts(name, args, kwargs, result)
         elif converted and not hasattr(
@@ -81,7 +80,7 @@ class GuardRecorder(TorchFunctionMode):
         ):  # An operator took a traced number where it needs a plain one.
             for value in tree_leaves((args[1:], kwargs)):
                 if isinstance(value, Tensor) and value.dim() == 0:
-                    self._pin(value)
+                    self._guard_value(value)
         del self._log[warned:]
         return result
 
@@ -110,7 +109,7 @@ class GuardRecorder(TorchFunctionMode):
     def _as_list(self, tensor: Tensor) -> Any:
         if tensor.dim() == 0:
             return tensor
-        self._pin(tensor.size(0))
+        self._guard_value(tensor.size(0))
         return [self._as_list(tensor[index]) for index in range(len(tensor))]
 
     def _count_parts(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], parts: Sequence[Tensor]) -> None:
@@ -118,14 +117,14 @@ class GuardRecorder(TorchFunctionMode):
         size = args[0].size(args[position] if len(args) > position else kwargs.get("dim", 0))
         each: Any = args[1] if len(args) > 1 else next((value for key, value in kwargs.items() if key != "dim"), None)
         if name == "unbind":
-            self._pin(size)
+            self._guard_value(size)
         elif not isinstance(each, (list, tuple)):
             each = (size + each - 1) // each if name == "chunk" else each
             fits = (size > each * (len(parts) - 1)) & (size <= each * len(parts))
             if fits:
                 self._add(fits, "branch", f"gave {len(parts)} parts")
 
-    def _pin(self, tensor: Any) -> None:
+    def _guard_value(self, tensor: Any) -> None:
         with untraced():
             held = tensor.detach().clone()
         same = tensor == held
@@ -134,13 +133,8 @@ class GuardRecorder(TorchFunctionMode):
 
     def _add(self, flag: Tensor, kind: str, outcome: str) -> None:
         origin = Origin.of_frames(list(traceback.walk_stack(sys._getframe())), self._paths)
-        location = origin.location
-        file, _, line = location.rpartition(":")
-        code = linecache.getline(file, int(line)).strip() if location else ""
-        subject = f"`{code}` at {location}" if code else f"The code at {location or 'an unknown place'}"
         self.flags.append(flag.reshape(1))
-        message = f"{subject} {outcome} when it was traced."
-        self.checks.append(Guard(f"t2e.check.{len(self.checks)}", kind, message, submodule=origin.submodule))
+        self.guards.append(guard_at(origin, len(self.guards), kind, outcome))
 
 
 def _caller() -> FrameType:

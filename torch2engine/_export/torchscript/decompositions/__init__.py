@@ -1,0 +1,1 @@
+"""Decompositions that only the TorchScript exporter needs."""

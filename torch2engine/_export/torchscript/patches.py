@@ -1,0 +1,31 @@
+"""Every change to the whole process that tracing needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from torch import Tensor, nn
+
+from ..decomposing import Decomposing, patched, scopes_of
+from ..stand_ins import length
+from . import numbers
+
+
+@contextmanager
+def process_wide_patches(model: nn.Module, mode: Decomposing, readers: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Adds `Tensor.__round__`, and replaces `len` and the decomposed plain functions in the model's modules.
+
+    In `readers`, the globals of some modules, `int` and its like are replaced too.
+    """
+    patches = [
+        (scope, "len", length)
+        for scope in scopes_of(model)
+        if "len" not in scope and str(scope.get("__name__")).partition(".")[0] != "torch"
+    ]
+    patches += [(scope, name, value) for scope in readers for name, value in numbers.stand_ins(scope).items()]
+    patches += mode.plain_function_patches(model)
+    with patched(patches), mock.patch.object(Tensor, "__round__", numbers.to_nearest, create=True):
+        yield
