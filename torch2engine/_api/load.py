@@ -16,14 +16,15 @@ from .._core.calls.probes import synthetic_call
 from .._core.calls.signature import Signature
 from .._core.gpu.devices import execution_device
 from .._core.options import Options
-from .._core.program import Host, Program
+from .._core.program import Basis, Host, Program
 from .._core.storage.files import PathLike
 from .._pipeline.loading import Starter, read_program
+from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.memory import TORCH_DTYPES, from_numpy, is_tensor
 from .._runtime.pytorch.model_state import owned_tensors, preserve_state
 from ..errors import InputError, LoadError, brief
-from ..runtime import Basis, EngineModule, executor_for, on_arrays, torch_device
+from ..runtime import EngineModule
 
 
 def load(
@@ -66,7 +67,7 @@ def load(
 
 
 def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> Program:
-    """Runs the model once, if the file names classes that are not at hand, and takes them from what it gives."""
+    """Finds the output classes that the file names but that are unknown here, by running the model once."""
     signatures = [program.signature, *(part.signature for part in program.parts)]
     trees = [tree for signature in signatures for tree in signature.result.walk()]
     if not any((tree.class_name and tree.cls is None) or isinstance(tree.value, structure.Text) for tree in trees):
@@ -84,7 +85,7 @@ def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> 
 
     with preserve_state(model):
         for module in model.modules():
-            module.register_forward_hook(learn)  # Borrowing takes the hooks off again.
+            module.register_forward_hook(learn)  # preserve_state removes the hooks again.
         try:
             model(*call.args, **call.kwargs)
         except Exception as error:
