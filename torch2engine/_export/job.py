@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-import io
-import logging
+import linecache
 import threading
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from .._core.calls.signature import Signature
-from .._core.calls.spec import EngineSpec
+from .._core.calls.spec import EngineSpec, Guard
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
 from .._runtime.pytorch.model_state import Snapshot
 from ..errors import Blocker, Error, ExportError, brief
+from .quiet import quiet
 
 NO_OPERATOR_REMEDY = "Write it with other operators, in the model or through torch2engine.register_decomposition."
 _one_at_a_time = threading.RLock()  # The exporters keep global state.
@@ -49,7 +48,7 @@ class _OutOfTime(BaseException):
 def run_exporter(name: str, export: Callable[[ExportJob], Graph], job: ExportJob, time_limit: float | None) -> Graph:
     snapshot = Snapshot(job.model)
     try:
-        with _one_at_a_time, _quiet(), _limited(time_limit):
+        with _one_at_a_time, quiet(), _limited(time_limit):
             return export(job)
     except _OutOfTime:
         raise ExportError(
@@ -61,6 +60,15 @@ def run_exporter(name: str, export: Callable[[ExportJob], Graph], job: ExportJob
         raise ExportError(f"The {name} exporter failed:", [_blocker(error, job.model)]) from error
     finally:
         snapshot.restore()
+
+
+def guard_at(origin: Origin, number: int, kind: str, outcome: str) -> Guard:
+    """The guard on what a line of the model read. `outcome` is such as "was True"."""
+    location = origin.location
+    file, _, line = location.rpartition(":")
+    code = linecache.getline(file, int(line)).strip() if location else ""
+    subject = f"`{code}` at {location}" if code else f"The code at {location or 'an unknown place'}"
+    return Guard(f"t2e.check.{number}", kind, f"{subject} {outcome} when it was traced.", submodule=origin.submodule)
 
 
 def _blocker(error: BaseException, model: nn.Module) -> Blocker:
@@ -76,20 +84,11 @@ def _blocker(error: BaseException, model: nn.Module) -> Blocker:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    previous = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(previous)
-
-
-@contextmanager
 def _limited(seconds: float | None) -> Iterator[None]:
-    """Interrupts this thread's Python code when the time is up, on any system and in any thread."""
+    """Interrupts this thread's Python code when the time is up, on any system and in any thread.
+
+    A deadline checked at each torch call would not do: an export can spend minutes in sympy without making one.
+    """
     thread, finished, lock = ctypes.c_ulong(threading.get_ident()), threading.Event(), threading.Lock()
 
     def watch() -> None:
