@@ -113,6 +113,8 @@ class Stages(ExportStages):
                     return mixed.plainest()
                 return mixed.default() if reduce is Reduce.DEFAULT else mixed.keeping({})
             except (EnvironmentProblem, InputError) as problem:
+                if self.source.model is not None and not mixed.quantizes:  # The model itself fails on a sample.
+                    raise
                 error = BuildError(f"Reduced precision needs the ranges of values, from ONNX Runtime. {problem}")
                 raise AttemptFailed.of(Failure.ROUNDING, error, InUse(reduced=True)) from problem
 

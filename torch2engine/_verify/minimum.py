@@ -66,7 +66,9 @@ def lower_minimum(graph: Graph, verifier: Verifier, open_axes: Collection[str], 
             continue
         shapes = InferredShapes(test_input.arrays).infer(graph)
         failing = _failing_guards(candidate, shapes, on_shapes)
-        if shapes.conflict or any(guard.kind == "bound" for guard in failing):
+        outputs = zip(engine_spec.outputs, test_input.expected, strict=True)
+        is_misshapen = any(shapes.shapes.get(spec.name, want.shape) != want.shape for spec, want in outputs)
+        if shapes.conflict or is_misshapen or any(guard.kind == "bound" for guard in failing):
             continue
         guards = (
             replace(each, unless_one=(*each.unless_one, axis)) if each in failing else each for each in candidate.checks

@@ -110,7 +110,7 @@ def _is_fused_attention(name: str) -> bool:
 
 def _is_dense_float(value: Any) -> bool:
     dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
-    return dense and value.is_floating_point() and value.numel() > 0
+    return dense and value.is_floating_point()
 
 
 class RangeRecorder(_Watch):
@@ -141,7 +141,7 @@ class RangeRecorder(_Watch):
 
     def _note(self, places: list[Place], value: Any) -> None:
         if _is_dense_float(value):  # It stays on its device, so that the run does not wait for each operator.
-            self._maxima.append((places, value.nan_to_num(0, 0, 0).abs_().max()))
+            self._maxima.append((places, value.nan_to_num(0, 0, 0).abs_().max() if value.numel() else torch.zeros(())))
 
     def add_to(self, ranges: RecordedRanges) -> None:
         seen = ((places, maximum.item()) for places, maximum in self._maxima)

@@ -82,7 +82,7 @@ class IndexGuard(TorchDispatchMode):
         elif name == "_assert_async" and not args[0].all():
             raise AssertionError(given.get("assert_msg", "an assertion failed"))
         elif name == "repeat_interleave":
-            _check_range(args[0], 2**31)
+            _check_range(given["repeats"], 2**31)
         return func(*args, **(kwargs or {}))
 
 
