@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._build.precision.choice import selects_by_computed_values
+from .._build.precision.choice import layers_before_selections
 from .._build.precision.mixed import MixedPrecision
 from .._core.arrays import Array
 from .._core.comparison import compare_arrays
@@ -75,29 +75,35 @@ class Rounding:
         outputs = self._simulate(mismatch.test_input, self._layers)
         if outputs is None or self._mismatch(mismatch.test_input, outputs, mismatch.tolerance):
             return Failure.COMPUTE_ROUNDING
+        if mismatch.overflowed and self._mixed is not None:
+            return Failure.ROUNDING
+        selects = bool(layers_before_selections(typed(self._exported), that_steer=False))
         if mismatch.error <= _NEAR_MISS * mismatch.tolerance:
-            is_mostly_theirs = _error(mismatch.test_input, outputs) > mismatch.error / 2
-            return Failure.COMPUTE_ROUNDING if is_mostly_theirs else Failure.ROUNDING
-        overflowed = mismatch.overflowed and self._mixed is not None
-        selects = not is_small and selects_by_computed_values(typed(self._exported))
-        return Failure.ROUNDING if overflowed or selects else None
+            is_theirs = selects or _error(mismatch.test_input, outputs) > mismatch.error / 4
+            return Failure.COMPUTE_ROUNDING if is_theirs else Failure.ROUNDING
+        return Failure.COMPUTE_ROUNDING if selects and not is_small else None
 
     def least_accurate(self, mismatch: MismatchError) -> dict[str, str] | None:
         """The fewest layers to keep in float32 for the failed input to pass, with the reason. None if it takes all.
 
-        Layers with the highest error per FLOP go first, because they gain the most accuracy for the least time.
+        All layers before a selection stay, because a part of them would pass these inputs only by chance. Of the
+        others, those with the highest error per FLOP go first, as they gain the most accuracy for the least time.
         """
         assert self._mixed is not None and self._layers is not None
         flops, test_input, total = self._mixed.flops, mismatch.test_input, max(sum(self._mixed.flops.values()), 1)
         is_fast = self._torch is not None and (self._torch.on_gpu or self._torch.gpu_copy is not None)
-        count = max(1, min(len(self._layers), _GROUPS_ON_A_GPU if is_fast else _GROUPS))
-        groups = [group.tolist() for group in np.array_split(self._layers, count)]
+        selecting = layers_before_selections(typed(self._mixed.graph), that_steer=True)
+        rest = [name for name in self._layers if name not in selecting]
+        always = {name: "its rounding changes what the model selects" for name in self._layers if name in selecting}
+        count = min(len(rest), _GROUPS_ON_A_GPU if is_fast else _GROUPS)
+        if not count:
+            return None
+        groups = [group.tolist() for group in np.array_split(rest, count)]
 
         def harm(group: list[str]) -> float:
             error = _error(test_input, self._simulate(test_input, group))
             return error * error / max(sum(flops[name] for name in group) / total, 0.001)
 
-        groups.sort(key=harm, reverse=True)
         # The engine's error is expected to shrink as the simulation's does, and by a clear step.
         simulated = _error(test_input, self._simulate(test_input, self._layers))
         shrink = _MARGIN * mismatch.tolerance / mismatch.error if 0 < mismatch.error < math.inf else 0.5
@@ -105,12 +111,15 @@ class Rounding:
 
         def passes(kept: int) -> bool:
             outputs = self._simulate(test_input, [name for group in groups[kept:] for name in group])
-            if outputs is None or _error(test_input, outputs) > goal:
+            if outputs is None or (not always and _error(test_input, outputs) > goal):
                 return False
             return self._mismatch(test_input, outputs, _MARGIN * mismatch.tolerance) is None
 
+        if always and passes(0):
+            return always
+        groups.sort(key=harm, reverse=True)
         kept = 1 + bisect.bisect_left(range(1, count), True, key=passes)
-        return dict.fromkeys((name for group in groups[:kept] for name in group), _REASON) if kept < count else None
+        return {**always, **{name: _REASON for group in groups[:kept] for name in group}} if kept < count else None
 
     def _simulate(self, test_input: TestInput, layers: Collection[str] | None) -> Sequence[Array] | None:
         """The outputs with these layers rounded, or all of them. None if the model then fails."""

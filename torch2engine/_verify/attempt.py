@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from ..errors import OUT_OF_MEMORY, EnvironmentProblem, ExportError, InputError, VerificationError
 from .diagnose import EXPORT, ONNXSIM, explain, failing_step
 from .minimum import Lowered, require_shapes_fit
-from .verifier import Findings, MismatchError, Repeat, Run, Verifier
+from .verifier import Findings, MismatchError, Repeat, Run, TestInput, Verifier
 
 _EXPORTED_GUARD = "t2e.check."
 
@@ -56,11 +57,24 @@ class AttemptVerifier:
                     return self.verifier.verify(run, graph, repeat, list(self.lowered.test_inputs.values()))
                 self._verify_own_choices(run, graph, on_gpu=repeat is not None)
                 return None
+        except AttemptFailed as failure:
+            if failure.kind is Failure.SMALL_SIZE and failure.mismatch is not None:
+                fails = functools.partial(self._fails, run, graph, failure.mismatch.tolerance)
+                more = self.lowered.failing_too(failure.mismatch.test_input, self.verifier, fails)
+                failure.in_use = replace(failure.in_use, lowered=failure.in_use.lowered | more)
+            raise
         except EnvironmentProblem as problem:
             if repeat is not None:
                 raise
             error = ExportError(f"The graph cannot be verified without a GPU. {problem} To go on, pass verify=False.")
             raise AttemptFailed.of(Failure.EXPORT, error) from problem
+
+    def _fails(self, run: Run, graph: Graph, tolerance: float, test_input: TestInput) -> bool:
+        try:
+            self.verifier.compare(run, test_input, graph.engine_spec, tolerance)
+        except (MismatchError, EnvironmentProblem):
+            return True
+        return False
 
     def _verify_own_choices(self, run: Run, graph: Graph, on_gpu: bool) -> None:
         """With verification off, a graph must still take its samples, and neither size 1 nor onnxsim may be wrong."""

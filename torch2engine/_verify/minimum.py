@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .._core.arrays import Array
@@ -22,20 +22,32 @@ class Lowered:
     before: EngineSpec
     after: EngineSpec
     test_inputs: Mapping[str, TestInput]
-    is_retry: bool
 
     def suspects(self, failed: TestInput | None) -> frozenset[str]:
         """The axes to raise again after this input failed, or after the build did.
 
-        Batch axes are raised last, because size 1 matters most there. From the second failure on, the other axes go
-        together, as each retry is a build.
+        Batch axes are raised last, because size 1 matters most there.
         """
         if own := frozenset(axis for axis, test_input in self.test_inputs.items() if test_input is failed):
-            return own | (self.test_inputs.keys() - self.batch_axes if self.is_retry else set())
+            return own
         sizes = {} if failed is None else self.before.sizes_of(failed.arrays)
         least = {axis: max(2, min(profile[axis][0] for profile in self.before.profiles)) for axis in self.test_inputs}
         small = frozenset(axis for axis in self.test_inputs if sizes.get(axis, 0) < least[axis])
         return small - self.batch_axes or small
+
+    def failing_too(self, failed: TestInput, verifier: Verifier, fails: Callable[[TestInput], bool]) -> frozenset[str]:
+        """Tries the axes that come after the one of `failed`, without it, so that one retry can raise them all."""
+        axes = list(self.test_inputs)
+        first = next((index for index, axis in enumerate(axes) if self.test_inputs[axis] is failed), None)
+        if first is None:
+            return frozenset()
+        seen = [self.before.sizes_of(call) for call in verifier.calls]
+        floor = {**self.before.sizes_of(failed.arrays), axes[first]: min(sizes[axes[first]] for sizes in seen)}
+        found = set()
+        for axis in axes[first + 1 :]:
+            if not isinstance(test_input := verifier.probe(self.after, [{**floor, axis: 1}], "size 1"), str):
+                found.update([axis] if fails(test_input) else [])
+        return frozenset(found)
 
     @property
     def batch_axes(self) -> set[int | str]:
@@ -76,7 +88,7 @@ def lower_minimum(graph: Graph, verifier: Verifier, open_axes: Collection[str], 
         candidate, floor = replace(candidate, checks=tuple(guards)), sizes
         if candidate != engine_spec:
             engine_spec, test_inputs[axis] = candidate, replace(test_input, must_pass=True)
-    return Lowered(graph.engine_spec, engine_spec, test_inputs, bool(raised))
+    return Lowered(graph.engine_spec, engine_spec, test_inputs)
 
 
 def require_shapes_fit(graph: Graph, arrays: Sequence[Array]) -> None:

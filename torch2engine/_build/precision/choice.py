@@ -76,13 +76,19 @@ def layers_before_roundings(model: ir.Model) -> set[str]:
     return {layer_name(node) for node in before if node.op_type in COMPUTE_OPS}
 
 
-def selects_by_computed_values(model: ir.Model) -> bool:
-    """Whether a matmul's or convolution's rounding can change a ranking, a comparison or a whole number."""
-    nodes = [
-        node for node in model.graph.all_nodes() if node.op_type in (*SELECTIONS, *COMPARISONS, *ROUNDINGS, "Cast")
-    ]
+def layers_before_selections(model: ir.Model, that_steer: bool) -> set[str]:
+    """The matmuls and convolutions whose rounding can change a ranking, a comparison or a whole number.
+
+    With `that_steer`, only where floats are then computed from the outcome, as from a router's choice of experts.
+    """
+    everything = list(model.graph.all_nodes())
+    nodes = [node for node in everything if node.op_type in (*SELECTIONS, *COMPARISONS, *ROUNDINGS, "Cast")]
+    if that_steer:
+        floats = [value for value in model.graph.outputs if value.dtype is None or value.dtype.is_floating_point()]
+        steering = _upstream(floats, ())
+        nodes = [node for node in nodes if node in steering]
     before = _upstream([value for node in nodes for value in _exact_operands(node)], ())
-    return any(node.op_type in COMPUTE_OPS for node in before)
+    return {layer_name(node) for node in before if node.op_type in COMPUTE_OPS}
 
 
 class Chooser:

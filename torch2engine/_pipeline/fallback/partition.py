@@ -49,7 +49,7 @@ def convert_in_parts(
 ) -> EngineModule:
     """`failure` is why the whole does not convert. It is raised again if no part does."""
     reference, engine_spec = source.torch_reference, _down_to_one(source)
-    search = _Search(reference, _calls(source, engine_spec), options, convert_part, budget, clock)
+    search = _Search(reference, _calls(source), options, convert_part, budget, clock)
     one_path = _samples_path(source, search, failure)
     if one_path is None:
         search.descend("", reference.model, failure)
@@ -100,8 +100,12 @@ def _down_to_one(source: Source) -> EngineSpec:
     return engine_spec
 
 
-def _calls(source: Source, engine_spec: EngineSpec) -> list[Sequence[Array]]:
-    """The samples and the profiles' corners, which together show the range of each inner size."""
+def _calls(source: Source) -> list[Sequence[Array]]:
+    """The samples and the profiles' corners, which together show the range of each inner size.
+
+    Size 1 is not among them. Models often branch there, and each part finds out for itself whether it can take it.
+    """
+    engine_spec = source.engine_spec
     corners = [corner(profile, which) for profile in engine_spec.profiles for which in (0, 2) if profile]
     test_inputs = [source.verifier.probe(engine_spec, [sizes], "") for sizes in corners]
     return [
