@@ -33,6 +33,9 @@ from tests.cases.full_size import CASES
 from torch2engine._build.builder.choice import choose_variant
 
 TOLERANCE = 1e-2
+# These return the top k of nearly equal scores, so float32's own rounding changes the rows' order and a few of them.
+RANKED = ("dfine", "grounding_dino", "superpoint")
+MOST_LOST_ROWS = 0.1
 STAGES = ("describe", "export", "simplify", "rewrite", "precision", "build", "verify", "measure")
 
 
@@ -44,24 +47,34 @@ def moved(call, device, dtype=None):
     return tree_map_only(torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), call)
 
 
-def largest_error(expected, actual):
-    """Of any output: the relative L2 error of floats, or the share of integers that differ."""
+def relative_error(want, got):
+    """The relative L2 error of floats, or the share of integers that differ."""
+    if want.dtype.kind != "f":
+        return np.count_nonzero(want != got) / max(want.size, 1)
+    usual = np.abs(want) < 1e30  # Masks hold infinities, or the most negative number.
+    error = np.linalg.norm(got[usual] - want[usual]) / max(np.linalg.norm(want[usual]), 1e-12)
+    return error if np.allclose(want[~usual], got[~usual], equal_nan=True) and not np.isnan(error) else np.inf
+
+
+def unmatched_rows(want, got):
+    """The share of rows for which the other side has none within the tolerance, in any place."""
+    arrays = (torch.from_numpy(each).double().nan_to_num(0, 0, 0) for each in (want, got))
+    first, second = (each.flatten(0, -3) if each.dim() > 2 else each[..., None] for each in arrays)
+    return (torch.cdist(first, second).amin(-1) > TOLERANCE * first.norm(dim=-1)).double().mean().item()
+
+
+def compare(expected, actual, is_ranked):
+    """The largest error among the outputs, and for ranked outputs whose order differs, the largest share of lost rows."""
     expected, actual = leaves(expected), leaves(actual)
     if {name: each.shape for name, each in expected.items()} != {name: each.shape for name, each in actual.items()}:
-        return float("inf")
-    errors = []
-    for name, want in expected.items():
-        got = actual[name]
-        if want.dtype.kind == "f":
-            usual = np.abs(want) < 1e30  # Masks hold infinities, or the most negative number.
-            error = np.linalg.norm(got[usual] - want[usual]) / max(np.linalg.norm(want[usual]), 1e-12)
-            errors.append(error if np.allclose(want[~usual], got[~usual], equal_nan=True) else np.inf)
-        else:
-            errors.append(np.count_nonzero(want != got) / max(want.size, 1))
-    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+        return {"error": float("inf")}
+    errors = {name: relative_error(want, actual[name]) for name, want in expected.items()}
+    reordered = [name for name, error in errors.items() if is_ranked and error > TOLERANCE]
+    lost = {"lost rows": max(unmatched_rows(expected[name], actual[name]) for name in reordered)} if reordered else {}
+    return {"error": float(max(error for name, error in errors.items() if name not in reordered)), **lost}
 
 
-def ours(model, calls):
+def ours(name, model, calls):
     start = time.perf_counter()
     try:
         fast = t2e.convert(model, samples=calls[:2], precision="fp16", cache=False)
@@ -72,11 +85,12 @@ def ours(model, calls):
     third = moved(calls[2], fast.device)
     try:
         with torch.no_grad():
-            error = largest_error(called(model.to(fast.device), third), called(fast, third))
+            found = compare(called(model.to(fast.device), third), called(fast, third), name in RANKED)
     except t2e.InputError as refusal:
         return {"outcome": "third call refused", "seconds": seconds, "detail": str(refusal), "report": report.to_dict()}
-    outcome = "wrong" if not error <= TOLERANCE else "partial" if report.left_in_torch else "one engine"
-    return {"outcome": outcome, "seconds": seconds, "error": error, "report": report.to_dict()}
+    is_right = found["error"] <= TOLERANCE and found.get("lost rows", 0) <= MOST_LOST_ROWS
+    outcome = "wrong" if not is_right else "partial" if report.left_in_torch else "one engine"
+    return {"outcome": outcome, "seconds": seconds, **found, "report": report.to_dict()}
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -93,7 +107,7 @@ def _tensors(value):
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def plain(model, calls):
+def plain(name, model, calls):
     start, call = time.perf_counter(), moved(calls[1], "cuda", torch.half)
     trt = choose_variant(0).load()
     logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
@@ -130,7 +144,7 @@ def work(pipe, pipeline, name, arguments):
     try:
         model, calls = CASES[name]()
         pipe.send("started")
-        pipe.send(pipeline(model, calls))
+        pipe.send(pipeline(name, model, calls))
     except Exception as error:
         pipe.send({"outcome": "failed", "detail": f"{type(error).__name__}: {error}"})
 
@@ -152,7 +166,7 @@ def in_a_process(pipeline, name, arguments):
     stages = " ".join(f"{stage} {seconds:.0f}" for stage, seconds in report.get("seconds", {}).items())
     print(
         f"{name:20}{pipeline.__name__:6}{result['outcome']:11}{result.get('seconds', 0):5.0f} s  "
-        f"fp16 {report.get('reduced_share') or 0:4.0%}  error {result.get('error', 0):.0e}  {stages}"
+        f"fp16 {report.get('reduced_share') or 0:4.0%}  error {result.get('error', 0):.0e}  lost rows {result.get('lost rows', 0):.1%}  {stages}"
         f"{result.get('detail', ''):.160}".replace("\n", " "),
         flush=True,
     )
@@ -190,6 +204,7 @@ def table(results):
             f"{report.get('reduced_share') or 0:.0%}",
             f"{mine.get('error', 0):.0e}",
         ]
+        cells[-1] += f", {mine['lost rows']:.1%} of rows lost" if "lost rows" in mine else ""
         cells += [str(len(report.get("attempts", ()))), f"{mine.get('seconds', 0):.0f}"]
         cells += [f"{report.get('seconds', {}).get(stage, 0):.0f}" for stage in STAGES]
         cells += [f"{theirs['seconds']:.0f}" if theirs["outcome"] == "ran" else theirs["outcome"]]

@@ -164,16 +164,89 @@ def test_a_quantized_graph_passes_through():
     assert_same(first(x), again(x), 2e-2)
 
 
-def test_an_int8_convolution_is_right_or_clearly_refused():
+@pytest.mark.filterwarnings("ignore:.*could run in int8")
+def test_an_int8_convolution_is_quantized_or_reported_in_float32():
     model, x = randomize(small_cnn()), torch.randn(4, 3, 16, 16)
-    try:
-        fast = t2e.convert(model, x, precision="int8")
-    except t2e.BuildError as error:
+    fast = t2e.convert(model, x, precision="int8", fallback="error")
+    if fast.report.reduced_share < 1:
         assert torch.cuda.is_available()
-        assert "builds this model in float32, but not with precision='int8'" in str(error)
-    else:
-        assert fast.report.reduced_share == 1
-        assert_same(model(x), fast(x), 0.15)
+        assert reasons(fast)["1"] == "the build failed without it"
+    assert_same(model(x), fast(x), 0.15)
+
+
+def routed(self, x):
+    """A router whose best two scores are too close for float16 to tell apart."""
+    features = self.body(x)
+    chosen = (self.router(features) + 4).argmax(-1)
+    return self.head(features + self.experts(chosen))
+
+
+def routed_parts():
+    parts = {"body": nn.Linear(32, 32), "router": nn.Linear(32, 4), "head": nn.Linear(32, 128)}
+    with torch.no_grad():
+        parts["router"].weight *= 1e-2
+        parts["router"].bias.fill_(4)
+    return {**parts, "experts": nn.Embedding(4, 32)}
+
+
+def test_layers_before_a_selection_stay_in_float32_where_rounding_changes_it():
+    model, x = module(routed, **routed_parts()), torch.randn(16, 32)
+    fast = t2e.convert(model, x, precision="fp16", fallback="error")
+    assert {name for name, reason in reasons(fast).items() if "what the model selects" in reason} == {"body", "router"}
+    assert 0.7 < fast.report.reduced_share < 0.8
+    assert "simulated in PyTorch" in fast.report.attempts[0]["failure"]
+    assert_same(model(x), fast(x), 1e-2)
+
+
+def test_parts_that_pass_alone_but_not_together_go_to_float32():
+    def forward(self, x):
+        return routed(self, x) * float(x.numpy(force=True).max())
+
+    model, calls = module(forward, **routed_parts()), [torch.randn(64, 32), torch.randn(64, 32) * 2]
+    with pytest.warns(t2e.ConversionWarning, match="No matmul or convolution could run in fp16"):
+        fast = t2e.convert(model, samples=calls, precision="fp16", exporter="torchscript")
+    assert "All parts are in float32" in fast.report.notes[1]
+    assert_same(model(calls[1]), fast(calls[1]))
+
+
+def test_weight_norm_in_a_half_model():
+    """The norm is over 8192 weights, whose squares float16 cannot add up."""
+    conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(256, 256, 8, groups=8), dim=2)
+    model, x = conv.eval().half(), torch.randn(1, 256, 20).half()
+    fast = t2e.convert(model, x, fallback="error")
+    assert (len(fast.report.attempts), fast.report.precision) == (1, "float16")
+    assert_same(model(x), fast(x), 1e-2)
+
+
+def test_addcmul_before_a_norm_in_a_half_model():
+    model = module(lambda self, x: self.norm(self.layer(torch.addcmul(x, x, x))), layer=mlp()[0], norm=nn.LayerNorm(32))
+    model, x = model.half(), torch.randn(4, 32).half()
+    fast = t2e.convert(model, x, fallback="error")
+    assert (len(fast.report.attempts), weight_types(fast)) == (1, {"float16"})
+    assert_same(model(x), fast(x), 1e-2)
+
+
+def test_a_norm_whose_scale_has_another_type():
+    model = module(lambda self, x: nn.functional.layer_norm(x, (8,), self.scale), scale=torch.rand(8))
+    x = torch.randn(4, 8).half()
+    fast = t2e.convert(model, x, fallback="error", exporter="torchscript")
+    assert (len(fast.report.attempts), fast.report.rewrites["norm_of_one_type"]) == (1, 1)
+    assert_same(model(x), fast(x), 1e-2)
+
+
+def test_attention_scores_that_would_overflow_stay_in_float32():
+    """PyTorch's fused attention never shows its scores."""
+
+    def attend(self, x):
+        query = self.query(x)[None, None] * 300
+        return self.out(nn.functional.scaled_dot_product_attention(query, query, x[None, None]))
+
+    model, x = module(attend, query=nn.Linear(16, 16), out=nn.Linear(16, 16)), torch.randn(6, 16)
+    fast = t2e.convert(model, x, precision="fp16", verify=False)
+    assert any(
+        layer["operator"] == "MatMul" and "values reach" in layer["reason"] for layer in fast.report.kept_in_float32
+    )
+    assert_same(model(x), fast(x), 1e-2)
 
 
 def test_samples_are_taken_one_at_a_time_and_not_kept_in_memory():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -65,9 +66,9 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
         layout = _Layout(shapes, depth)
         if index not in shapes or not (wants := layout.lists(expected)) or not (gots := layout.lists(actual)):
             continue
-        orders = [_pair(wants[item], gots[item], ties, layout.nearby(ties, item)) for item in range(len(wants))]
-        found = [order for order in orders if order is not None]
-        if len(found) == len(orders):
+        orders = (_pair(wants[item], gots[item], ties, layout.nearby(ties, item)) for item in range(len(wants)))
+        found = list(filter(None, itertools.takewhile(bool, orders)))
+        if len(found) == len(wants):
             pairs = {
                 member: tuple(
                     np.concatenate([side[item][place][order[s]] for item, order in enumerate(found)])
