@@ -7,7 +7,7 @@ INSTALL ?= pip install
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/ready-$(VARIANT)
 
-.PHONY: demo test test-slow lint sweep bench
+.PHONY: demo test test-slow lint sweep full-size bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -31,6 +31,9 @@ lint: $(READY)
 
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep --jobs 2 --json sweep.json
+
+full-size: $(READY)
+	$(BIN)/python -m benchmarks.full_size --plain
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed tuned held-out end-to-end --json speed.json

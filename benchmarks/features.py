@@ -47,7 +47,7 @@ def batches(name, sizes, asked):
     return lambda: {size: {"ms": milliseconds(fast, inputs[size]), **results[size]} for size in asked}
 
 
-def products(precision):
+def matmuls(precision):
     layers = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(2))).cuda()
     inputs = [(torch.randn(2048, 4096, device="cuda"),) for _ in range(4)]
     fast = t2e.convert(layers, inputs[0], precision=precision, cache=False)
@@ -131,7 +131,7 @@ def second_load():
 JOBS = {
     **{f"{name}-dynamic": (batches, name, (8, 1, 32), (*BATCHES, 12)) for name in REST},
     **{f"{name}-static-{size}": (batches, name, (size,), (size,)) for name in REST for size in (*BATCHES, 12)},
-    **{f"products-{precision}": (products, precision) for precision in ("fp16", "int8", "fp8")},
+    **{f"matmuls-{precision}": (matmuls, precision) for precision in ("fp16", "int8", "fp8")},
     "host-cost": (host_cost,),
     "refit-1": (refit, 1),
     "refit-32": (refit, 32),

@@ -64,7 +64,7 @@ def unmatched_rows(want, got):
 
 
 def compare(expected, actual, is_ranked):
-    """The largest error among the outputs, and for ranked outputs whose order differs, the largest share of lost rows."""
+    """The outputs' largest error. For ranked outputs whose order differs, the largest share of lost rows instead."""
     expected, actual = leaves(expected), leaves(actual)
     if {name: each.shape for name, each in expected.items()} != {name: each.shape for name, each in actual.items()}:
         return {"error": float("inf")}
@@ -166,7 +166,8 @@ def in_a_process(pipeline, name, arguments):
     stages = " ".join(f"{stage} {seconds:.0f}" for stage, seconds in report.get("seconds", {}).items())
     print(
         f"{name:20}{pipeline.__name__:6}{result['outcome']:11}{result.get('seconds', 0):5.0f} s  "
-        f"fp16 {report.get('reduced_share') or 0:4.0%}  error {result.get('error', 0):.0e}  lost rows {result.get('lost rows', 0):.1%}  {stages}"
+        f"fp16 {report.get('reduced_share') or 0:4.0%}  error {result.get('error', 0):.0e}  "
+        f"lost rows {result.get('lost rows', 0):.1%}  {stages}"
         f"{result.get('detail', ''):.160}".replace("\n", " "),
         flush=True,
     )

@@ -10,7 +10,7 @@ PROCESSES = multiprocessing.get_context(
     "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
 )
 PROCESSES.set_forkserver_preload(
-    ["torch2engine._api.convert", "onnxsim", "timm", "torchvision", "transformers.modeling_utils", "torch.onnx.utils"]
+    ["torch2engine._api.convert", "timm", "torchvision", "transformers.modeling_utils", "torch.onnx.utils"]
 )
 
 

@@ -210,7 +210,7 @@ def setting():
     return {"torch": torch.__version__, "tensorrt": choose_variant(0).load().__version__, "gpu": cuda.describe(0)}
 
 
-def optimizations(results, peer):
+def speed_ups(results, peer):
     """On each case that both ran."""
     pairs = {case: (row.get(peer, {}), row.get("torch2engine", {})) for case, row in results.items()}
     return {
@@ -243,7 +243,7 @@ def main():
         print(f"{case:24}{contender:16}{shown}", flush=True)
         Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
     for group, peer in itertools.product(groups, list(CONTENDERS)[:-1]):
-        if ratios := [ratio for case, ratio in optimizations(results, peer).items() if case in groups[group]]:
+        if ratios := [ratio for case, ratio in speed_ups(results, peer).items() if case in groups[group]]:
             mean = statistics.geometric_mean(ratios)
             print(f"{group}: {mean:.2f} times as fast as {peer} over {len(ratios)} cases, least {min(ratios):.2f}")
     mine = [row["torch2engine"] for row in results.values() if "torch2engine" in row]
