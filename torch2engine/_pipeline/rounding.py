@@ -58,21 +58,22 @@ class Rounding:
         if self._torch is None or self._mixed is None or self._torch.is_random or verifier.accept is not None:
             return
         tolerance = verifier.tolerance or tolerance_of(self._mixed.dtype.numpy().name)
-        mismatches = []
+        last = None
         for sample in itertools.islice(verifier.sample_inputs(spec), 2):
             outputs = self._simulate(sample, self._layers)
-            if outputs is None or self._mismatch(sample, outputs, _CLEAR_MISS * tolerance) is None:
+            if outputs is None or (last := self._mismatch(sample, outputs, _CLEAR_MISS * tolerance)) is None:
                 return
-            mismatches.append(self._mismatch(sample, outputs, tolerance))
-        if worst := max(filter(None, mismatches), key=lambda mismatch: mismatch.error, default=None):
-            worst.summary += " That is with the rounding simulated in PyTorch, so no engine was built."
-            raise worst
+        if last is not None:
+            problem = f"rounding alone gives an error of {last.error:.2g}, as simulated in PyTorch. Nothing was built."
+            mismatch = MismatchError(last.test_input, problem, tolerance)
+            mismatch.error, mismatch.is_simulated = last.error, True
+            raise mismatch
 
     def explains(self, mismatch: MismatchError, is_small: bool) -> Failure | None:
         """The kind of failure, if rounding is its likely cause. `is_small` says that a size near 1 is a suspect too."""
         if mismatch.__cause__ is not None:  # The engine refused the input, or did not run.
             return None
-        outputs = self._simulate(mismatch.test_input, self._layers)
+        outputs = None if mismatch.is_simulated else self._simulate(mismatch.test_input, self._layers)
         if outputs is None or self._mismatch(mismatch.test_input, outputs, mismatch.tolerance):
             return Failure.COMPUTE_ROUNDING
         if mismatch.overflowed and self._mixed is not None:

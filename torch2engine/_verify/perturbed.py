@@ -1,4 +1,4 @@
-"""The original's results on inputs that differ from a trial's by less than the tolerance."""
+"""The reference's results on inputs that differ from a test input by less than the tolerance."""
 
 from __future__ import annotations
 
@@ -8,13 +8,28 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._core.arrays import Array, Shape, is_float
+from .._core.arrays import Array, Shape, StoredArray, is_float
 from .._core.calls.probes import with_fractions_scaled
+from .._core.storage.spool import Spool
 from .reference import Reference, ReferenceFailedError
 
 _STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # In tolerances. How much a model amplifies them is not known.
 _DRAWS = 2
-_MOST_KEPT = 32 << 20  # Bytes. Larger results, such as masks, are computed anew each time.
+_MOST_KEPT = 512 << 20  # Bytes, in a temporary file. Larger results, such as masks, are computed anew each time.
+
+
+class _Stored(Sequence[Array]):
+    """Reads only the outputs that are asked for."""
+
+    def __init__(self, outputs: Sequence[Array]) -> None:
+        spool = Spool()
+        self._outputs = [StoredArray.of(array, spool) for array in outputs]
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __getitem__(self, index: int) -> Array:  # type: ignore[override]
+        return self._outputs[index].read()
 
 
 def perturbed_results(
@@ -22,7 +37,7 @@ def perturbed_results(
 ) -> list[Callable[[], Sequence[Array]]]:
     """Each runs only when it is asked for, and is empty if the original fails.
 
-    A nudge is also tried in reverse, as one of the two moves any close choice towards turning.
+    A perturbation is also tried in reverse, as one of the two moves any close choice towards turning.
     """
 
     def run(strength: float, seed: int) -> Sequence[Array]:
@@ -32,7 +47,7 @@ def perturbed_results(
             return 1 + strength * tolerance * random.uniform(-1, 1, shape)
 
         try:
-            return reference.run([with_fractions_scaled(array, factors) for array in arrays])
+            return _Stored(reference.run([with_fractions_scaled(array, factors) for array in arrays]))
         except ReferenceFailedError:
             return ()
 

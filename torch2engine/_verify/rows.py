@@ -54,7 +54,7 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
 
     Rows lie along one of the first three axes. A row may lack a partner only where its
     score ties with the last one kept, NMS decided on it by a hair, or the original itself gains or loses it on a
-    nudged input. Scores that the original gives in order must come in that order.
+    perturbed input. Scores that the original gives in order must come in that order.
     """
     for depth in range(1, 1 + min(3, expected[index].ndim, actual[index].ndim)):
         lead = expected[index].shape[:depth], actual[index].shape[:depth]
@@ -132,7 +132,7 @@ def _pair(
 def _unexplained(
     want: Array, got: Array, lost: Array, added: Array, nearby: Iterable[Array]
 ) -> Iterator[tuple[Array, Array]]:
-    """The lost and the added rows, and then those that no nudged run so far has lost or added too.
+    """The lost and the added rows, and then those that no perturbed run so far has lost or added too.
 
     A tie in an earlier selection, such as a detector's proposals, changes a row anywhere in the result.
     """

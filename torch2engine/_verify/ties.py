@@ -24,7 +24,7 @@ class Ties:
     """`exact` and `near` count elements. `ranks` says that an order or a selection had ties; `rounds`, a rounding.
 
     `overlaps` has the thresholds of NMS, and `rivals` says that it chose between overlapping boxes at one score.
-    `nearby` gives the original's results on nudged inputs, where some of its close choices do turn.
+    `nearby` gives the original's results on perturbed inputs, where some of its close choices do turn.
     """
 
     tolerance: float

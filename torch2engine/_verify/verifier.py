@@ -61,6 +61,7 @@ class MismatchError(VerificationError):
         self.tolerance = tolerance
         self.refused = refused
         self.error = math.inf  # The largest of the outputs' errors.
+        self.is_simulated = False  # Whether the result came from a simulation of rounding, and not from an engine.
         self.overflowed = False  # Whether an output has NaN or infinity that it should not.
 
     @property
