@@ -161,7 +161,9 @@ def run_case(file, name, modes, fallback, exporter):
     if "both" in modes:
         results["both"] = convert_and_compare(model, samples, expected, False, samples=samples[1:], **options)
     if "first" in modes:
-        results["first"] = convert_and_compare(model, samples, expected, True, **options, **declared_axes(model, samples))
+        results["first"] = convert_and_compare(
+            model, samples, expected, True, **options, **declared_axes(model, samples)
+        )
     return results
 
 

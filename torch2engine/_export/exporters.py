@@ -19,7 +19,9 @@ def exporters_for(wanted: str) -> dict[str, Callable[[ExportJob], Graph]]:
     known = {**_torchscript_exports(), "dynamo": _dynamo_export}
     chosen = {name: export for name, export in known.items() if wanted == "auto" or name.startswith(wanted)}
     if not chosen:
-        raise ExportError(f"The TorchScript exporter is not available with torch {torch.__version__}. Leave exporter out.")
+        raise ExportError(
+            f"The TorchScript exporter is not available with torch {torch.__version__}. Leave exporter out."
+        )
     return chosen
 
 

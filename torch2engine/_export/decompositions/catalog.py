@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import (
+    attention,
     complex_numbers,
     corrections,
     counting,
@@ -12,18 +13,16 @@ from . import (
     fourier,
     images,
     indexing,
-    keypoints,
     layers,
     matrices,
     rearranging,
     scans,
     special,
-    tracer_gaps,
     windows,
 )
 from .form import held_by
 
 DECOMPOSITIONS = held_by(
-    *(complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
-    *(keypoints, layers, matrices, rearranging, scans, special, tracer_gaps, windows),
+    *(attention, complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
+    *(layers, matrices, rearranging, scans, special, windows),
 )

@@ -96,7 +96,9 @@ def _multiplied(multiply: Callable[[Any, Any], Tensor], left: Any, right: Any) -
 def _quotient(left: Any, right: Any) -> Pair:
     if not is_complex(right):
         return Pair(left.real / right, left.imag / right)
-    return _quotient(_multiplied(lambda a, b: a * b, left, Pair(right.real, -right.imag)), right.real**2 + right.imag**2)
+    return _quotient(
+        _multiplied(lambda a, b: a * b, left, Pair(right.real, -right.imag)), right.real**2 + right.imag**2
+    )
 
 
 def _angle(z: Pair) -> Tensor:

@@ -1,4 +1,4 @@
-"""Calls for which an exporter writes a graph that gives other numbers, often only for some data."""
+"""Calls for which both exporters write a graph that gives other numbers, often only for some data."""
 
 from __future__ import annotations
 
@@ -8,32 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import Decomposition, both, replaces, untraced
-
-_KEEP_THE_SIGN = {"aten::add", "aten::mul", "aten::floor_divide", "aten::Int", "prim::NumToTensor"}
-_USUAL_THRESHOLD = 20  # Past it, softplus equals its input in float32 anyway.
-
-
-def _is_never_negative(value: Any) -> bool:
-    """For a traced value: whether it is a sum, product or quotient of sizes and positive numbers."""
-    node = value.node()
-    if node.kind() == "prim::Constant":
-        return bool(torch.as_tensor(value.toIValue()).min() >= 0)
-    return node.kind() == "aten::size" or (
-        node.kind() in _KEEP_THE_SIGN and all(map(_is_never_negative, node.inputs()))
-    )
-
-
-@replaces(*both("floor_divide", "__floordiv__"), only_torchscript=True)
-def floor_divide(input: Any, other: Any) -> Any:
-    """The exporter rounds towards zero, which is right only where nothing is negative."""
-    if torch.result_type(input, other).is_floating_point:
-        return (input / other).floor()
-    traced = [torch._C._get_value_trace(each) for each in (input, other) if isinstance(each, Tensor)]  # type: ignore[attr-defined]
-    with untraced():
-        plain = all(each >= 0 for each in (input, other) if not isinstance(each, Tensor))
-        is_safe = plain and all(map(_is_never_negative, traced))
-    return NotImplemented if is_safe else torch.div(input - input % other, other, rounding_mode="trunc")
+from .form import both, replaces
 
 
 @replaces(Tensor.__rfloordiv__)
@@ -41,65 +16,16 @@ def floor_divide_into(input: Tensor, other: Any) -> Any:
     return torch.floor_divide(other if isinstance(other, Tensor) else torch.tensor(other), input)
 
 
-@replaces(*both("floor_divide_", "__ifloordiv__"), only_torchscript=True)
-def floor_divide_in_place(input: Tensor, other: Any) -> Any:
-    return input.copy_(input // other)
-
-
-def _retyped(name: str, wanted: Any) -> Decomposition:
-    """torch converts the operand first, where `wanted(input, *args)` gives a type. The exporter does not."""
-
-    def apply(input: Any, *args: Any, **kwargs: Any) -> Any:
-        dtype = wanted(input, *args, *kwargs.values()) if isinstance(input, Tensor) else None
-        return NotImplemented if dtype in (None, input.dtype) else getattr(input.to(dtype), name)(*args, **kwargs)
-
-    return replaces(*both(name), only_torchscript=True)(apply)
-
-
-def _float_if_not(input: Tensor, *_: Any) -> torch.dtype | None:
-    return None if input.is_floating_point() or input.is_complex() else torch.get_default_dtype()
-
-
-RETYPED = [
-    *(_retyped(name, lambda input, *_: None if input.dtype == torch.uint8 else torch.bool) for name in ("all", "any")),
-    *(_retyped(name, _float_if_not) for name in ("cos", "exp", "log", "sigmoid", "sin", "tanh")),
-    _retyped("cumsum", lambda input, *rest: torch.int64 if input.dtype == torch.bool and len(rest) < 2 else None),
-    *(
-        _retyped(name, lambda input, *bounds: _float_if_not(input) if float in map(type, bounds) else None)
-        for name in ("clamp", "clip")
-    ),
-]
-
-
-@replaces(*both("sort"), only_torchscript=True)
+@replaces(*both("sort"))
 def stable_sort(input: Tensor, *, stable: bool, dim: int = -1, descending: bool = False) -> Any:
-    """The exporter takes `stable` for the axis. ONNX's TopK keeps equal values in order anyway."""
+    """Neither exporter takes `stable`. ONNX's TopK keeps equal values in order anyway."""
     return input.sort(dim, descending)
 
 
-@replaces(*both("narrow"), only_torchscript=True)
-def narrow_from_the_end(input: Tensor, dim: int, start: Any, length: Any) -> Any:
-    if not (isinstance(start, int) and start < 0):
-        return NotImplemented
-    return input.narrow(dim, input.shape[dim] + start, length)
-
-
-@replaces(F.logsigmoid, only_torchscript=True)
+@replaces(F.logsigmoid)
 def log_sigmoid(input: Tensor) -> Tensor:
     """The logarithm of a sigmoid is infinite from -104 down."""
     return input.clamp(max=0) - F.softplus(-input.abs())
-
-
-@replaces(F.softplus, only_torchscript=True)
-def softplus(input: Tensor, beta: float = 1.0, threshold: float = _USUAL_THRESHOLD) -> Any:
-    if threshold >= _USUAL_THRESHOLD:
-        return NotImplemented
-    return torch.where(input * beta > threshold, input, F.softplus(input, beta))
-
-
-@replaces(torch.pairwise_distance, only_torchscript=True)
-def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
-    return torch.linalg.vector_norm(x1 - x2 + eps, p, -1, keepdim)
 
 
 @replaces(*both("log1p"), torch.special.log1p)

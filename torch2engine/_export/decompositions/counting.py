@@ -42,7 +42,7 @@ def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     return tuple(reversed(coordinates))
 
 
-@replaces(F.one_hot, only_torchscript=True)
+@replaces(F.one_hot)
 def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
     """The exporter would write -1 for the number of classes."""
     if not (isinstance(num_classes, int) and num_classes == -1):
@@ -62,7 +62,7 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
     return ~found if invert else found
 
 
-@replaces(*both("unique_consecutive"), only_torchscript=True)
+@replaces(*both("unique_consecutive"))
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
@@ -96,7 +96,7 @@ def _triangle(name: str) -> Any:
         inside = getattr(torch.ones((row, col), device=device), name)(offset)
         return inside.nonzero().transpose(0, 1).to(dtype or torch.int64)
 
-    return replaces(getattr(torch, f"{name}_indices"), only_torchscript=True)(indices)
+    return replaces(getattr(torch, f"{name}_indices"))(indices)
 
 
 TRIANGLES = [_triangle("tril"), _triangle("triu")]

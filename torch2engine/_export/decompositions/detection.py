@@ -91,7 +91,7 @@ def resize_image(
 
 @replaces("torchvision.models.detection.roi_heads.paste_masks_in_image")
 def paste_masks(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor:
-    """Resizing a mask into its box is a product with one matrix for the rows and one for the columns."""
+    """Resizing a mask into its box is a matmul with one matrix for the rows and one for the columns."""
     side = int(masks.shape[-1]) + 2 * padding
     centres, halves = (
         (boxes[:, 2:] + boxes[:, :2]) * 0.5,
@@ -125,7 +125,7 @@ def _bin_edges(start: Tensor, extent: Tensor, bins: int) -> Tensor:
     return start[:, None] + torch.arange(bins + 1, device=start.device) * (extent / bins)[:, None]
 
 
-@replaces("torchvision::ps_roi_align", only_torchscript=True)
+@replaces("torchvision::ps_roi_align")
 def position_sensitive_align(input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int) -> Any:
     left, top, right, bottom = (rois[:, 1:] * scale).unbind(1)
     down, across = _bin_edges(top, bottom - top, height)[:, :, None], _bin_edges(left, right - left, width)[:, None]
@@ -134,12 +134,13 @@ def position_sensitive_align(input: Tensor, rois: Tensor, scale: float, height: 
 
 def _bin_size(pixels: Tensor, bins: int) -> Tensor:
     """As in the rewrite of RoiPool, only a table of quotients is exact to the last bit."""
-    with untraced():
-        table = (torch.arange(EXACT_EXTENTS) / bins).to(pixels)
+    with eagerly():
+        table = torch.arange(EXACT_EXTENTS) / bins
+    table = table.to(pixels.device, pixels.dtype)
     return torch.where(pixels < EXACT_EXTENTS, table[pixels.clamp(max=EXACT_EXTENTS - 1).long()], pixels / bins)
 
 
-@replaces("torchvision::ps_roi_pool", only_torchscript=True)
+@replaces("torchvision::ps_roi_pool")
 def position_sensitive_pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> Any:
     """In a box of whole pixels, RoiAlign samples each pixel once."""
     scaled = rois[:, 1:] * scale

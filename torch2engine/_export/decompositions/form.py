@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,9 +14,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-SHARED = set()
-
-
 @dataclass(frozen=True, eq=False)
 class Decomposition:
     """`apply` takes the replaced function's arguments, and gives its result, or NotImplemented to leave the call.
@@ -27,11 +23,8 @@ class Decomposition:
 
     targets: tuple[object, ...]
     apply: Callable[..., Any]
-    only_torchscript: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.only_torchscript and not torch.jit.is_tracing() and self.targets[0] not in SHARED:
-            return NotImplemented
         try:
             inspect.signature(self.apply).bind(*args, **kwargs)
         except TypeError:  # Another overload, such as one with `out=`.
@@ -39,8 +32,8 @@ class Decomposition:
         return self.apply(*args, **kwargs)
 
 
-def replaces(*targets: object, only_torchscript: bool = False) -> Callable[[Callable[..., Any]], Decomposition]:
-    return lambda apply: Decomposition(tuple(map(key_of, targets)), apply, only_torchscript)
+def replaces(*targets: object) -> Callable[[Callable[..., Any]], Decomposition]:
+    return lambda apply: Decomposition(tuple(map(key_of, targets)), apply)
 
 
 def held_by(*modules: ModuleType) -> list[Decomposition]:
@@ -116,23 +109,6 @@ def doublings(length: Any) -> list[int]:
     if not length < 2**steps - 1:
         raise ValueError("the axis is too long")
     return [2**step for step in range(steps)]
-
-
-def onnx_operator(name: str, compute: Callable[[], Tensor], *inputs: Tensor | None, **attributes: Any) -> Tensor:
-    """Makes TorchScript write one ONNX node, for a rewrite to take up. Attribute names end in _i, _f or _s."""
-
-    class Operator(torch.autograd.Function):
-        @staticmethod
-        def forward(context: Any, *_: Any) -> Tensor:
-            with untraced():
-                return compute()
-
-        @staticmethod
-        def symbolic(graph: Any, *values: Any) -> Any:
-            absent = functools.cache(lambda: graph.op("prim::Constant").setType(torch._C.OptionalType.ofTensor()))
-            return graph.op(name, *(absent() if value is None else value for value in values), **attributes)
-
-    return Operator.apply(*inputs)
 
 
 def size_tensor(size: Any) -> Tensor:

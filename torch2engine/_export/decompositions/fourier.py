@@ -94,7 +94,9 @@ def stft(
     if center:
         input = F.pad(input.unsqueeze(-2), (n_fft // 2, n_fft // 2), pad_mode)[..., 0, :]
     frames = input.unfold(-1, n_fft, hop_length or n_fft // 4) * _full_window(window, n_fft, win_length, input)
-    spectrum = _along_axis(frames, n_fft, -1, "ortho" if normalized else None, False, onesided is not False).transpose(-1, -2)
+    spectrum = _along_axis(frames, n_fft, -1, "ortho" if normalized else None, False, onesided is not False).transpose(
+        -1, -2
+    )
     return spectrum if return_complex else torch.view_as_real(spectrum)
 
 

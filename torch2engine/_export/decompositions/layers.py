@@ -7,41 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from .form import Decomposition, replaces
+from .form import replaces
 
 WIDEST_PAIR = 1024  # For functions that hold a whole row for each number of their result.
-
-
-@replaces(F.rms_norm, torch.rms_norm, only_torchscript=True)
-def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    power = (wide * wide).mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
-    normal = wide * (power + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
-    return (normal if weight is None else normal * weight).to(input.dtype)
-
-
-@replaces(torch.bilinear, only_torchscript=True)
-def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if int(weight.shape[1]) > WIDEST_PAIR:
-        return NotImplemented
-    halves = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
-    result = (halves * input1.unsqueeze(-2)).sum(-1)
-    return result if bias is None else result + bias
-
-
-def _convolution(function: Any) -> Decomposition:
-    def apply(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """The exporter must know a computed kernel's shape."""
-        if isinstance(weight, nn.Parameter):
-            return NotImplemented
-        return function(input, weight.reshape([int(size) for size in weight.shape]), *args, **kwargs)
-
-    return replaces(function, only_torchscript=True)(apply)
-
-
-CONVOLUTIONS = [_convolution(getattr(torch, f"conv{kind}{rank}d")) for kind in ("", "_transpose") for rank in (1, 2, 3)]
 
 
 @replaces(torch.cdist)

@@ -103,30 +103,14 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:
     return _eliminate(lower.transpose(-1, -2), _eliminate(lower, input)[0])[0]
 
 
-@replaces(torch.linalg.matrix_power, *both("matrix_power"), only_torchscript=True)
-def matrix_power(input: Tensor, n: int) -> Any:
-    if n < 1:
-        return NotImplemented
-    half = matrix_power(input @ input, n // 2) if n > 1 else None
-    return input.clone() if half is None else half @ input if n % 2 else half
-
-
-@replaces(*both("inner"), only_torchscript=True)
-def inner(input: Tensor, other: Tensor) -> Tensor:
-    if not (input.dim() and other.dim()):
-        return input * other
-    columns = other.reshape(-1, other.shape[-1]).transpose(0, 1)
-    return (input @ columns).reshape((*input.shape[:-1], *other.shape[:-1]))
-
-
-@replaces(*both("kron"), only_torchscript=True)
+@replaces(*both("kron"))
 def kron(input: Tensor, other: Tensor) -> Tensor:
     rank = max(input.dim(), other.dim())
     left, right = ([*[1] * (rank - each.dim()), *each.shape] for each in (input, other))
-    product = input.reshape([n for size in left for n in (size, 1)]) * other.reshape(
+    pairs = input.reshape([n for size in left for n in (size, 1)]) * other.reshape(
         [n for size in right for n in (1, size)]
     )
-    return product.reshape([a * b for a, b in zip(left, right, strict=True)])
+    return pairs.reshape([a * b for a, b in zip(left, right, strict=True)])
 
 
 @replaces(torch.linalg.cholesky)

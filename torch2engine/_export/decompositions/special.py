@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .elementwise import by_formula
-from .form import untraced
+from .form import eagerly
 
 _SHIFT = 6  # From here up, three terms of Stirling's series are enough for float32.
 _ERFINV_DEGREE = 18
@@ -57,7 +57,7 @@ def _erfinv(x: Tensor) -> Tensor:
         exact = torch.from_numpy(np.sqrt(-np.expm1(-((2 * place + 2) ** 2))))
         return (exact.erfinv() / exact).numpy()
 
-    with untraced():
+    with eagerly():
         fit = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(ratio, _ERFINV_DEGREE))
     place = ((1 - x) * (1 + x)).log().clamp(max=0).neg().sqrt() / 2 - 1
     return x * torch.where(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .form import Decomposition, replaces
+from .form import Decomposition, replaces, size_tensor
 
 _SHAPES: dict[str, Callable[[Tensor], Tensor]] = {
     "bartlett": lambda turn: 1 - (turn / math.pi - 1).abs(),
@@ -21,31 +21,35 @@ _SHAPES: dict[str, Callable[[Tensor], Tensor]] = {
 
 def _window(name: str) -> Decomposition:
     def window(window_length: Any, periodic: bool = True, *, dtype: Any = None, device: Any = None) -> Any:
-        if not isinstance(window_length, Tensor):
+        if not isinstance(window_length, (Tensor, torch.SymInt)):
             return NotImplemented
-        turn = torch.arange(window_length, device=device) * (2 * math.pi / (window_length - int(not periodic)))  # type: ignore[call-overload]
-        return _SHAPES[name](turn).masked_fill(window_length.to(turn.device) == 1, 1).to(dtype or turn.dtype)
+        turn = torch.arange(window_length, device=device) * (
+            2 * math.pi / (size_tensor(window_length) - int(not periodic))
+        )  # type: ignore[call-overload]
+        return (
+            _SHAPES[name](turn).masked_fill(size_tensor(window_length).to(turn.device) == 1, 1).to(dtype or turn.dtype)
+        )
 
-    return replaces(getattr(torch, f"{name}_window"), only_torchscript=True)(window)
+    return replaces(getattr(torch, f"{name}_window"))(window)
 
 
 WINDOWS = [_window(name) for name in _SHAPES]
 
 
-@replaces(torch.fft.fftfreq, only_torchscript=True)
+@replaces(torch.fft.fftfreq)
 def fftfreq(n: Any, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     bins = torch.arange(n, device=device)
     return (torch.where(2 * bins < n, bins, bins - n) / (n * d)).to(dtype or torch.get_default_dtype())
 
 
-@replaces(torch.fft.rfftfreq, only_torchscript=True)
+@replaces(torch.fft.rfftfreq)
 def rfftfreq(n: Any, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Tensor:
     return (torch.arange(n // 2 + 1, device=device) / (n * d)).to(dtype or torch.get_default_dtype())
 
 
-@replaces(torch.logspace, only_torchscript=True)
+@replaces(torch.logspace)
 def logspace(start: Any, end: Any, steps: Any, base: float = 10.0, *, dtype: Any = None, device: Any = None) -> Any:
-    if not isinstance(steps, Tensor):
+    if not isinstance(steps, (Tensor, torch.SymInt)):
         return NotImplemented
-    share = torch.arange(steps, device=device) / (steps - 1).clamp(min=1)  # type: ignore[call-overload]
+    share = torch.arange(steps, device=device) / (size_tensor(steps) - 1).clamp(min=1)  # type: ignore[call-overload]
     return (base ** (start + (end - start) * share)).to(dtype or share.dtype)

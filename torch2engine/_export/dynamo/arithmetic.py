@@ -111,7 +111,14 @@ class _Writer:
         if isinstance(value, float):
             fraction = Fraction(value).limit_denominator(_LARGEST_DENOMINATOR) if math.isfinite(value) else None
             return None if fraction is None else (fraction.numerator, fraction.denominator, fraction == value)
-        if operand.target not in (torch.sym_float, operator.neg, operator.mul, operator.truediv, operator.add, operator.sub):
+        if operand.target not in (
+            torch.sym_float,
+            operator.neg,
+            operator.mul,
+            operator.truediv,
+            operator.add,
+            operator.sub,
+        ):
             return None
         parts = [self._ratio(each) for each in operand.args]
         if None in parts:

@@ -65,7 +65,11 @@ class Assumptions:
     """Those of one export. `axes` has the axis that each of the inputs' symbols stands for."""
 
     def __init__(
-        self, program: torch.export.ExportedProgram, inputs: Sequence[TensorSpec], axes: Mapping[Any, str], recorder: Recorder
+        self,
+        program: torch.export.ExportedProgram,
+        inputs: Sequence[TensorSpec],
+        axes: Mapping[Any, str],
+        recorder: Recorder,
     ) -> None:
         user_inputs = set(program.graph_signature.user_inputs)
         placeholders = program.graph.find_nodes(op="placeholder")
@@ -189,7 +193,11 @@ class Assumptions:
         for symbol, low, high in limits:
             alone = [formula for formula in stated if formula.free_symbols == {symbol}]
             for bound, relation, step in ((low, sympy.Ge, -1), (high, sympy.Le, 1)):
-                if not isinstance(bound, sympy.Integer) or abs(bound) >= 2**31 or symbol in self._environment.replacements:
+                if (
+                    not isinstance(bound, sympy.Integer)
+                    or abs(bound) >= 2**31
+                    or symbol in self._environment.replacements
+                ):
                     continue
                 if all(formula.xreplace({symbol: bound + step}) is not sympy.false for formula in alone):
                     yield _Assumption(canonicalize_bool_expr(relation(symbol, bound)), Origin())
@@ -248,7 +256,9 @@ def _facts(node: torch.fx.Node, path: Sequence[Any], symbol: Any) -> Iterator[An
         yield from (relation(symbol, bound) for relation, bound in bounds if isinstance(bound, int))
     if node.target is torch.ops.aten.slice.Tensor and isinstance(path[-1], SequenceKey):
         whole = node.args[0].meta["val"].shape[path[-1].idx]
-        yield from (symbol <= size for size in ([whole] if isinstance(whole, int) else [whole.node.expr, whole.node._expr]))
+        yield from (
+            symbol <= size for size in ([whole] if isinstance(whole, int) else [whole.node.expr, whole.node._expr])
+        )
 
 
 def _notes(node: torch.fx.Node) -> dict[str, Any]:
@@ -289,4 +299,6 @@ def _terms(expression: Expression) -> int:
 
 
 def _is_trivial(expression: Expression) -> bool:
-    return expression is True or (isinstance(expression, list) and expression[0] == "==" and expression[1] == expression[2])
+    return expression is True or (
+        isinstance(expression, list) and expression[0] == "==" and expression[1] == expression[2]
+    )

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from onnxscript import opset18 as op
 from torch import Tensor
 
 from ..decompositions import fourier
-from ..decompositions.form import both, per_axis, replaces
+from ..decompositions.form import both, per_axis, replaces, size_tensor
 from .operators import as_value, define
 
 
@@ -26,7 +28,9 @@ def squeeze(input: Tensor, dim: Any = None) -> Any:
 
 
 def _dft_shape(parts: Tensor, length: Any, axis: int, inverse: bool, onesided: bool) -> Tensor:
-    return parts.new_empty((*parts.shape[:axis], length // 2 + 1 if onesided else length, *parts.shape[axis + 1 : -1], 2))
+    return parts.new_empty(
+        (*parts.shape[:axis], length // 2 + 1 if onesided else length, *parts.shape[axis + 1 : -1], 2)
+    )
 
 
 def _dft_in_onnx(parts: Any, length: Any, axis: int, inverse: bool, onesided: bool) -> Any:
@@ -64,3 +68,56 @@ _nms = define(
 def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """torchvision tells torch.export that at least two boxes are kept."""
     return _nms(dets.float(), scores.float(), iou_threshold)
+
+
+@replaces(*both("remainder", "__mod__"))
+def remainder_by_a_size(input: Any, other: Any) -> Any:
+    """The exporter takes only a tensor or a constant."""
+    return (
+        input % size_tensor(other) if isinstance(input, Tensor) and isinstance(other, torch.SymInt) else NotImplemented
+    )
+
+
+def _roi_pool_in_onnx(x: Any, rois: Any, scale: float, height: int, width: int) -> Any:
+    return op.MaxRoiPool(x, rois, pooled_shape=[height, width], spatial_scale=scale)
+
+
+_roi_pool = define(
+    "roi_pool(Tensor x, Tensor rois, float scale, int height, int width) -> Tensor",
+    lambda *args: torch.ops.torchvision.roi_pool(*args)[0],
+    lambda x, rois, scale, *bins: x.new_empty((rois.shape[0], x.shape[1], *bins)),
+    _roi_pool_in_onnx,
+)
+
+
+@replaces("torchvision::roi_pool")
+def roi_pool(*args: Any) -> tuple[Tensor, None]:
+    """The exporter's own form takes other arguments than the operator has."""
+    return _roi_pool(*args), None
+
+
+def _antialiased_in_onnx(x: Any, scales: Sequence[float], mode: str) -> Any:
+    options = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5, "mode": mode.removeprefix("bi")}
+    return op.Resize(x, None, op.Constant(value_floats=[1.0, 1.0, *scales]), **options)
+
+
+def _antialiased(x: Tensor, scales: Sequence[float], mode: str) -> Tensor:
+    return F.interpolate(x, scale_factor=scales, mode=mode, antialias=True).contiguous()
+
+
+_resize = define(
+    "antialiased_resize(Tensor x, float[] scales, str mode) -> Tensor", _antialiased, _antialiased, _antialiased_in_onnx
+)
+
+
+@replaces(F.interpolate)
+def antialiased_by_a_factor(input: Tensor, size: Any = None, scale_factor: Any = None, **options: Any) -> Any:
+    """The exporter takes the ratio of the sizes for the factor, which moves the samples where it was rounded."""
+    if (
+        size is not None
+        or not options.get("antialias")
+        or options.get("align_corners")
+        or options.get("recompute_scale_factor")
+    ):
+        return NotImplemented
+    return _resize(input, [float(each) for each in per_axis(scale_factor, 2)], options["mode"])

@@ -78,7 +78,11 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
                     axes[size.node.expr] = axis
                     torch._check(first.setdefault(axis, size) == size)  # Every call is held to this already.
         mode = Decomposing(_DECOMPOSITIONS)
-        patches = [*mode.plain_function_patches(job.model), *method_patches(job.model), *recurrent.layer_patches(job.model)]
+        patches = [
+            *mode.plain_function_patches(job.model),
+            *method_patches(job.model),
+            *recurrent.layer_patches(job.model),
+        ]
         try:
             with patched(patches), example_values(detect_fake_mode().shape_env, real), recorder, mode:
                 yield ()
@@ -90,7 +94,8 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
     state = (*flat.named_parameters(remove_duplicate=False), *flat.named_buffers(remove_duplicate=False))
     real = [*(tensor for _, tensor in state), *job.tensors]
     dynamic = tuple(
-        {index: _dimension(job, axis) for index, axis in enumerate(spec.shape) if isinstance(axis, str)} for spec in specs
+        {index: _dimension(job, axis) for index, axis in enumerate(spec.shape) if isinstance(axis, str)}
+        for spec in specs
     )
     program = torch.export.export(flat, tuple(job.tensors), dynamic_shapes=(dynamic,), strict=False)
     return flat, program, Assumptions(program, specs, axes, recorder)

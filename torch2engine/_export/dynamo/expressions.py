@@ -26,7 +26,17 @@ _FUNCTIONS = {
     **dict.fromkeys(("TruncToInt", "TruncToFloat"), "trunc"),
 }
 _OPERATORS = {
-    **{"+": "Add", "*": "Mul", "/": "Div", "%": "Mod", "**": "Pow", "min": "Min", "max": "Max", "and": "And", "or": "Or"},
+    **{
+        "+": "Add",
+        "*": "Mul",
+        "/": "Div",
+        "%": "Mod",
+        "**": "Pow",
+        "min": "Min",
+        "max": "Max",
+        "and": "And",
+        "or": "Or",
+    },
     **{"==": "Equal", "<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"},
 }
 _ROUNDING = {"floor": "Floor", "ceil": "Ceil", "round": "Round", "trunc": "Identity"}
@@ -43,7 +53,10 @@ def translate(formula: Any, names: Mapping[Any, Expression]) -> Expression:
     name = type(formula).__name__
     if name == "OpaqueUnaryFn_sqrt":
         return ["**", translate(formula.args[0], names), 0.5]
-    if name == "Piecewise" and [(piece.expr, piece.cond is sympy.true) for piece in formula.args] == [(1, False), (0, True)]:
+    if name == "Piecewise" and [(piece.expr, piece.cond is sympy.true) for piece in formula.args] == [
+        (1, False),
+        (0, True),
+    ]:
         return ["*", 1, translate(formula.args[0].cond, names)]  # A truth value as a number.
     if name not in _FUNCTIONS:
         raise ExportError(f"torch.export assumed something that cannot be checked at each call: {formula}")

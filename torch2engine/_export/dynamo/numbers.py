@@ -8,6 +8,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from ..decomposing import Patch
 from ..stand_ins import class_like, length
 
-_LIBRARIES = ("torch", "torch2engine")
+_LIBRARIES = {"torch", "torch2engine", "numpy", *sys.stdlib_module_names}
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
 
 
@@ -36,7 +37,11 @@ def _float(value: Any = 0.0) -> Any:
     return torch.sym_float(number) if isinstance(number, _SYMBOLS) else float(number)
 
 
-_STAND_INS = {"len": length, "int": class_like(int, _int, torch.SymInt), "float": class_like(float, _float, torch.SymFloat)}
+_STAND_INS = {
+    "len": length,
+    "int": class_like(int, _int, torch.SymInt),
+    "float": class_like(float, _float, torch.SymFloat),
+}
 
 
 def method_patches(model: nn.Module) -> list[Patch]:
@@ -62,33 +67,35 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _globals_read(code: types.CodeType) -> frozenset[str]:
-    """None for code that also assigns a global, as a copy would lose that."""
+def _globals_called(code: types.CodeType) -> frozenset[str]:
+    """None for code that assigns a global, as a copy would lose that, and not a name that is also passed as a dtype."""
     steps = [step for each in _codes(code) for step in dis.get_instructions(each)]
     if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or step.argval == "globals" for step in steps):
         return frozenset()
-    return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    loads = [step for step in steps if step.opname == "LOAD_GLOBAL"]
+    # From Python 3.11, the lowest bit says whether the name is about to be called.
+    called = {step.argval for step in loads if sys.version_info < (3, 11) or (step.arg or 0) & 1}
+    passed = {step.argval for step in loads if sys.version_info >= (3, 11) and not (step.arg or 0) & 1}
+    return frozenset(called if "isinstance" in called else called - (passed & {"int", "float"}))
 
 
-def _needs_stand_ins(function: Any, callers: tuple[object, ...] = ()) -> bool:
-    """Whether it uses one of the built-in functions: itself, under a decorator, or in a function of the same file."""
-    if not inspect.isfunction(function) or function in callers:
-        return False
-    if hasattr(function, "__wrapped__"):
-        return _needs_stand_ins(function.__wrapped__, (*callers, function))
-    scope = function.__globals__
-    if str(scope.get("__name__")).partition(".")[0] in _LIBRARIES:
-        return False
-    return any(
-        _is_sibling(scope[name], scope) and _needs_stand_ins(scope[name], (*callers, function))
-        if name in scope
-        else name in _STAND_INS
-        for name in _globals_read(function.__code__)
-    )
-
-
-def _is_sibling(value: Any, scope: dict[str, Any]) -> bool:
-    return inspect.isfunction(value) and getattr(inspect.unwrap(value), "__globals__", None) is scope
+def _needs_stand_ins(function: Any) -> bool:
+    """Whether it calls one of the built-in functions: itself, under a decorator, or through other plain functions."""
+    pending, seen = [function], set()
+    while pending:
+        each = pending.pop()
+        if not inspect.isfunction(each) or each in seen:
+            continue
+        seen.add(each)
+        scope = each.__globals__
+        if hasattr(each, "__wrapped__"):
+            pending.append(each.__wrapped__)
+        elif str(scope.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            called = _globals_called(each.__code__)
+            if any(name in called and name not in scope for name in _STAND_INS):
+                return True
+            pending += map(scope.get, called)
+    return False
 
 
 def _with_stand_ins(function: Any) -> Any:
@@ -104,13 +111,12 @@ def _copy(function: Any) -> Any:
     scope, cells = function.__globals__, function.__closure__
     if hasattr(function, "__wrapped__"):
         inner = function.__wrapped__
-        cells = tuple(
-            types.CellType(_with_stand_ins(inner)) if _holds(cell, inner) else cell for cell in cells or ()
-        )
+        cells = tuple(types.CellType(_with_stand_ins(inner)) if _holds(cell, inner) else cell for cell in cells or ())
     else:
-        helpers = {name: scope.get(name) for name in _globals_read(function.__code__)}
-        helpers = {name: each for name, each in helpers.items() if _is_sibling(each, scope) and _needs_stand_ins(each)}
-        scope = {**_STAND_INS, **scope, **{name: _with_stand_ins(each) for name, each in helpers.items()}}
+        called = _globals_called(function.__code__)
+        stand_ins = {name: stand_in for name, stand_in in _STAND_INS.items() if name in called}
+        helpers = {name: _with_stand_ins(scope[name]) for name in called if _needs_stand_ins(scope.get(name))}
+        scope = {**stand_ins, **scope, **helpers}
     copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

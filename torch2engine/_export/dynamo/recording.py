@@ -59,7 +59,11 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _origin(self) -> Origin:
-        return Origin.of_frames(list(traceback.walk_stack(sys._getframe())), self._paths)
+        """The submodule is the innermost that was called as a module, as with TorchScript."""
+        frames = list(traceback.walk_stack(sys._getframe()))
+        called = (id(frame.f_locals["self"]) for frame, _ in frames if frame.f_code is nn.Module._call_impl.__code__)
+        submodule = next((self._paths[module] for module in called if module in self._paths), "")
+        return Origin(submodule, user_location((frame.f_code.co_filename, line) for frame, line in frames))
 
     def _place_assumptions(self, environment: Any, origin: Origin | None) -> None:
         """Notes where the new ones come from. Without an origin, Python made them between two calls, as by an `if`."""

@@ -53,11 +53,7 @@ class SizeNames:
     def shortened(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy of it that has symbols in place of its long formulas."""
         sizes = list(tensor.shape)
-        long = [
-            axis
-            for axis, size in enumerate(sizes)
-            if isinstance(size, torch.SymInt) and _is_long(size.node.expr)
-        ]
+        long = [axis for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt) and _is_long(size.node.expr)]
         for axis in long:
             sizes[axis] = self._named(tensor, axis)
         return _with_sizes(tensor, sizes) if long else tensor
@@ -69,8 +65,12 @@ class SizeNames:
             new = self._sizes[formula] = read_size(tensor, axis)
             self.formulas[new.node.expr] = formula
             bounds = environment.bound_sympy(formula)
-            low, high = (int(bound) if isinstance(bound, sympy.Integer) else None for bound in (bounds.lower, bounds.upper))
+            low, high = (
+                int(bound) if isinstance(bound, sympy.Integer) else None for bound in (bounds.lower, bounds.upper)
+            )
             constrain_range(new, min=max(low or 0, 0), max=high)
-            if (hint := hint_of(old)) is not None:  # A branch on the symbol then goes the example's way, and is guarded.
+            if (
+                hint := hint_of(old)
+            ) is not None:  # A branch on the symbol then goes the example's way, and is guarded.
                 environment.real_tensor_prop_unbacked_vals[new.node.expr] = sympy.Integer(hint)
         return self._sizes[formula]

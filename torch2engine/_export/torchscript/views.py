@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ..decompositions.form import untraced
-from ..decompositions.rearranging import gathered_diagonal
+from .decompositions.rearranging import gathered_diagonal
 
 _CORE: Any = torch._C
 _LINK = "_t2e_view"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from ...decompositions.form import held_by
-from . import fourier
+from . import corrections, elementwise, fourier, images, indexing, keypoints, layers, rearranging, tracer_gaps
 
-DECOMPOSITIONS = held_by(fourier)
+DECOMPOSITIONS = held_by(
+    corrections, elementwise, fourier, images, indexing, keypoints, layers, rearranging, tracer_gaps
+)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...decompositions import fourier
-from ...decompositions.form import onnx_operator, replaces, size_tensor
+from ...decompositions.form import replaces, size_tensor
+from .operators import onnx_operator
 
 
 @replaces(fourier.dft)

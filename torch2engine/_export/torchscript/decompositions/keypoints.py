@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .form import replaces, untraced
+from ...decompositions.form import replaces, untraced
 
 
 def _bicubic_weights(pixels: Tensor, sizes: Tensor, cells: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def _compiled() -> Any:
         return torch.jit.script(_best_in_each_column)
 
 
-@replaces("torchvision.models.detection.roi_heads.heatmaps_to_keypoints", only_torchscript=True)
+@replaces("torchvision.models.detection.roi_heads.heatmaps_to_keypoints")
 def find_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
     extents = (rois[:, 2:] - rois[:, :2]).float().clamp(min=1)
     sizes = extents.ceil()
