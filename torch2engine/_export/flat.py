@@ -26,7 +26,7 @@ PREFIX = "model."
 
 
 class Flat(nn.Module):
-    """`around` is entered with the inputs, for the run. The tensors that it yields are returned after the model's own."""
+    """`around` gets the inputs, and is entered for the run. The tensors that it yields follow the model's outputs."""
 
     def __init__(
         self,

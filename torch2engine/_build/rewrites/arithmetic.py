@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import producer
+from ..._core.graph.analysis import constant, producer
 from .form import Replacement, RewriteContext, rewrite
 
 
@@ -12,11 +13,16 @@ from .form import Replacement, RewriteContext, rewrite
 def add_of_filled_tensor(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """After a 1-D convolution, TensorRT takes `x + full_like(x, c)` for a bias of the wrong rank, and fails."""
     for data, other in (node.inputs, node.inputs[::-1]):
-        filled = producer(other, "ConstantOfShape")
-        shape = filled and producer(filled.inputs[0], "Shape")
-        if filled and shape and shape.inputs[0] is data and not shape.attributes:
-            fill = filled.attributes["value"].as_tensor().numpy().item() if "value" in filled.attributes else 0
-            return ctx.Add(data, fill) if fill else data
+        filled, fill = producer(other, "ConstantOfShape", "Expand"), None
+        shape = filled and producer(filled.inputs[-1], "Shape")
+        is_whole = shape and shape.attributes.get_int("start", 0) == 0 and "end" not in shape.attributes
+        if filled and shape and shape.inputs[0] is data and is_whole:
+            if filled.op_type == "Expand":
+                fill = constant(filled.inputs[0])
+            else:
+                fill = filled.attributes["value"].as_tensor().numpy() if "value" in filled.attributes else np.zeros(())
+        if fill is not None and fill.size == 1 and (fill.ndim == 0 or producer(other, "ConstantOfShape")):
+            return ctx.Add(data, fill.item()) if fill.item() else data
     return None
 
 

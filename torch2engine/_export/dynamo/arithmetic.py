@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -31,7 +32,7 @@ def make_exact(graph: torch.fx.Graph, require: Callable[[Any, str], None]) -> No
             writer = _Writer(node)
             if node.target is operator.floordiv and not all(map(_is_never_negative, node.args)):
                 result = writer.floor(*node.args)
-            elif node.target in _ROUNDING and len(node.args) == 1:
+            elif node.target in _ROUNDING and node.args[1:] in ((), (None,)):
                 result = writer.rounded(require)
             else:
                 continue
@@ -127,7 +128,7 @@ class _Writer:
             above, below, is_exact = parts[0]
             return above if operand.target is torch.sym_float else self.call(operator.neg, above), below, is_exact
         (a, b, left), (c, d, right) = parts
-        times = lambda first, second: self.call(operator.mul, first, second)
+        times = functools.partial(self.call, operator.mul)
         if operand.target is operator.truediv:
             by_power_of_two = isinstance(c, int) and c > 0 and c & (c - 1) == 0
             return times(a, d), times(b, c), left and right and by_power_of_two

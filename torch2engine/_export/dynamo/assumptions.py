@@ -146,8 +146,8 @@ class Assumptions:
         """Adds an assumption that only Python's doubles can test, and so must be on the inputs' axes."""
         if not self._renamed(formula).free_symbols <= self._on_axes().keys():
             raise ExportError(
-                f"The code at {location or 'an unknown place'} rounds a float that depends on the data. TensorRT has no "
-                "float64, and could round it the other way. Use integer arithmetic, or a tensor."
+                f"The code at {location or 'an unknown place'} rounds a float that depends on the data. TensorRT has "
+                "no float64, and could round it the other way. Use integer arithmetic, or a tensor."
             )
         self._added.append(_Assumption(formula, Origin(location=location)))
 
