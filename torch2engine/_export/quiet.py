@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 _EXPORTERS_LOGGERS = ("torch", "onnxscript", "onnx_ir")
 
@@ -37,7 +37,7 @@ def captured_warnings() -> Iterator[list[str]]:
         getattr(warnings, "_filters_mutated", lambda: None)()  # Or a warning that was shown once would be skipped.
         yield pattern.messages
     finally:
-        for each in (filters, warnings.filters):
+        for each in (filters, cast(Any, warnings.filters)):
             with suppress(ValueError):
                 each.remove(entry)
 

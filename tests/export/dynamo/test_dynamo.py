@@ -73,6 +73,10 @@ def test_sizes_are_rounded_as_python_rounds_them():
     assert "forward" not in vars(model)
 
 
+def test_pooling_takes_odd_and_even_sizes():
+    convert(lambda x: F.max_pool2d(x, 3, 2, 1), torch.randn(1, 2, 8, 9), torch.randn(1, 2, 11, 12))
+
+
 def test_squeezing_a_dynamic_axis():
     convert(lambda x: (x.squeeze(1) + 1, x[:, :1].squeeze()), torch.randn(2, 3, 4), torch.randn(3, 5, 4))
 

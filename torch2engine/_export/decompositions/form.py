@@ -96,7 +96,7 @@ def example_size(size: Any) -> int:
         return int(size)
 
 
-def hint_of(size: torch.SymInt) -> int | None:
+def hint_of(size: Any) -> int | None:
     """None for a size that data decides, where the example's value cannot be had."""
     known = size.node.shape_env.real_tensor_prop_unbacked_vals or {}
     value = size.node.expr.xreplace(known).xreplace(size.node.shape_env.backed_var_to_val)

@@ -11,8 +11,10 @@ from typing import Any
 
 import sympy
 import torch
+import torch._meta_registrations
 from torch.fx import Node
 
+from ..decomposing import Patch
 from .origins import origin_of
 
 _ROUNDING = (math.ceil, math.floor, math.trunc, torch.sym_int, round)
@@ -40,6 +42,12 @@ def make_exact(graph: torch.fx.Graph, require: Callable[[Any, str], None]) -> No
             node.replace_all_uses_with(result)
 
 
+def shape_function_patches() -> list[Patch]:
+    """torch 2.11 divides pooled sizes with a function that freezes the remainder. `//` gives the same."""
+    scope = vars(torch._meta_registrations)
+    return [(scope, "div_rtn", operator.floordiv)] if "div_rtn" in scope else []
+
+
 def _value(operand: Any) -> Any:
     return operand.meta["val"] if isinstance(operand, Node) else operand
 
@@ -47,7 +55,8 @@ def _value(operand: Any) -> Any:
 def _is_never_negative(operand: Any) -> bool:
     value = _value(operand)
     if isinstance(value, torch.SymInt):
-        return bool(value.node.shape_env.bound_sympy(value.node.expr).lower >= 0)
+        symbolic: Any = value.node
+        return bool(symbolic.shape_env.bound_sympy(symbolic.expr).lower >= 0)
     return bool(value >= 0)
 
 

@@ -15,9 +15,8 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 import torch
-from onnxscript import opset18 as op
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
-from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr, resolve_unbacked_bindings
+from torch.fx.experimental.symbolic_shapes import CallMethodKey, canonicalize_bool_expr, resolve_unbacked_bindings
 from torch.utils._pytree import SequenceKey
 
 from ..._core.calls.conditions import Condition, Expression
@@ -27,7 +26,7 @@ from ..._core.graph.origin import Origin
 from ...errors import ExportError
 from ..job import guard_at
 from .expressions import translate, write
-from .operators import define
+from .operators import define, op
 from .origins import origin_of
 from .recording import BINDINGS, Recorder
 from .sizes import read_size
@@ -86,6 +85,7 @@ class Assumptions:
         self._marked: dict[Any, Origin] = {}
         self._facts: set[Any] = set()
         self._items: list[Any] = []
+        self._in_graph: set[Any] = set()
         self._added: list[_Assumption] = []
 
     def mark_symbols(self, program: torch.export.ExportedProgram) -> None:
@@ -101,6 +101,22 @@ class Assumptions:
                         self._marked[symbol] = origin_of(node)
                         self._items += [symbol] if node.target in _ITEMS and symbol.is_integer else []
             module.recompile()
+
+    def mark_remaining_sizes(self, program: torch.export.ExportedProgram) -> None:
+        """Marks the sizes that only decomposing gave a symbol, and notes which symbols the graph's values have."""
+        for node in (node for module in program.graph_module.modules() for node in list(module.graph.nodes)):
+            value = node.meta.get("val")
+            for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else [value]):
+                if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+                    continue
+                formula = self._renamed(size.node._expr)
+                self._in_graph |= formula.free_symbols
+                is_new = formula.is_Symbol and formula not in self._marked and formula not in self._axes
+                if is_new and isinstance(value, torch.Tensor) and node.op == "call_function":
+                    path: Any = (CallMethodKey("size"), SequenceKey(axis))
+                    self._facts.update(map(canonicalize_bool_expr, _facts(node, path, formula)))
+                    _mark(node, path, str(formula))
+                    self._marked[formula] = origin_of(node)
 
     def expose_marks(self, program: torch.export.ExportedProgram) -> None:
         """Adds the marks to the program's outputs, for `resolve` to take them from there."""
@@ -126,6 +142,8 @@ class Assumptions:
         for each, formula in assumed:
             if formula in self._facts or _follows(formula, stated, self._recorder.names.formulas):
                 continue
+            if not each.outcome and formula.free_symbols - names.keys() - self._in_graph:
+                continue  # It is about an offset in memory, or a value from a trial run. The graph has neither.
             if formula.free_symbols <= on_axes.keys():
                 expression = translate(formula, on_axes)
                 origin = "assumed by torch.export" + f" at {each.origin.location}" * bool(each.origin.location)
@@ -186,7 +204,7 @@ class Assumptions:
 
     def _of_ranges(self, stated: Sequence[Any]) -> Iterator[_Assumption]:
         """The bounds on symbols that nothing in `stated` accounts for. A model or an operator can set one outright."""
-        limits = [(symbol, least, None) for symbol, least in self._recorder.least_sizes.items()]
+        limits: list[Any] = [(symbol, least, None) for symbol, least in self._recorder.least_sizes.items()]
         for symbol in (*self._axes, *self._items):
             bounds = self._environment.var_to_range[symbol]
             limits.append((symbol, None if symbol in self._axes and bounds.lower <= 1 else bounds.lower, bounds.upper))
@@ -222,7 +240,7 @@ class Assumptions:
         return value_of
 
 
-def _mark(node: torch.fx.Node, path: Sequence[Any], symbol: str) -> bool:
+def _mark(node: Any, path: Sequence[Any], symbol: str) -> bool:
     """`path` leads from the node's result to the symbol. One that stands for a stride or an offset gets no mark."""
     graph, source = node.graph, node
     if node.target in _ITEMS or node.target is read_size:
@@ -245,7 +263,7 @@ def _mark(node: torch.fx.Node, path: Sequence[Any], symbol: str) -> bool:
     return True
 
 
-def _facts(node: torch.fx.Node, path: Sequence[Any], symbol: Any) -> Iterator[Any]:
+def _facts(node: Any, path: Sequence[Any], symbol: Any) -> Iterator[Any]:
     """What is true of an operator's result in any case, and so needs no guard."""
     if node.target not in _ITEMS:
         yield symbol >= 0

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from onnxscript import opset18 as op
 from torch import Tensor
 
 from ..decompositions import fourier
 from ..decompositions.form import both, per_axis, replaces, size_tensor
-from .operators import as_value, define
+from .operators import as_value, define, op
 
 
 @replaces(*both("squeeze"))

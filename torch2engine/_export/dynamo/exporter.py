@@ -21,7 +21,7 @@ from ..decompositions.form import held_by
 from ..flat import Flat, as_graph
 from ..job import ExportJob
 from . import decompositions, recurrent
-from .arithmetic import make_exact
+from .arithmetic import make_exact, shape_function_patches
 from .assumptions import Assumptions
 from .numbers import method_patches
 from .origins import keeping_origins, write_origins
@@ -43,6 +43,7 @@ def export(job: ExportJob) -> Graph:
         symbolic_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         # The ONNX graph would drop the assertions. `Assumptions` writes them.
         torch._dynamo.config.patch(do_not_emit_runtime_asserts=True),
+        patched(shape_function_patches()),
     ):
         flat, program, assumptions = _trace(job)
         model = _to_onnx(program, assumptions, max(job.opset, OLDEST_OPSET))
@@ -77,6 +78,7 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
                 if isinstance(axis, str) and isinstance(size, torch.SymInt):
                     axes[size.node.expr] = axis
                     torch._check(first.setdefault(axis, size) == size)  # Every call is held to this already.
+        faking: Any = detect_fake_mode()
         mode = Decomposing(_DECOMPOSITIONS)
         patches = [
             *mode.plain_function_patches(job.model),
@@ -84,7 +86,7 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
             *recurrent.layer_patches(job.model),
         ]
         try:
-            with patched(patches), example_values(detect_fake_mode().shape_env, real), recorder, mode:
+            with patched(patches), example_values(faking.shape_env, real), recorder, mode:
                 yield ()
         except Exception as error:
             raise _ModelFailedError from error
@@ -114,6 +116,7 @@ def _to_onnx(program: ExportedProgram, assumptions: Assumptions, opset: int) -> 
     assumptions.mark_symbols(program)
     program = decomposed(program, opset)
     assumptions.mark_symbols(program)
+    assumptions.mark_remaining_sizes(program)
     assumptions.expose_marks(program)
     for module in program.graph_module.modules():
         make_exact(module.graph, assumptions.require)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
+op: Any = opset18  # Its annotations describe ONNX types, which the exporter's values do not have.
 _LIBRARY = torch.library.Library("torch2engine", "FRAGMENT")
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {torch.ops.aten.sym_numel.default: lambda x: op.Size(x)}
 

@@ -24,8 +24,8 @@ def set_origin(node: torch.fx.Node, origin: Origin) -> None:
 
 def write_origins(model: ir.Model) -> None:
     """Puts each origin into its ONNX node's doc string, and drops the exporter's other notes."""
-    for owner in (model.graph, *model.functions.values()):
-        for node in ir.traversal.RecursiveGraphIterator(owner):
+    for owner in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in owner.all_nodes():
             node.doc_string = Origin.parse(node.metadata_props.get(_EXPORTED)).doc
             node.metadata_props.clear()
 

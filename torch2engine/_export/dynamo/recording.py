@@ -78,4 +78,5 @@ class Recorder(TorchFunctionMode):
 
 def _is_alias(result: Tensor, arguments: Any) -> bool:
     """A copy of one would not pass writes on."""
-    return any(isinstance(each, Tensor) and torch._C._is_alias_of(result, each) for each in tree_leaves(arguments))
+    core: Any = torch._C
+    return any(isinstance(each, Tensor) and core._is_alias_of(result, each) for each in tree_leaves(arguments))

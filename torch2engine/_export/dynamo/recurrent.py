@@ -11,13 +11,12 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as op
 from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from ..decomposing import Patch
 from ..decompositions.form import Decomposition, replaces
-from .operators import define
+from .operators import define, op
 
 # For each of ONNX's gates, its place among torch's.
 _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}

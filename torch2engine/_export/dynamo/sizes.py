@@ -11,13 +11,12 @@ from typing import Any
 
 import sympy
 import torch
-from onnxscript import opset18 as op
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import constrain_range
 from torch.utils._sympy.functions import FloorDiv
 
 from ..decompositions.form import hint_of
-from .operators import define
+from .operators import define, op
 
 _MOST_TERMS = 80
 _MOST_TERMS_IF_HARD = 6
@@ -52,7 +51,7 @@ class SizeNames:
 
     def shortened(self, tensor: Tensor) -> Tensor:
         """The tensor, or a copy of it that has symbols in place of its long formulas."""
-        sizes = list(tensor.shape)
+        sizes: list[Any] = list(tensor.shape)
         long = [axis for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt) and _is_long(size.node.expr)]
         for axis in long:
             sizes[axis] = self._named(tensor, axis)
