@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -51,11 +52,11 @@ class _Layout:
 def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties) -> Matched | None:
     """Pairs up the rows of output `index`, together with those of the outputs that have as many.
 
-    Rows lie along the first axis, or along the second under a batch axis. A row may lack a partner only where its
+    Rows lie along one of the first three axes. A row may lack a partner only where its
     score ties with the last one kept, NMS decided on it by a hair, or the original itself gains or loses it on a
     nudged input. Scores that the original gives in order must come in that order.
     """
-    for depth in range(1, 1 + min(2, expected[index].ndim, actual[index].ndim)):
+    for depth in range(1, 1 + min(3, expected[index].ndim, actual[index].ndim)):
         lead = expected[index].shape[:depth], actual[index].shape[:depth]
         shapes = {
             member: want.shape
@@ -65,9 +66,9 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
         layout = _Layout(shapes, depth)
         if index not in shapes or not (wants := layout.lists(expected)) or not (gots := layout.lists(actual)):
             continue
-        orders = [_pair(wants[item], gots[item], ties, layout.nearby(ties, item)) for item in range(len(wants))]
-        found = [order for order in orders if order is not None]
-        if len(found) == len(orders):
+        orders = (_pair(wants[item], gots[item], ties, layout.nearby(ties, item)) for item in range(len(wants)))
+        found = list(filter(None, itertools.takewhile(bool, orders)))
+        if len(found) == len(wants):
             pairs = {
                 member: tuple(
                     np.concatenate([side[item][place][order[s]] for item, order in enumerate(found)])
