@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,8 +11,10 @@ from typing import Any
 
 import sympy
 import torch
+import torch._meta_registrations
 from torch.fx import Node
 
+from ..decomposing import Patch
 from .origins import origin_of
 
 _ROUNDING = (math.ceil, math.floor, math.trunc, torch.sym_int, round)
@@ -31,12 +34,18 @@ def make_exact(graph: torch.fx.Graph, require: Callable[[Any, str], None]) -> No
             writer = _Writer(node)
             if node.target is operator.floordiv and not all(map(_is_never_negative, node.args)):
                 result = writer.floor(*node.args)
-            elif node.target in _ROUNDING and len(node.args) == 1:
+            elif node.target in _ROUNDING and node.args[1:] in ((), (None,)):
                 result = writer.rounded(require)
             else:
                 continue
         if isinstance(result, Node):
             node.replace_all_uses_with(result)
+
+
+def shape_function_patches() -> list[Patch]:
+    """torch 2.11 divides pooled sizes with a function that freezes the remainder. `//` gives the same."""
+    scope = vars(torch._meta_registrations)
+    return [(scope, "div_rtn", operator.floordiv)] if "div_rtn" in scope else []
 
 
 def _value(operand: Any) -> Any:
@@ -46,7 +55,8 @@ def _value(operand: Any) -> Any:
 def _is_never_negative(operand: Any) -> bool:
     value = _value(operand)
     if isinstance(value, torch.SymInt):
-        return bool(value.node.shape_env.bound_sympy(value.node.expr).lower >= 0)
+        symbolic: Any = value.node
+        return bool(symbolic.shape_env.bound_sympy(symbolic.expr).lower >= 0)
     return bool(value >= 0)
 
 
@@ -111,7 +121,14 @@ class _Writer:
         if isinstance(value, float):
             fraction = Fraction(value).limit_denominator(_LARGEST_DENOMINATOR) if math.isfinite(value) else None
             return None if fraction is None else (fraction.numerator, fraction.denominator, fraction == value)
-        if operand.target not in (torch.sym_float, operator.neg, operator.mul, operator.truediv, operator.add, operator.sub):
+        if operand.target not in (
+            torch.sym_float,
+            operator.neg,
+            operator.mul,
+            operator.truediv,
+            operator.add,
+            operator.sub,
+        ):
             return None
         parts = [self._ratio(each) for each in operand.args]
         if None in parts:
@@ -120,7 +137,7 @@ class _Writer:
             above, below, is_exact = parts[0]
             return above if operand.target is torch.sym_float else self.call(operator.neg, above), below, is_exact
         (a, b, left), (c, d, right) = parts
-        times = lambda first, second: self.call(operator.mul, first, second)
+        times = functools.partial(self.call, operator.mul)
         if operand.target is operator.truediv:
             by_power_of_two = isinstance(c, int) and c > 0 and c & (c - 1) == 0
             return times(a, d), times(b, c), left and right and by_power_of_two

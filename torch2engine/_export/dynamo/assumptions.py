@@ -15,9 +15,8 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 import torch
-from onnxscript import opset18 as op
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
-from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr, resolve_unbacked_bindings
+from torch.fx.experimental.symbolic_shapes import CallMethodKey, canonicalize_bool_expr, resolve_unbacked_bindings
 from torch.utils._pytree import SequenceKey
 
 from ..._core.calls.conditions import Condition, Expression
@@ -27,7 +26,7 @@ from ..._core.graph.origin import Origin
 from ...errors import ExportError
 from ..job import guard_at
 from .expressions import translate, write
-from .operators import define
+from .operators import define, op
 from .origins import origin_of
 from .recording import BINDINGS, Recorder
 from .sizes import read_size
@@ -65,7 +64,11 @@ class Assumptions:
     """Those of one export. `axes` has the axis that each of the inputs' symbols stands for."""
 
     def __init__(
-        self, program: torch.export.ExportedProgram, inputs: Sequence[TensorSpec], axes: Mapping[Any, str], recorder: Recorder
+        self,
+        program: torch.export.ExportedProgram,
+        inputs: Sequence[TensorSpec],
+        axes: Mapping[Any, str],
+        recorder: Recorder,
     ) -> None:
         user_inputs = set(program.graph_signature.user_inputs)
         placeholders = program.graph.find_nodes(op="placeholder")
@@ -82,6 +85,7 @@ class Assumptions:
         self._marked: dict[Any, Origin] = {}
         self._facts: set[Any] = set()
         self._items: list[Any] = []
+        self._in_graph: set[Any] = set()
         self._added: list[_Assumption] = []
 
     def mark_symbols(self, program: torch.export.ExportedProgram) -> None:
@@ -97,6 +101,22 @@ class Assumptions:
                         self._marked[symbol] = origin_of(node)
                         self._items += [symbol] if node.target in _ITEMS and symbol.is_integer else []
             module.recompile()
+
+    def mark_remaining_sizes(self, program: torch.export.ExportedProgram) -> None:
+        """Marks the sizes that only decomposing gave a symbol, and notes which symbols the graph's values have."""
+        for node in (node for module in program.graph_module.modules() for node in list(module.graph.nodes)):
+            value = node.meta.get("val")
+            for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else [value]):
+                if not isinstance(size, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+                    continue
+                formula = self._renamed(size.node._expr)
+                self._in_graph |= formula.free_symbols
+                is_new = formula.is_Symbol and formula not in self._marked and formula not in self._axes
+                if is_new and isinstance(value, torch.Tensor) and node.op == "call_function":
+                    path: Any = (CallMethodKey("size"), SequenceKey(axis))
+                    self._facts.update(map(canonicalize_bool_expr, _facts(node, path, formula)))
+                    _mark(node, path, str(formula))
+                    self._marked[formula] = origin_of(node)
 
     def expose_marks(self, program: torch.export.ExportedProgram) -> None:
         """Adds the marks to the program's outputs, for `resolve` to take them from there."""
@@ -122,6 +142,8 @@ class Assumptions:
         for each, formula in assumed:
             if formula in self._facts or _follows(formula, stated, self._recorder.names.formulas):
                 continue
+            if not each.outcome and formula.free_symbols - names.keys() - self._in_graph:
+                continue  # It is about an offset in memory, or a value from a trial run. The graph has neither.
             if formula.free_symbols <= on_axes.keys():
                 expression = translate(formula, on_axes)
                 origin = "assumed by torch.export" + f" at {each.origin.location}" * bool(each.origin.location)
@@ -142,8 +164,8 @@ class Assumptions:
         """Adds an assumption that only Python's doubles can test, and so must be on the inputs' axes."""
         if not self._renamed(formula).free_symbols <= self._on_axes().keys():
             raise ExportError(
-                f"The code at {location or 'an unknown place'} rounds a float that depends on the data. TensorRT has no "
-                "float64, and could round it the other way. Use integer arithmetic, or a tensor."
+                f"The code at {location or 'an unknown place'} rounds a float that depends on the data. TensorRT has "
+                "no float64, and could round it the other way. Use integer arithmetic, or a tensor."
             )
         self._added.append(_Assumption(formula, Origin(location=location)))
 
@@ -182,14 +204,18 @@ class Assumptions:
 
     def _of_ranges(self, stated: Sequence[Any]) -> Iterator[_Assumption]:
         """The bounds on symbols that nothing in `stated` accounts for. A model or an operator can set one outright."""
-        limits = [(symbol, least, None) for symbol, least in self._recorder.least_sizes.items()]
+        limits: list[Any] = [(symbol, least, None) for symbol, least in self._recorder.least_sizes.items()]
         for symbol in (*self._axes, *self._items):
             bounds = self._environment.var_to_range[symbol]
             limits.append((symbol, None if symbol in self._axes and bounds.lower <= 1 else bounds.lower, bounds.upper))
         for symbol, low, high in limits:
             alone = [formula for formula in stated if formula.free_symbols == {symbol}]
             for bound, relation, step in ((low, sympy.Ge, -1), (high, sympy.Le, 1)):
-                if not isinstance(bound, sympy.Integer) or abs(bound) >= 2**31 or symbol in self._environment.replacements:
+                if (
+                    not isinstance(bound, sympy.Integer)
+                    or abs(bound) >= 2**31
+                    or symbol in self._environment.replacements
+                ):
                     continue
                 if all(formula.xreplace({symbol: bound + step}) is not sympy.false for formula in alone):
                     yield _Assumption(canonicalize_bool_expr(relation(symbol, bound)), Origin())
@@ -214,7 +240,7 @@ class Assumptions:
         return value_of
 
 
-def _mark(node: torch.fx.Node, path: Sequence[Any], symbol: str) -> bool:
+def _mark(node: Any, path: Sequence[Any], symbol: str) -> bool:
     """`path` leads from the node's result to the symbol. One that stands for a stride or an offset gets no mark."""
     graph, source = node.graph, node
     if node.target in _ITEMS or node.target is read_size:
@@ -237,7 +263,7 @@ def _mark(node: torch.fx.Node, path: Sequence[Any], symbol: str) -> bool:
     return True
 
 
-def _facts(node: torch.fx.Node, path: Sequence[Any], symbol: Any) -> Iterator[Any]:
+def _facts(node: Any, path: Sequence[Any], symbol: Any) -> Iterator[Any]:
     """What is true of an operator's result in any case, and so needs no guard."""
     if node.target not in _ITEMS:
         yield symbol >= 0
@@ -248,7 +274,9 @@ def _facts(node: torch.fx.Node, path: Sequence[Any], symbol: Any) -> Iterator[An
         yield from (relation(symbol, bound) for relation, bound in bounds if isinstance(bound, int))
     if node.target is torch.ops.aten.slice.Tensor and isinstance(path[-1], SequenceKey):
         whole = node.args[0].meta["val"].shape[path[-1].idx]
-        yield from (symbol <= size for size in ([whole] if isinstance(whole, int) else [whole.node.expr, whole.node._expr]))
+        yield from (
+            symbol <= size for size in ([whole] if isinstance(whole, int) else [whole.node.expr, whole.node._expr])
+        )
 
 
 def _notes(node: torch.fx.Node) -> dict[str, Any]:
@@ -289,4 +317,6 @@ def _terms(expression: Expression) -> int:
 
 
 def _is_trivial(expression: Expression) -> bool:
-    return expression is True or (isinstance(expression, list) and expression[0] == "==" and expression[1] == expression[2])
+    return expression is True or (
+        isinstance(expression, list) and expression[0] == "==" and expression[1] == expression[2]
+    )

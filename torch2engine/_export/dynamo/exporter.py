@@ -21,7 +21,7 @@ from ..decompositions.form import held_by
 from ..flat import Flat, as_graph
 from ..job import ExportJob
 from . import decompositions, recurrent
-from .arithmetic import make_exact
+from .arithmetic import make_exact, shape_function_patches
 from .assumptions import Assumptions
 from .numbers import method_patches
 from .origins import keeping_origins, write_origins
@@ -43,6 +43,7 @@ def export(job: ExportJob) -> Graph:
         symbolic_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         # The ONNX graph would drop the assertions. `Assumptions` writes them.
         torch._dynamo.config.patch(do_not_emit_runtime_asserts=True),
+        patched(shape_function_patches()),
     ):
         flat, program, assumptions = _trace(job)
         model = _to_onnx(program, assumptions, max(job.opset, OLDEST_OPSET))
@@ -77,10 +78,15 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
                 if isinstance(axis, str) and isinstance(size, torch.SymInt):
                     axes[size.node.expr] = axis
                     torch._check(first.setdefault(axis, size) == size)  # Every call is held to this already.
+        faking: Any = detect_fake_mode()
         mode = Decomposing(_DECOMPOSITIONS)
-        patches = [*mode.plain_function_patches(job.model), *method_patches(job.model), *recurrent.layer_patches(job.model)]
+        patches = [
+            *mode.plain_function_patches(job.model),
+            *method_patches(job.model),
+            *recurrent.layer_patches(job.model),
+        ]
         try:
-            with patched(patches), example_values(detect_fake_mode().shape_env, real), recorder, mode:
+            with patched(patches), example_values(faking.shape_env, real), recorder, mode:
                 yield ()
         except Exception as error:
             raise _ModelFailedError from error
@@ -90,7 +96,8 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
     state = (*flat.named_parameters(remove_duplicate=False), *flat.named_buffers(remove_duplicate=False))
     real = [*(tensor for _, tensor in state), *job.tensors]
     dynamic = tuple(
-        {index: _dimension(job, axis) for index, axis in enumerate(spec.shape) if isinstance(axis, str)} for spec in specs
+        {index: _dimension(job, axis) for index, axis in enumerate(spec.shape) if isinstance(axis, str)}
+        for spec in specs
     )
     program = torch.export.export(flat, tuple(job.tensors), dynamic_shapes=(dynamic,), strict=False)
     return flat, program, Assumptions(program, specs, axes, recorder)
@@ -109,6 +116,7 @@ def _to_onnx(program: ExportedProgram, assumptions: Assumptions, opset: int) -> 
     assumptions.mark_symbols(program)
     program = decomposed(program, opset)
     assumptions.mark_symbols(program)
+    assumptions.mark_remaining_sizes(program)
     assumptions.expose_marks(program)
     for module in program.graph_module.modules():
         make_exact(module.graph, assumptions.require)
