@@ -1,6 +1,6 @@
 """Converts the full-size models of tests/cases/full_size.py in fp16, several at a time, and times each conversion.
 
-    python -m benchmarks.full_size [NAME ...] [--jobs N] [--plain] [--json FILE] [--table FILE]
+    python -m benchmarks.full_size [NAME ...] [--jobs N] [--plain] [--json FILE] [--page FILE]
 
 Each model is on the CPU, and is converted from its first two calls with the cache off. The third call has new values
 and a new size, and is compared with PyTorch in float32. `--plain` then times the plain pipeline in the same way:
@@ -15,6 +15,7 @@ import os
 import statistics
 import sys
 import tempfile
+import textwrap
 import time
 import warnings
 from collections import Counter
@@ -28,6 +29,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch2engine as t2e
 from benchmarks.processes import PROCESSES
+from benchmarks.speed import setting
 from benchmarks.sweep import leaves
 from tests.cases.full_size import CASES
 from torch2engine._build.builder.choice import choose_variant
@@ -192,8 +194,26 @@ def summary(results):
     return "\n".join(lines)
 
 
+def page(setting, results):
+    introduction = (
+        "# Conversion time\n\n"
+        "`make full-size` converts 22 models at their published sizes, with seeded random weights. Each is on the CPU, "
+        'and gets `convert(model, samples=two_calls, precision="fp16", cache=False)`. A third call, with new values '
+        f"and a new size, must then be within {TOLERANCE:g} of PyTorch in float32, by the benchmark's own comparison. "
+        "Where a model returns the top k of nearly equal scores, rows may come in any order, and up to "
+        f"{MOST_LOST_ROWS:.0%} may lack a partner. The plain pipeline is `torch.onnx.export` of `model.half()` with "
+        "static shapes, TensorRT's defaults and a first run, with no verification.\n\n"
+        f"Measured on an {setting['gpu']} with TensorRT {setting['tensorrt']} and torch {setting['torch']}, "
+        f"{setting['jobs']} conversions at a time on {setting['cores']} cores. Times are in seconds. `build` includes "
+        "compiling the general kernels, and `verify` those for each shape. "
+        "`python -m benchmarks.full_size --from-json full-size.json --page docs/conversion-time.md` writes this page."
+    )
+    paragraphs = [textwrap.fill(each, 120, break_on_hyphens=False) for each in introduction.split("\n\n")]
+    return "\n\n".join([*paragraphs, summary(results), table(results)]) + "\n"
+
+
 def table(results):
-    head = ["model", "outcome", "FLOPs in fp16", "error", "attempts", "seconds", *STAGES, "plain"]
+    head = ["model", "outcome", "FLOPs in fp16", "error", "attempts", "total", *STAGES, "plain"]
     lines = [f"| {' | '.join(head)} |", "|---" * len(head) + "|"]
     for name in (name for name in CASES if name in results):
         mine, theirs = results[name]["ours"], results[name].get("plain", {"outcome": ""})
@@ -210,7 +230,21 @@ def table(results):
         cells += [f"{report.get('seconds', {}).get(stage, 0):.0f}" for stage in STAGES]
         cells += [f"{theirs['seconds']:.0f}" if theirs["outcome"] == "ran" else theirs["outcome"]]
         lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join([*lines, "", summary(results), ""])
+    return "\n".join(lines)
+
+
+def measure(arguments):
+    facts = {**(setting() if torch.cuda.is_available() else {}), "jobs": arguments.jobs, "cores": os.cpu_count()}
+    run = {"setting": facts, "results": {}}
+    with ThreadPoolExecutor(arguments.jobs) as pool:  # One queue for both, so that the machine stays evenly loaded.
+        pipelines = [ours, plain] if arguments.plain else [ours]
+        names = arguments.names or CASES
+        jobs = {pool.submit(in_a_process, each, name, arguments): each for each in pipelines for name in names}
+        for job in as_completed(jobs):
+            name, result = job.result()
+            run["results"].setdefault(name, {})[jobs[job].__name__] = result
+            Path(arguments.json).write_text(json.dumps(run, indent=1), encoding="utf-8")
+    return run
 
 
 def main():
@@ -221,23 +255,16 @@ def main():
     parser.add_argument("--limit", type=int, default=600, help="seconds for one model")
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--json", default="full-size.json", help="where to write the results")
-    parser.add_argument("--table", help="where to write them in Markdown")
+    parser.add_argument("--from-json", help="earlier results to use instead of running")
+    parser.add_argument("--page", help="where to write the Markdown page")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(CASES):
         parser.error(f"unknown models: {' '.join(unknown)}")
-    results = {}
-    with ThreadPoolExecutor(arguments.jobs) as pool:  # One queue for both, so that the machine stays evenly loaded.
-        pipelines = [ours, plain] if arguments.plain else [ours]
-        jobs = {
-            pool.submit(in_a_process, p, name, arguments): p for p in pipelines for name in arguments.names or CASES
-        }
-        for job in as_completed(jobs):
-            name, result = job.result()
-            results.setdefault(name, {})[jobs[job].__name__] = result
-            Path(arguments.json).write_text(json.dumps(results, indent=1), encoding="utf-8")
+    run = json.loads(Path(arguments.from_json).read_bytes()) if arguments.from_json else measure(arguments)
+    results = run["results"]
     print(summary(results))
-    if arguments.table:
-        Path(arguments.table).write_text(table(results), encoding="utf-8")
+    if arguments.page:
+        Path(arguments.page).write_text(page(run["setting"], results), encoding="utf-8")
     return int(any(row["ours"]["outcome"] not in ("one engine", "partial") for row in results.values()))
 
 

@@ -29,6 +29,7 @@ from .._runtime.pytorch.model_state import ModelChangesStateError, owned_tensors
 from ..errors import Error, ExportError, InputError, brief
 from .compare import compare_outputs
 from .model_runner import ModelRunner, home_of
+from .perturbed import perturbed_results
 from .ranges import RangeRecorder, RoundingSimulator
 from .reference import Reference, ReferenceFailedError
 from .ties import Ties
@@ -160,16 +161,21 @@ class TorchReference(Reference):
         """Uses the copy from now on, if it gives the model's own result on the GPU, and does so twice in a row."""
         example = self.calls[0]
         tolerance = max(_COPY_TOLERANCES.get(spec.dtype, 5e-4) for spec in (*self.inputs, *self.outputs))
+
+        def ties() -> Ties:
+            return replace(self.ties(example, tolerance), nearby=perturbed_results(self, example, wanted, tolerance))
+
         try:
             results = self._once(copy, lambda runner: [self._tensors(runner.call(example)) for _ in range(2)])
             first, again = ([to_numpy(tensor) for tensor in result] for result in results)
             self.gpu_copy = copy
-            agrees = all(t.is_cuda for t in results[0]) and [a.dtype for a in first] == [a.dtype for a in wanted]
-            if agrees and not self.is_random:
+            alike = all(t.is_cuda for t in results[0]) and [a.dtype for a in first] == [a.dtype for a in wanted]
+            reason = "" if alike else "an output has another type, or is on the CPU"
+            if alike and not self.is_random:
                 same = [compare_arrays(a, b, _REPEAT_TOLERANCE) for a, b in zip(first, again, strict=True)]
-                same += compare_outputs(wanted, first, tolerance, True, lambda: self.ties(example, tolerance))
-                agrees = not any(comparison.problem for comparison in same)
-            reason = "" if agrees else "its result differs"
+                same += compare_outputs(wanted, first, tolerance, True, ties)
+                named = zip(self.outputs * 2, same, strict=True)
+                reason = next((f"{spec.name!r} {each.problem}" for spec, each in named if each.problem), "")
         except (ReferenceFailedError, Error) as error:
             reason = brief(error)
         if reason:
