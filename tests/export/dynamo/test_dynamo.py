@@ -77,6 +77,19 @@ def test_pooling_takes_odd_and_even_sizes():
     convert(lambda x: F.max_pool2d(x, 3, 2, 1), torch.randn(1, 2, 8, 9), torch.randn(1, 2, 11, 12))
 
 
+def test_integers_are_divided_exactly():
+    def function(x):
+        return [x.div(by, rounding_mode=mode) for by in (7, -8) for mode in ("floor", "trunc")], x >> 3
+
+    convert(function, torch.randint(-(2**31), 2**31, (50,)))
+
+
+@pytest.mark.parametrize("corners", [False, True])
+def test_an_affine_grid_of_a_dynamic_size(corners):
+    calls = [(torch.randn(n, 2, 3), torch.zeros(n, 1, n + 1, 2 * n)) for n in (2, 3)]
+    convert(lambda theta, x: F.affine_grid(theta, x.shape, corners), *calls)
+
+
 def test_squeezing_a_dynamic_axis():
     convert(lambda x: (x.squeeze(1) + 1, x[:, :1].squeeze()), torch.randn(2, 3, 4), torch.randn(3, 5, 4))
 

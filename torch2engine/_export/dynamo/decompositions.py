@@ -120,3 +120,30 @@ def antialiased_by_a_factor(input: Tensor, size: Any = None, scale_factor: Any =
     ):
         return NotImplemented
     return _resize(input, [float(each) for each in per_axis(scale_factor, 2)], options["mode"])
+
+
+@replaces(*both("div", "divide"))
+def integer_division(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    """The exporter divides integers as float32, which holds only 24 bits."""
+    if rounding_mode is None or not isinstance(input, Tensor) or isinstance(other, (float, torch.SymFloat)):
+        return NotImplemented
+    if input.is_floating_point() or (isinstance(other, Tensor) and other.is_floating_point()):
+        return NotImplemented
+    if rounding_mode == "floor":
+        return input // other
+    quotient = input // other
+    return quotient + ((quotient < 0) & (quotient * other != input)).to(quotient.dtype)
+
+
+@replaces(F.affine_grid)
+def affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Any:
+    """torch.export fixes the grid's sizes."""
+    if not any(isinstance(each, torch.SymInt) for each in size[2:]):
+        return NotImplemented
+    axes = []
+    for length in size[2:]:
+        span = (size_tensor(length) - int(bool(align_corners))).clamp(min=1)
+        axes.append(((2 * torch.arange(length, device=theta.device) - (length - 1)) / span).to(theta.dtype))
+    places = torch.meshgrid(*axes, indexing="ij")
+    points = torch.stack([*reversed(places), torch.ones_like(places[0])], -1)
+    return (points.flatten(0, -2) @ theta.transpose(1, 2)).unflatten(1, size[2:])
