@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -77,3 +78,14 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
 @replaces(torch.channel_shuffle)
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     return input.unflatten(1, (groups, -1)).transpose(1, 2).reshape(input.shape)
+
+
+@replaces(torch.dstack)
+def dstack(tensors: Sequence[Tensor]) -> Tensor:
+    planes = [each if each.dim() > 1 else each.reshape(1, -1) for each in tensors]
+    return torch.cat([each if each.dim() > 2 else each[..., None] for each in planes], 2)
+
+
+@replaces(torch.column_stack)
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each if each.dim() > 1 else each.reshape(-1, 1) for each in tensors], 1)

@@ -53,17 +53,6 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: 
     return input
 
 
-@replaces(torch.dstack)
-def dstack(tensors: Sequence[Tensor]) -> Tensor:
-    planes = [each if each.dim() > 1 else each.reshape(1, -1) for each in tensors]
-    return torch.cat([each if each.dim() > 2 else each[..., None] for each in planes], 2)
-
-
-@replaces(torch.column_stack)
-def column_stack(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([each if each.dim() > 1 else each.reshape(-1, 1) for each in tensors], 1)
-
-
 def gathered_diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     axes = [dim1 % input.dim(), dim2 % input.dim()]
     matrices = input.permute([axis for axis in range(input.dim()) if axis not in axes] + axes)
