@@ -59,9 +59,7 @@ def assert_converts(function, *calls, rewrite=None, **options):
     """Builds one engine for the calls, with verification off, and compares it with `function` on each."""
     model = function if isinstance(function, nn.Module) else module(lambda self, *args: function(*args))
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
-    fast = t2e.convert(
-        model, samples=calls, **{"fallback": "error", "verify": False, "exporter": EXPORTER, **options}
-    )
+    fast = t2e.convert(model, samples=calls, **{"fallback": "error", "verify": False, "exporter": EXPORTER, **options})
     assert len(fast.engines) == 1
     assert rewrite is None or rewrite in fast.report.rewrites
     with torch.no_grad():

@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace) -> Result:
     from .._api.convert import convert  # It brings in torch, which the checks above need not wait for.
 
     options.update(precision=arguments.precision, tune=arguments.tune, cache=not arguments.no_cache)
+    options.update(time_budget=arguments.time_budget)
     samples = arguments.samples and map(_sample, arguments.samples)
     module = convert(source, samples=samples, verify=not arguments.no_verify, tolerance=arguments.tolerance, **options)
     if output:

@@ -88,11 +88,11 @@ def _parser() -> argparse.ArgumentParser:
                 add(f"--{bound}Shapes", help=f"the profile's {bound} shapes")
             add("--workspace", type=_positive, metavar="MiB", help="the most scratch memory for one layer")
             add("--timeout", type=_positive, metavar="SECONDS", help="the time limit of a build")
-            add("--time-budget", type=_positive, metavar="SECONDS", help="when to stop retrying")
             add("--max-loop-steps", type=int, default=1000, help="the bound on a loop that stops by itself")
             add("--max-items", type=int, help="the bound on sizes that depend on the data")
             add("--plugins", action="append", default=[], metavar="LIBRARY", help="a plugin library; may be repeated")
         if name == "build":
+            add("--time-budget", type=_positive, metavar="SECONDS", help="when to stop retrying")
             add("--onnx", help="the ONNX file, as trtexec names it")
             add("-o", "--output", help="the .t2e file to write")
             add("--saveEngine", help="the raw plan to write")

@@ -38,7 +38,6 @@ def build_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "profiles": profile or None,
         "workspace": arguments.workspace and max(1, round(arguments.workspace * 2**20)),
         "timeout": arguments.timeout,
-        "time_budget": arguments.time_budget,
         "max_loop_steps": arguments.max_loop_steps,
         "max_items": arguments.max_items,
         "plugins": arguments.plugins,

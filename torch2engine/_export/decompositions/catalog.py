@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from . import (
+    argument_forms,
     attention,
     complex_numbers,
     corrections,
@@ -10,6 +11,7 @@ from . import (
     detection,
     elementwise,
     embeddings,
+    experts,
     fourier,
     images,
     indexing,
@@ -23,6 +25,7 @@ from . import (
 from .form import held_by
 
 DECOMPOSITIONS = held_by(
+    *(argument_forms, experts),
     *(attention, complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
     *(layers, matrices, rearranging, scans, special, windows),
 )
