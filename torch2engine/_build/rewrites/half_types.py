@@ -18,7 +18,7 @@ def sum_in_float32(node: ir.Node, ctx: RewriteContext) -> Replacement:
     data, *rest = node.inputs
     if data is None or data.dtype not in _HALF or not (node.op_type in _SQUARING or ctx.source(data) <= Source.WEIGHTS):
         return None
-    return ctx.cast(ctx.add(node.op_type, ctx.cast(data, FLOAT), *rest, **node.attributes), data.dtype)
+    return ctx.cast(ctx.add(node.op_type, ctx.cast(data, FLOAT), *rest, results=[FLOAT], **node.attributes), data.dtype)
 
 
 @rewrite(
@@ -29,5 +29,5 @@ def norm_of_one_type(node: ir.Node, ctx: RewriteContext) -> Replacement:
     given = [value for value in node.inputs if value is not None and value.dtype is not None]
     if len(given) != len(node.inputs) or len({value.dtype for value in given}) < 2 or len(node.outputs) > 1:
         return None
-    result = ctx.add(node.op_type, *(ctx.cast(value, FLOAT) for value in given), **node.attributes)
+    result = ctx.add(node.op_type, *(ctx.cast(value, FLOAT) for value in given), results=[FLOAT], **node.attributes)
     return ctx.cast(result, node.outputs[0].dtype or given[0].dtype)
