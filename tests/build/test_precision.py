@@ -170,7 +170,8 @@ def test_an_int8_convolution_is_quantized_or_reported_in_float32():
     fast = t2e.convert(model, x, precision="int8", fallback="error")
     if fast.report.reduced_share < 1:
         assert torch.cuda.is_available()
-        assert reasons(fast)["1"] == "the build failed without it"
+        kept = [layer["reason"] for layer in fast.report.kept_in_float32 if layer["operator"] == "Conv"]
+        assert kept == ["the build failed without it"] * 2
     assert_same(model(x), fast(x), 0.15)
 
 
@@ -202,7 +203,7 @@ def test_parts_that_pass_alone_but_not_together_go_to_float32():
     def forward(self, x):
         return routed(self, x) * float(x.numpy(force=True).max())
 
-    model, calls = module(forward, **routed_parts()), [torch.randn(64, 32), torch.randn(64, 32) * 2]
+    model, calls = module(forward, **routed_parts()), [torch.randn(8192, 32), torch.randn(8192, 32) * 2]
     with pytest.warns(t2e.ConversionWarning, match="No matmul or convolution could run in fp16"):
         fast = t2e.convert(model, samples=calls, precision="fp16", exporter="torchscript")
     assert "All parts are in float32" in fast.report.notes[1]

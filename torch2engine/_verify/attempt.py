@@ -104,7 +104,7 @@ class AttemptVerifier:
     def _mismatch(self, run: Run, graph: Graph, on_gpu: bool) -> MismatchError | None:
         """None too where nothing could be compared."""
         try:
-            self.verifier.verify(run, graph, (lambda arrays, _: iter([run(arrays)])) if on_gpu else None)
+            self.verifier.verify(run, graph, (lambda arrays, _: map(run, [arrays])) if on_gpu else None)
         except MismatchError as mismatch:
             return mismatch
         except (EnvironmentProblem, VerificationError):
