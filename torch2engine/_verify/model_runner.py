@@ -28,6 +28,7 @@ class ModelRunner:
         self._signature, self._is_copy = signature, is_copy
         self._state = {f"its tensor {name!r}": tensor for name, tensor in owned_tensors(model).items()}
         self._snapshot = Snapshot(model)
+        self.drew_random_numbers = False  # In the last call.
         self.device = home_of(model) or next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
 
     def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
@@ -44,6 +45,7 @@ class ModelRunner:
         tensors, names = self.tensors(arrays), self._signature.tensor_names
         inputs = {f"its input {name!r}": tensor for name, tensor in zip(names, tensors, strict=True)}
         call = self._signature.call(tensors)
+        before = self._random_state()
         try:
             with (
                 _without_tf32() if self.device.type == "cuda" else contextlib.nullcontext(),
@@ -56,6 +58,7 @@ class ModelRunner:
             raise
         except Exception as error:
             raise ReferenceFailedError(brief(error)) from error
+        self.drew_random_numbers = not all(map(torch.equal, before, self._random_state()))
         try:
             after = zip(names, tensors, self._signature.flatten(call.args, call.kwargs, is_tensor), strict=True)
             changed = any(a is not b and not self._is_same_part(name, a, b) for name, a, b in after)
@@ -67,6 +70,10 @@ class ModelRunner:
                 "cannot reproduce. Pass it tensors, and return the new ones."
             )
         return result
+
+    def _random_state(self) -> list[torch.Tensor]:
+        on_gpu = self.device.type == "cuda"
+        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if on_gpu else [])]
 
     def _is_same_part(self, name: str, before: torch.Tensor, after: torch.Tensor) -> bool:
         """The parts of a complex tensor are new objects each time."""

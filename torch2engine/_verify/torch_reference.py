@@ -116,9 +116,8 @@ class TorchReference(Reference):
 
     def _learn_result(self) -> list[Array]:
         buffers = {name: value for name, value in self.model.state_dict(keep_vars=True).items() if is_tensor(value)}
-        before = self._random_state()
         first = self.own.call(self.calls[0])
-        self.is_random = not all(map(torch.equal, before, self._random_state()))
+        self.is_random = self.own.drew_random_numbers
         for name, now in self.model.state_dict(keep_vars=True).items():
             if name in buffers and now is not buffers[name] and not torch.equal(now, buffers[name]):
                 raise ModelChangesStateError(
@@ -198,9 +197,6 @@ class TorchReference(Reference):
             self.signature = replace(
                 self.signature, arguments={n: structure.with_order(t) for n, t in arguments.items()}
             )
-
-    def _random_state(self) -> list[torch.Tensor]:
-        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.own.device)] if self.on_gpu else [])]
 
     def _tensors(self, result: Any) -> Sequence[torch.Tensor]:
         try:
