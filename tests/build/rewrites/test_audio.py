@@ -235,3 +235,13 @@ def test_the_other_resizes_of_onnx_behind_a_branch(attributes, length):
     }}""")
     feeds = [{"x": torch.randn(1, 2, n).numpy(), "flag": torch.tensor(n == 8).numpy()} for n in (8, 21)]
     assert_graph_converts(model, *feeds, rewrite="resize_by_gathers")
+
+
+def test_elu_of_varying_size_after_a_recurrent_layer():
+    import transformers
+
+    sizes = {"num_filters": 4, "hidden_size": 16, "upsampling_ratios": [2], "num_lstm_layers": 1}
+    decoder = transformers.EncodecModel(transformers.EncodecConfig(**sizes, target_bandwidths=[240.0])).decoder.eval()
+    calls = torch.randn(1, 16, 20), torch.randn(1, 16, 50)
+    shapes = {"dynamic_axes": {"hidden_states": {2: "frames"}}, "profiles": {"frames": (20, 20, 50)}}
+    assert_converts(decoder, *calls, rewrite="elu_by_exp", **shapes)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import constant, producer
+from ..._core.graph.analysis import constant, producer, static_shape
+from ..._core.graph.ops import FLOAT
+from .control_flow import is_behind_control_flow
 from .form import Replacement, RewriteContext, rewrite
 
 
@@ -33,3 +35,13 @@ def identity_matrix(node: ir.Node, ctx: RewriteContext) -> Replacement:
     rows, columns = (ctx.count(ctx.size(like, axis)) for axis in (0, 1))
     on_diagonal = ctx.Equal(ctx.Unsqueeze(ctx.Add(rows, ctx.attribute("k", 0)), axes=[1]), columns)
     return ctx.cast(on_diagonal, ir.DataType(ctx.attribute("dtype", like.dtype)))
+
+
+@rewrite("Elu", lacking="Resize behind control flow", name="elu_by_exp")
+def elu_by_exp(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Writes Elu with Exp. After a recurrent layer, an Elu of varying size can fail in TensorRT's shape inference."""
+    data = ctx.operand(0)
+    if static_shape(data) is not None or not is_behind_control_flow(data):
+        return None
+    below = ctx.Sub(ctx.Exp(ctx.cast(ctx.Min(data, 0.0), FLOAT)), 1.0)
+    return ctx.Add(ctx.Relu(data), ctx.cast(ctx.Mul(below, ctx.attribute("alpha", 1.0)), data.dtype))

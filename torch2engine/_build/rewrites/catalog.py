@@ -42,6 +42,7 @@ TIDYING: list[Rewrite] = [
     sequences.sequence_length,
 ]
 REWRITES: list[Rewrite] = [
+    arithmetic.elu_by_exp,
     arithmetic.identity_matrix,
     control_flow.bounded_loop,
     grids.affine_grid,

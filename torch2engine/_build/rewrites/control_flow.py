@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import constant, producer
+from ..._core.graph.analysis import ancestors, constant, producer
 from ..._core.graph.ops import BOOL, INT64, SETTLED
 from .form import Replacement, RewriteContext, rewrite
 
@@ -113,3 +113,8 @@ def bounded_loop(node: ir.Node, ctx: RewriteContext) -> Replacement:
         message = f"had not stopped after max_loop_steps={limit} steps. Convert with a larger max_loop_steps"
         ctx.check(ctx.Not(cut_short), "bound", message)
     return [*outputs[: len(state)], *(ctx.cut(scan, 0, 0, ctx.Reshape(taken, [1])) for scan in scans)]
+
+
+def is_behind_control_flow(value: ir.Value) -> bool:
+    """Whether it comes from a recurrent layer, a loop or a branch. TensorRT-RTX builds fewer layers there."""
+    return any(node.op_type in ("LSTM", "GRU", "RNN", "Loop", "Scan", "If") for node in ancestors([value]))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import ancestors, constant, static_shape
+from ..._core.graph.analysis import constant, static_shape
 from ..._core.graph.ops import FLOAT, INT64
+from .control_flow import is_behind_control_flow
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel")
-_CONTROL_FLOW = {"LSTM", "GRU", "RNN", "Loop", "Scan", "If"}
 _TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
@@ -136,7 +136,7 @@ def resize_by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
         or not (mode == "nearest" or data.dtype.is_floating_point())
         or (static_shape(data) and static_shape(node.outputs[0]))
         or (ctx.rank(data) == 4 and mode != "cubic")
-        or not any(earlier.op_type in _CONTROL_FLOW for earlier in ancestors([data]))
+        or not is_behind_control_flow(data)
     ):
         return None
     result = data
