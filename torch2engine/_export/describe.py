@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,13 @@ from .._core.graph.onnx_files import read_onnx
 from .._core.options import Options
 from .._core.progress import Clock
 from .._runtime.pytorch.memory import from_numpy, to_numpy
-from .._runtime.pytorch.model_state import preserve_state
+from .._runtime.pytorch.model_state import ModelChangesStateError, preserve_state
+from .._runtime.pytorch.randomness import PrivateRandomness
 from .._verify.reference import OnnxReference, Reference
+from .._verify.state import Effects, KeepsStateError, find_effects
 from .._verify.torch_reference import TorchReference
 from .._verify.verifier import Verifier
-from ..errors import InputError
+from ..errors import Error, InputError
 from .exporters import exporters_for
 from .job import ExportJob, run_exporter
 
@@ -56,6 +58,7 @@ class Source:
     gpu: int | None
     model: nn.Module | None = None
     export_limit: float | None = None
+    effects: Effects = field(default_factory=Effects)
 
     @property
     def signature(self) -> Signature:
@@ -111,14 +114,16 @@ def verifier_for(reference: Reference, calls: Sequence[Sequence[Array]], samples
 
 
 def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, stack: ExitStack) -> Source:
-    stack.enter_context(preserve_state(model))
-    if (first := next(calls, None)) is None:
-        raise InputError("An example call is needed: pass one after the model, or samples=[...] that is not empty.")
-    reference = TorchReference.of(model, first, calls)
+    stack.enter_context(preserve_state(model, private_randomness=False))
+    with PrivateRandomness():  # A data loader draws its seeds.
+        if (first := next(calls, None)) is None:
+            raise InputError("An example call is needed: pass one after the model, or samples=[...] that is not empty.")
+        reference = TorchReference.of(model, first, calls)
     gpu = execution_device(options.backend, options.device, reference.own.device)
-    stack.enter_context(torch.random.fork_rng([] if gpu is None else [gpu]))
     stack.callback(setattr, reference, "gpu_copy", None)  # An error's traceback must not keep it on the GPU.
-    reference.learn(gpu, record_ranges=options.precision in ("fp16", "bf16"))
+    effects = _learn(reference, gpu, options)
+    if reference.is_random:
+        stack.enter_context(PrivateRandomness())
     axes = plan_axes(reference.inputs, reference.calls, options.dynamic_axes, options.profiles)
     engine_spec = replace(axes.engine_spec, outputs=reference.outputs)
     verifier = verifier_for(reference, reference.calls, len(reference.calls), options)
@@ -132,7 +137,24 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
     exporters = {name: functools.partial(export, name) for name in ways}
     open_minimum = tuple(engine_spec.profiles[0]) if options._tries_size_one else axes.open_minimum
     limit = options.timeout or (EXPORT_TIME_LIMIT if options.exporter == "auto" and len(ways) > 1 else None)
-    return Source(verifier, engine_spec, open_minimum, exporters, gpu, model, limit)
+    return Source(verifier, engine_spec, open_minimum, exporters, gpu, model, limit, effects)
+
+
+def _learn(reference: TorchReference, gpu: int | None, options: Options) -> Effects:
+    """Runs the example. A model that sets attributes is then searched for state, which no single graph can hold."""
+    failure, effects = None, Effects()
+    try:
+        reference.learn(gpu, record_ranges=options.precision in ("fp16", "bf16"))
+    except Error as error:
+        failure = error
+    if reference.own.sets_attributes or isinstance(failure, ModelChangesStateError):
+        reference.own.restore()
+        effects = find_effects(reference.own, reference.signature, reference.calls[0])
+    if effects.state:
+        raise KeepsStateError(effects.state)
+    if failure is not None:
+        raise failure
+    return effects
 
 
 def _call_to_trace(verifier: Verifier, engine_spec: EngineSpec) -> Sequence[Array]:

@@ -17,7 +17,7 @@ from .._core.calls.signature import Signature
 from .._core.calls.spec import EngineSpec, Guard
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
-from .._runtime.pytorch.model_state import Snapshot
+from .._runtime.pytorch.snapshot import Snapshot
 from ..errors import Blocker, Error, ExportError, brief
 from .quiet import quiet
 

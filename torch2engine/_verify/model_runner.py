@@ -12,7 +12,9 @@ from torch import nn
 from .._core.arrays import Array
 from .._core.calls.signature import Signature
 from .._runtime.pytorch.memory import from_numpy, is_tensor
-from .._runtime.pytorch.model_state import ModelChangesStateError, Snapshot, WriteGuard, owned_tensors
+from .._runtime.pytorch.model_state import ModelChangesStateError, WriteGuard, owned_tensors
+from .._runtime.pytorch.randomness import PrivateRandomness
+from .._runtime.pytorch.snapshot import Snapshot
 from ..errors import InputError, brief
 from .reference import ReferenceFailedError
 from .watching import IndexGuard
@@ -29,6 +31,7 @@ class ModelRunner:
         self._state = {f"its tensor {name!r}": tensor for name, tensor in owned_tensors(model).items()}
         self._snapshot = Snapshot(model)
         self.drew_random_numbers = False  # In the last call.
+        self.sets_attributes = self._has_run = False  # Whether the first call set any on the model.
         self.device = home_of(model) or next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
 
     def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
@@ -45,10 +48,11 @@ class ModelRunner:
         tensors, names = self.tensors(arrays), self._signature.tensor_names
         inputs = {f"its input {name!r}": tensor for name, tensor in zip(names, tensors, strict=True)}
         call = self._signature.call(tensors)
-        before = self._random_state()
+        randomness = PrivateRandomness()
         try:
             with (
                 _without_tf32() if self.device.type == "cuda" else contextlib.nullcontext(),
+                randomness,
                 WriteGuard({**self._state, **inputs}),
                 IndexGuard(known_only=self._is_copy),
                 watch or contextlib.nullcontext(),
@@ -58,7 +62,9 @@ class ModelRunner:
             raise
         except Exception as error:
             raise ReferenceFailedError(brief(error)) from error
-        self.drew_random_numbers = not all(map(torch.equal, before, self._random_state()))
+        self.drew_random_numbers = randomness.drew
+        self.sets_attributes = self.sets_attributes or (not self._has_run and bool(self._snapshot.changed()))
+        self._has_run = True
         try:
             after = zip(names, tensors, self._signature.flatten(call.args, call.kwargs, is_tensor), strict=True)
             changed = any(a is not b and not self._is_same_part(name, a, b) for name, a, b in after)
@@ -70,10 +76,6 @@ class ModelRunner:
                 "cannot reproduce. Pass it tensors, and return the new ones."
             )
         return result
-
-    def _random_state(self) -> list[torch.Tensor]:
-        on_gpu = self.device.type == "cuda"
-        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if on_gpu else [])]
 
     def _is_same_part(self, name: str, before: torch.Tensor, after: torch.Tensor) -> bool:
         """The parts of a complex tensor are new objects each time."""

@@ -23,7 +23,7 @@ from ..job import ExportJob
 from . import decompositions, recurrent
 from .arithmetic import make_exact, shape_function_patches
 from .assumptions import Assumptions
-from .numbers import method_patches
+from .numbers import method_patches, numbers_as_text
 from .origins import keeping_origins, write_origins
 from .recording import Recorder
 from .translation import decomposed, translated
@@ -86,7 +86,7 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
             *recurrent.layer_patches(job.model),
         ]
         try:
-            with patched(patches), example_values(faking.shape_env, real), recorder, mode:
+            with patched(patches), example_values(faking.shape_env, real), recorder, mode, numbers_as_text():
                 yield ()
         except Exception as error:
             raise _ModelFailedError from error

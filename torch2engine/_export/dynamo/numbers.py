@@ -1,6 +1,6 @@
 """Keeping sizes symbolic where the model calls `len`, `int` or `float`, which must return plain numbers.
 
-Nothing outside the model changes: each of its modules gets copies of its methods, with globals of their own.
+The built-in functions do not change: each module gets copies of its methods, with globals of their own.
 """
 
 from __future__ import annotations
@@ -9,14 +9,18 @@ import dis
 import functools
 import inspect
 import sys
+import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from ..decomposing import Patch
+from ..lookups import Lookup, is_only_a_message, is_users
 from ..stand_ins import class_like, length
 
 _LIBRARIES = {"torch", "torch2engine", "numpy", *sys.stdlib_module_names}
@@ -127,3 +131,35 @@ def _holds(cell: types.CellType, value: object) -> bool:
         return cell.cell_contents is value
     except ValueError:  # It is empty.
         return False
+
+
+@contextmanager
+def numbers_as_text() -> Iterator[None]:
+    """Makes a symbol show as its value where the model's code turns it into text, and guards that value.
+
+    torch would show its name, such as "s0". One that is used as a key needs no care, as torch refuses to hash it.
+    """
+    thread, shown = threading.get_ident(), []
+
+    def showing(own: Callable[[Any], str]) -> Callable[[Any], str]:
+        def text(symbol: Any) -> str:
+            caller = sys._getframe(1)
+            if threading.get_ident() != thread or not is_users(caller) or is_only_a_message(caller):
+                return own(symbol)
+            shown.append((Lookup.at(caller), symbol))
+            return repr(_plain(symbol) if symbol.node.hint is None else symbol.node.hint)
+
+        return text
+
+    with ExitStack() as stack:
+        for kind in _SYMBOLS:
+            stack.enter_context(mock.patch.object(kind, "__repr__", showing(kind.__repr__)))
+        yield
+    for lookup, symbol in shown:
+        if not lookup.fills_a_cache:
+            _plain(symbol)
+
+
+def _plain(symbol: Any) -> int | float:
+    """torch guards the value that it gives."""
+    return int(symbol) if isinstance(symbol, torch.SymInt) else float(symbol)

@@ -15,7 +15,7 @@ import torch
 
 from ..._core.graph.graph import Graph
 from ..._core.graph.origin import Origin, user_location
-from ..._runtime.pytorch.model_state import Snapshot
+from ..._runtime.pytorch.snapshot import Snapshot
 from ...errors import Blocker, ExportError
 from ..decomposing import Decomposing
 from ..flat import PREFIX, Flat, as_graph
@@ -64,7 +64,7 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
         def around(_: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
             torch._C._jit_set_onnx_log_enabled(False)  # `verbose` keeps source lines, but would print the graph too.
             mode = Decomposing(DECOMPOSITIONS)
-            with process_wide_patches(job.model, mode, readers), Views(), recorder, mode:
+            with process_wide_patches(job.model, mode, readers, recorder), Views(), recorder, mode:
                 yield recorder.flags
 
         flat = Flat(job.model, job.signature, around)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,11 +13,14 @@ from torch import Tensor, nn
 from ..decomposing import Decomposing, patched, scopes_of
 from ..stand_ins import length
 from . import numbers
+from .tracing import GuardRecorder
 
 
 @contextmanager
-def process_wide_patches(model: nn.Module, mode: Decomposing, readers: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Adds `Tensor.__round__`, and replaces `len` and the decomposed plain functions in the model's modules.
+def process_wide_patches(
+    model: nn.Module, mode: Decomposing, readers: Iterable[dict[str, Any]], recorder: GuardRecorder
+) -> Iterator[None]:
+    """Adds `Tensor.__round__`, and replaces `Tensor.__hash__`, and `len` and the decomposed functions in the model.
 
     In `readers`, the globals of some modules, `int` and its like are replaced too.
     """
@@ -27,5 +31,9 @@ def process_wide_patches(model: nn.Module, mode: Decomposing, readers: Iterable[
     ]
     patches += [(scope, name, value) for scope in readers for name, value in numbers.stand_ins(scope).items()]
     patches += mode.plain_function_patches(model)
-    with patched(patches), mock.patch.object(Tensor, "__round__", numbers.to_nearest, create=True):
+    with (
+        patched(patches),
+        mock.patch.object(Tensor, "__round__", numbers.to_nearest, create=True),
+        mock.patch.object(Tensor, "__hash__", lambda tensor: recorder.hash_of(tensor, sys._getframe(1))),
+    ):
         yield

@@ -6,7 +6,10 @@ The tracer makes every size a tensor, so this covers branches and loops on shape
 from __future__ import annotations
 
 import dis
+import functools
+import operator
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -22,6 +25,7 @@ from ..._core.graph.origin import Origin
 from ..decompositions.elementwise import isclose
 from ..decompositions.form import untraced
 from ..job import guard_at
+from ..lookups import Lookup, is_only_a_message, is_users
 from . import numbers
 
 _READS = {"__int__", "__float__", "__index__", "__complex__", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
@@ -33,8 +37,9 @@ _TESTS: dict[str, Callable[..., Tensor]] = {
     "allclose": lambda *args, **kwargs: isclose(*args, **kwargs).all(),
     "__contains__": lambda tensor, element: (tensor == element).any(),
 }
+_TEXT = {"__format__", "__repr__"}
 _COUNTING = {"unbind": 1, "split": 2, "chunk": 2}  # The position of the axis, whose size sets how many results come.
-_INTERCEPTING = {"__torch_function__", "handle_torch_function", "__len__"}
+_INTERCEPTING = {"__torch_function__", "handle_torch_function", "__len__", *_TEXT}
 _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor", "asarray"}
 
 
@@ -50,6 +55,8 @@ class GuardRecorder(TorchFunctionMode):
         self.guards: list[Guard] = []
         self.readers: dict[int, dict[str, Any]] = {}
         self._log = log
+        self._thread = threading.get_ident()
+        self._lookups: list[tuple[Lookup, Origin, Tensor, str, str]] = []
         self._paths = {id(module): path for path, module in model.named_modules()}
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -69,8 +76,10 @@ class GuardRecorder(TorchFunctionMode):
             flag = _TESTS[name](*args, **kwargs)
             self._add(flag if result else ~flag, "branch", f"was {result}")
         elif name in _READS:
-            if not _is_formatting(_caller()):
+            if not (_is_formatting(caller := _caller()) and is_only_a_message(caller)):
                 self._guard_value(args[0])
+        elif name in _TEXT:
+            result = self._as_text(name, args[0], result, _caller())
         elif name == "__len__":
             self._guard_value(args[0].size(0))
         elif name in _COUNTING:
@@ -83,6 +92,39 @@ class GuardRecorder(TorchFunctionMode):
                     self._guard_value(value)
         del self._log[warned:]
         return result
+
+    def __exit__(self, *failure: Any) -> None:
+        super().__exit__(*failure)
+        for lookup, origin, flag, kind, outcome in self._lookups:
+            if not lookup.fills_a_cache:
+                self._add(flag, kind, outcome, origin)
+
+    def _as_text(self, name: str, tensor: Tensor, text: str, caller: FrameType) -> str:
+        """A traced number shows as the number that it stands for."""
+        if tensor.dim() or not is_users(caller) or is_only_a_message(caller):
+            return text
+        with untraced():
+            value = tensor.item()
+        kind = "value" if isinstance(value, float) else "branch"
+        self._lookups.append((Lookup.at(caller), self._origin(), tensor == value, kind, f"made text of {value}"))
+        return repr(value) if name == "__repr__" else text
+
+    def hash_of(self, tensor: Tensor, caller: FrameType) -> int:
+        """A traced number that is among a table's keys hashes as that key. Any other is guarded to stay out of them."""
+        if threading.get_ident() != self._thread or not torch.jit.is_tracing() or not is_users(caller) or tensor.dim():
+            return id(tensor)
+        lookup = Lookup.at(caller)
+        with torch._C.DisableTorchFunction():
+            with untraced():
+                value = tensor.item()
+            keys = lookup.keys()
+            if value in keys or lookup.is_too_long():
+                self._lookups.append((lookup, self._origin(), tensor == value, "branch", f"looked up {value}"))
+                return hash(value)
+            if keys:
+                flag = functools.reduce(operator.and_, (tensor != key for key in sorted(keys)))
+                self._lookups.append((lookup, self._origin(), flag, "branch", f"did not find {value}"))
+        return id(tensor)
 
     def _add_reader(self, scope: dict[str, Any]) -> None:
         if str(scope.get("__name__")).partition(".")[0] not in ("torch", "torch2engine"):
@@ -131,10 +173,12 @@ class GuardRecorder(TorchFunctionMode):
         shown = f"the value {held.item()}" if held.numel() == 1 else "certain values"
         self._add(same if held.dim() == 0 else same.all(), "value", f"read {shown} from a tensor")
 
-    def _add(self, flag: Tensor, kind: str, outcome: str) -> None:
-        origin = Origin.of_frames(list(traceback.walk_stack(sys._getframe())), self._paths)
+    def _origin(self) -> Origin:
+        return Origin.of_frames(list(traceback.walk_stack(sys._getframe())), self._paths)
+
+    def _add(self, flag: Tensor, kind: str, outcome: str, origin: Origin | None = None) -> None:
         self.flags.append(flag.reshape(1))
-        self.guards.append(guard_at(origin, len(self.guards), kind, outcome))
+        self.guards.append(guard_at(origin or self._origin(), len(self.guards), kind, outcome))
 
 
 def _caller() -> FrameType:
@@ -144,7 +188,7 @@ def _caller() -> FrameType:
 
 
 def _is_formatting(caller: FrameType) -> bool:
-    """Whether the value is only going into an f-string, as the sizes in an assertion's message do."""
+    """Whether the value is going into an f-string."""
     return dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith(("FORMAT_", "CONVERT_VALUE"))
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,30 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...errors import ExportError
+from .randomness import PrivateRandomness, fresh_generators
+from .snapshot import Snapshot
 
 IS_UNDECORATED = ContextVar("IS_UNDECORATED", default=False)
 
 
 class ModelChangesStateError(ExportError):
-    """The model writes to its own state. No engine can reproduce that, so no part of it is converted."""
+    """The model writes to its own state or its arguments. `written` is the tensor, if it was written in place."""
 
-
-class Snapshot:
-    """A record of every submodule's attributes, with containers copied one level deep."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._saved = [(module, dict(vars(module))) for module in model.modules()]
-        held = (value for _, attributes in self._saved for value in attributes.values())
-        self._contents = [(value, copy.copy(value)) for value in held if isinstance(value, (dict, list, set))]
-
-    def restore(self) -> None:
-        for module, attributes in self._saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-        for container, contents in self._contents:
-            if type(container).__module__ in ("builtins", "collections"):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
+    written: torch.Tensor | None = None
 
 
 def owned_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -64,7 +49,7 @@ def layout_of(model: nn.Module) -> dict[str, str]:
     return {name: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for name, t in model_state(model).items()}
 
 
-def _storage(tensor: Any) -> int:
+def storage_of(tensor: Any) -> int:
     plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
     return tensor.untyped_storage().data_ptr() if plain else 0
 
@@ -74,7 +59,7 @@ class WriteGuard(TorchDispatchMode):
 
     def __init__(self, protected: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        self._names = {_storage(tensor): name for name, tensor in protected.items() if _storage(tensor)}
+        self._names = {storage_of(tensor): name for name, tensor in protected.items() if storage_of(tensor)}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -83,11 +68,13 @@ class WriteGuard(TorchDispatchMode):
             written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
             written += [given.get("running_mean")] if given.get("training") else []  # Its schema does not say so.
             for tensor in tree_leaves(written):
-                if name := self._names.get(_storage(tensor)):
-                    raise ModelChangesStateError(
+                if name := self._names.get(storage_of(tensor)):
+                    error = ModelChangesStateError(
                         f"The model changes {name} in place ({func._schema.name}), which an engine cannot reproduce. "
                         "Clone it first, or pass state in as an argument and return the new state."
                     )
+                    error.written = tensor
+                    raise error
         return func(*args, **kwargs)
 
 
@@ -102,20 +89,22 @@ def undecorated() -> Iterator[None]:
 
 
 @contextmanager
-def preserve_state(model: nn.Module) -> Iterator[None]:
-    """Eval mode with no gradients and no autocast. Attributes, flags and random states come back afterwards."""
+def preserve_state(model: nn.Module, private_randomness: bool = True) -> Iterator[None]:
+    """Eval mode with no gradients and no autocast. Attributes and flags come back afterwards.
+
+    Without `private_randomness`, the caller enters `PrivateRandomness` where it is needed, as it slows each operator.
+    """
     snapshot = Snapshot(model)
     tensors = owned_tensors(model)
-    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    used = {tensor.device.index for tensor in tensors.values() if tensor.is_cuda}
     try:
         with (
             undecorated(),
-            torch.random.fork_rng([index for index in gpus if index in used or index == torch.cuda.current_device()]),
+            fresh_generators(),
+            PrivateRandomness() if private_randomness else nullcontext(),
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda" if gpus else "cpu", enabled=False),
+            torch.autocast("cuda" if torch.cuda.is_initialized() else "cpu", enabled=False),
         ):
             try:
                 with WriteGuard(tensors):
