@@ -41,6 +41,10 @@ def register_decomposition(*functions: Callable[..., Any]) -> Callable[[_Functio
     return register
 
 
+def has_registered_decompositions() -> bool:
+    return bool(_registered)
+
+
 class Decomposing(TorchFunctionMode):
     """Replaces torch's functions through its own hook. `own` has the decompositions that only one exporter needs."""
 

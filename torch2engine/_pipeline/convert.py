@@ -22,7 +22,7 @@ from .._runtime.pytorch.model_state import layout_of
 from ..errors import BuildError, ConversionWarning, ExportError, VerificationError
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
-from .fallback.partition import convert_in_parts
+from .parts.fallback import convert_in_parts
 from .results import Converted, Target
 from .stages import Stages
 from .tuning import slowdown, time_both, tuned

@@ -78,7 +78,9 @@ class ModelRunner:
         return result
 
     def _is_same_part(self, name: str, before: torch.Tensor, after: torch.Tensor) -> bool:
-        """The parts of a complex tensor are new objects each time."""
+        """Numbers and the parts of a complex tensor are new objects each time."""
+        if name in self._signature.number_names:
+            return bool(before.item() == after.item() or before != before)
         return name in self._signature.complex_parts and torch.equal(before.nan_to_num(), after.nan_to_num())
 
 

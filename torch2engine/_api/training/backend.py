@@ -14,7 +14,8 @@ from torch import Tensor, fx, nn
 from ..._core.calls.call import Call
 from ..._core.options import Options
 from ...errors import BuildError, ConversionWarning, ExportError, InputError, VerificationError, brief
-from .dispatch import IN_PYTORCH, Dispatcher
+from ..dispatch.dispatcher import IN_PYTORCH
+from .building import BuildingDispatcher
 
 _FROM_DYNAMO = ("dynamic_axes", "profiles")
 
@@ -82,7 +83,7 @@ def _is_symbolic(value: Any) -> bool:
 class _Compiled:
     def __init__(self, fragment: _Fragment, options: Options) -> None:
         self._fragment, self._options = fragment, options
-        self._dispatcher = Dispatcher(_Fragment.forward, replace(options, dynamic_axes=fragment.axes), ())
+        self._dispatcher = BuildingDispatcher(_Fragment.forward, replace(options, dynamic_axes=fragment.axes), ())
         self._lock = threading.Lock()
         self._is_given_up = False
 

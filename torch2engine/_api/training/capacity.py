@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from ..._core.calls.axes import furthest
 from ..._core.calls.call import Call
 from ..._core.calls.spec import EngineSpec, Range, TensorSpec, corner
 from ..._core.options import Options
@@ -39,9 +40,9 @@ def with_spare_capacity(
         for axis, (low, opt, high) in engine_spec.profiles[0].items():
             before = _range_in(earlier, engine_spec, axis)
             if axis in varying and (before is None or high > before[2]):
-                high = _furthest(high, growth * high, lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
+                high = furthest(high, growth * high, lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
             # The conversion goes on down to 1 where that works. Here, a size that TensorRT refuses would be final.
-            low = _furthest(low, -(-low // _GROWTH_OF_ONE_AXIS), lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
+            low = furthest(low, -(-low // _GROWTH_OF_ONE_AXIS), lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
             profile[axis] = (min(low, before[0]), opt, max(high, before[2])) if before else (low, opt, high)
     axes = {s.name: {a: name for a, name in enumerate(s.shape) if isinstance(name, str)} for s in engine_spec.inputs}
     return replace(options, dynamic_axes=axes, profiles=profile, _tries_size_one=True)
@@ -66,13 +67,3 @@ def _range_in(earlier: EngineSpec | None, engine_spec: EngineSpec, axis: str) ->
             if earlier is not None and now == axis and isinstance(before, str):
                 return earlier.profiles[0][before]
     return None
-
-
-def _furthest(good: int, goal: int, takes: Callable[[int], bool]) -> int:
-    """The size nearest to `goal` that the model takes, by bisection from one that it does."""
-    if good == goal or takes(goal):
-        return goal
-    while abs(goal - good) > 1:
-        middle = (good + goal) // 2
-        good, goal = (middle, goal) if takes(middle) else (good, middle)
-    return good

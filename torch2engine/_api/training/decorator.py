@@ -8,26 +8,38 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..._core.calls.call import Call
 from ..._core.options import Options
 from ..._export.describe import unwrapped
+from ..._runtime.pytorch.interception import Interception
+from ..._runtime.pytorch.view import function_of
 from ...errors import InputError
 from ...runtime import EngineModule
-from .dispatch import IN_PYTORCH, Dispatcher, wants_an_engine
+from ..dispatch.dispatcher import IN_PYTORCH, is_being_traced
+from .building import BuildingDispatcher
 
 # Engines are kept beside the models, so that a copy or a pickle has none. A subclass can add a second decorator.
-_dispatchers: weakref.WeakKeyDictionary[nn.Module, dict[int, Dispatcher]] = weakref.WeakKeyDictionary()
+_dispatchers: weakref.WeakKeyDictionary[nn.Module, dict[int, BuildingDispatcher]] = weakref.WeakKeyDictionary()
 
 
 _methods: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def engine_of(model: nn.Module) -> EngineModule | None:
-    """The engine that a decorated model used last, or None. It has the weights of the model's last eval call."""
-    modules = (each.module for each in _dispatchers.get(unwrapped(model, usable=False), {}).values())
+    """The engine that a decorated model used last, or None. It waits for a rebuild that is under way."""
+    model = unwrapped(model, usable=False)
+    dispatchers = list(_dispatchers.get(model, {}).values())
+    for dispatcher in dispatchers:
+        dispatcher.finish(model)
+    modules = (each.module for each in dispatchers)
     return next((module for module in modules if module is not None), None)
+
+
+def wants_an_engine(model: nn.Module) -> bool:
+    return not (model.training or torch.is_grad_enabled() or is_being_traced(model))
 
 
 def decorated(target: Any, options: Options, samples: Sequence[Call]) -> Any:
@@ -71,7 +83,7 @@ def _answer(
 ) -> Any:
     known = _dispatchers.setdefault(model, {})
     if id(key) not in known:
-        known[id(key)] = Dispatcher(own, options, samples)
+        known[id(key)] = BuildingDispatcher(own, options, samples)
     return known[id(key)](model, call)
 
 
@@ -87,7 +99,7 @@ def _method(own: Callable[..., Any], options: Options, samples: Sequence[Call]) 
     return forward
 
 
-class _Forward:
+class _Forward(Interception):
     """Replaces one module's `forward`. Pickles name this class, so it must keep its name, module and attributes."""
 
     def __init__(
@@ -106,17 +118,6 @@ class _Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = IN_PYTORCH
         if wants_an_engine(self.model):
-            own = _own_forward(type(self.model)) if self.earlier is None else _unbound(self.earlier)
+            own = _own_forward(type(self.model)) if self.earlier is None else function_of(self.model, self.earlier)
             result = _answer(self.model, self, own, self.options, self.samples, Call(*args, **kwargs))
         return self.__wrapped__(*args, **kwargs) if result is IN_PYTORCH else result
-
-
-def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A `forward` that was set on the instance, as a function of a module and the arguments."""
-    if inspect.ismethod(function):
-        return function.__func__
-
-    def forward(_module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    return forward

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -223,3 +223,13 @@ def _default_range(axis: str, specs: Sequence[TensorSpec], calls: Sequence[Mappi
         )
     counts = Counter(size for size in sizes if size) or Counter([1])
     return min(sizes), counts.most_common(1)[0][0], max(*sizes, 1)
+
+
+def furthest(good: int, goal: int, takes: Callable[[int], bool]) -> int:
+    """The size nearest to `goal` that a model takes, by bisection from one that it does."""
+    if good == goal or takes(goal):
+        return goal
+    while abs(goal - good) > 1:
+        middle = (good + goal) // 2
+        good, goal = (middle, goal) if takes(middle) else (good, middle)
+    return good

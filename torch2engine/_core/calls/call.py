@@ -12,6 +12,8 @@ from ...errors import InputError
 class Call:
     """Positional and keyword arguments together: `Call(ids, attention_mask=mask)`."""
 
+    _numbers: Mapping[str, str] = {}  # The Python numbers in it that are inputs of the engine, with their types.
+
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args
         self.kwargs = kwargs

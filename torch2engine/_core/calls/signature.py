@@ -50,7 +50,16 @@ class Signature:
         given = bare._by_name(call.args, call.kwargs)
         order = [name for name in declared.parameters if name in given]
         order += [name for name in given if name not in order]
-        return replace(bare, arguments={name: structure.describe(given[name], name, is_tensor) for name in order})
+        made = replace(bare, arguments={name: structure.describe(given[name], name, is_tensor) for name in order})
+        return made.with_numbers(lambda tree: call._numbers.get(tree.path)) if call._numbers else made
+
+    def with_numbers(self, dtype_of: Callable[[Tree], str | None]) -> Signature:
+        """Each int or float that `dtype_of` gives a type for may vary, also where the call left it at its default."""
+        trees = {name: structure.with_numbers(tree, dtype_of) for name, tree in self.arguments.items()}
+        for name, default in self.defaults.items():
+            if name not in trees and (tree := structure.with_numbers(default, dtype_of)).tensor_names:
+                trees[name] = tree
+        return replace(self, arguments=trees)
 
     @classmethod
     def of_graph(cls, inputs: Sequence[str], outputs: Sequence[str]) -> Signature:
@@ -62,6 +71,10 @@ class Signature:
     @cached_property
     def tensor_names(self) -> list[str]:
         return [name for tree in self.arguments.values() for name in tree.tensor_names]
+
+    @cached_property
+    def number_names(self) -> set[str]:
+        return {tree.path for top in self.arguments.values() for tree in top.walk() if tree.kind == "number"}
 
     @cached_property
     def complex_parts(self) -> set[str]:
@@ -106,6 +119,8 @@ class Signature:
         for name, tree in self.arguments.items():
             if name in given:
                 tensors += structure.flatten(tree, given[name], is_tensor)
+            elif name in self.defaults and self.number_names.intersection(tree.tensor_names):
+                tensors += structure.flatten(tree, structure.assemble(self.defaults[name], iter(())), is_tensor)
             elif name not in self.defaults or structure.to_json(tree) != structure.to_json(self.defaults[name]):
                 wanted = repr(tree.value) if tree.kind == "value" else f"a {tree.kind}"
                 raise InputError(f"{name!r} is missing. The model was converted with {wanted} for it.")
@@ -119,6 +134,9 @@ class Signature:
         if self.variadic in values:
             args += values.pop(self.variadic)
         return Call(*args, **values)
+
+    def __str__(self) -> str:
+        return f"({', '.join(f'{name}={structure.sketch(tree)}' for name, tree in self.arguments.items())})"
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -9,6 +9,7 @@ import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ...errors import InputError
 IsTensor = Callable[[Any], bool]
 _PLAIN = (type(None), bool, int, float, str)
 _PARTS = ("real", "imag")
+NUMBER_TYPES = {int: "int64", float: "float32"}
 
 
 class Record(dict[Any, Any]):
@@ -42,7 +44,10 @@ class Text:
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    """`kind` is "tensor", "value", "sequence", "mapping", "object" or "complex", whose two parts are tensors."""
+    """`kind` is "tensor", "value", "sequence", "mapping", "object", "number" or "complex", whose parts are tensors.
+
+    A number is a Python number that the engine takes as a tensor. Its `value` is that tensor's element type.
+    """
 
     kind: str
     path: str
@@ -60,7 +65,7 @@ class Tree:
 
     @property
     def tensor_names(self) -> list[str]:
-        return [tree.path for tree in self.walk() if tree.kind == "tensor"]
+        return [tree.path for tree in self.walk() if tree.kind in ("tensor", "number")]
 
 
 def class_name(cls: type) -> str:
@@ -135,6 +140,7 @@ def _wanted(tree: Tree) -> str:
     return {
         "tensor": "a tensor",
         "complex": "a complex tensor",
+        "number": "an int" if tree.value == "int64" else "a number",
         "value": f"{tree.value!r:.200}",
         "sequence": f"a sequence of {len(tree.children)}",
         "mapping": f"a mapping with keys {list(tree.keys)}",
@@ -143,11 +149,15 @@ def _wanted(tree: Tree) -> str:
 
 
 def flatten(tree: Tree, value: Any, is_tensor: IsTensor, same: Callable[[Any, Any], bool] = _same) -> list[Any]:
-    """The tensors of `value` in the tree's order. Everything else in it must be as the tree has it."""
+    """The tensors of `value` in the tree's order, with arrays for numbers. All else must be as the tree has it."""
     items: Any = None
     if tree.kind == "tensor":
         if is_tensor(value):
             return [value]
+    elif tree.kind == "number":
+        is_integer = isinstance(value, Integral) and abs(int(value)) < 2**63
+        if not isinstance(value, bool) and (is_integer or (tree.value != "int64" and isinstance(value, Real))):
+            return [np.asarray(value, tree.value)]
     elif tree.kind == "value":
         if same(tree.value, value) or _same(tree.value, value):
             return []
@@ -180,6 +190,8 @@ def assemble(tree: Tree, tensors: Iterator[Any]) -> Any:
         return next(tensors)
     if tree.kind == "value":
         return tree.value
+    if tree.kind == "number":
+        return _as_number(next(tensors))
     cls: Any = tree.cls
     items = [assemble(child, tensors) for child in tree.children]
     if tree.kind == "complex":
@@ -204,6 +216,27 @@ def assemble(tree: Tree, tensors: Iterator[Any]) -> Any:
     return instance
 
 
+def _as_number(leaf: Any) -> Any:
+    return leaf if type(leaf) in NUMBER_TYPES else leaf.item()
+
+
+def with_numbers(tree: Tree, dtype_of: Callable[[Tree], str | None]) -> Tree:
+    """The tree, in which each int or float that `dtype_of` gives a type for may vary."""
+    if tree.kind == "value" and type(tree.value) in NUMBER_TYPES and (dtype := dtype_of(tree)):
+        return Tree("number", tree.path, dtype)
+    return dataclasses.replace(tree, children=tuple(with_numbers(child, dtype_of) for child in tree.children))
+
+
+def sketch(tree: Tree) -> str:
+    """Such as "(tensor, None)"."""
+    if tree.kind == "value":
+        return f"{tree.value!r:.40}"
+    if tree.kind in ("tensor", "number", "complex"):
+        return tree.kind
+    named = zip(tree.keys, tree.children, strict=True)
+    return f"({', '.join(sketch(c) if isinstance(key, int) else f'{key}={sketch(c)}' for key, c in named):.200})"
+
+
 def with_order(tree: Tree) -> Tree:
     """The tree, with every mapping in it bound to its order."""
     return dataclasses.replace(tree, children=tuple(map(with_order, tree.children)), ordered=tree.kind == "mapping")
@@ -219,7 +252,7 @@ def _value_from_json(data: Any, known: Mapping[str, Any]) -> Any:
 
 def to_json(tree: Tree) -> dict[str, Any]:
     data: dict[str, Any] = {"kind": tree.kind, "path": tree.path}
-    if tree.kind == "value":
+    if tree.kind in ("value", "number"):
         data["value"] = _value_to_json(tree.value)
     elif tree.kind != "tensor":
         data["class"] = tree.class_name
@@ -232,6 +265,8 @@ def to_json(tree: Tree) -> dict[str, Any]:
 def from_json(data: Mapping[str, Any], known: Mapping[str, Any]) -> Tree:
     """`known` holds the classes by name, and the values by repr, that the tree may use. Nothing is imported."""
     kind = data["kind"]
+    if kind == "number" and data["value"] in NUMBER_TYPES.values():
+        return Tree(kind, data["path"], data["value"])
     if kind in ("tensor", "value"):
         return Tree(kind, data["path"], _value_from_json(data.get("value"), known))
     keys = tuple(_value_from_json(key, known) for key in data["keys"])

@@ -63,30 +63,32 @@ class Report:
             kept.setdefault(layer["reason"], []).append(layer["submodule"] or layer["operator"])
         rows: dict[str, Sequence[str]] = {
             "engine": [f"{self.built_with or 'none built'}, {self.precision}{share}{', cached' * self.from_cache}"],
-            "in float32": _shortened([_layers(reason, layers) for reason, layers in kept.items()]),
+            "in float32": shortened([_layers(reason, layers) for reason, layers in kept.items()]),
             "graph": [f"{self.exporter}, opset {self.opset}, {'simplified' if self.simplified else 'not simplified'}"],
             "rewrites": [f"{name} ({count})" for name, count in self.rewrites.items()],
             "inputs": self.inputs,
             "profiles": [show_profile(profile) for profile in self.profiles],
             "static at": ["; ".join(map(show_sizes, self.static_speed_at))] * bool(self.static_speed_at),
-            "conditions": _shortened(self.conditions),
+            "conditions": shortened(self.conditions),
             "verified": [proof if self.verified_on else "no"],
-            "errors": _shortened([f"{name}: {error:.1e}" for name, error in self.errors.items()]),
-            "checked": _shortened(self.checked),
+            "errors": shortened([f"{name}: {error:.1e}" for name, error in self.errors.items()]),
+            "checked": shortened(self.checked),
             "not checked": self.unchecked,
-            "in PyTorch": _shortened(
+            "in PyTorch": shortened(
                 [f"{part['submodule'] or 'the model'}: {part['reason']}" for part in self.left_in_torch]
             ),
             "engine share": [f"{self.engine_share:.0%}"],
             "speed-up": [] if self.speedup is None else [f"{self.speedup:.2f} on the example ({times})"],
             "notes": self.notes,
-            "attempts": _shortened([_attempt(number, each) for number, each in enumerate(self.attempts, 1)]),
+            "attempts": shortened([_attempt(number, each) for number, each in enumerate(self.attempts, 1)]),
             "time": [", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in self.seconds.items())],
         }
-        lines = (
-            f"{'' if number else title:<13}{line}" for title, row in rows.items() for number, line in enumerate(row)
-        )
-        return "\n".join(lines)
+        return as_rows(rows)
+
+
+def as_rows(rows: Mapping[str, Sequence[str]]) -> str:
+    lines = (f"{'' if number else title:<13}{line}" for title, row in rows.items() for number, line in enumerate(row))
+    return "\n".join(lines)
 
 
 def _attempt(number: int, attempt: Mapping[str, Any]) -> str:
@@ -100,5 +102,5 @@ def _layers(reason: str, names: Sequence[str]) -> str:
     return f"{reason}: {', '.join(distinct[:3])}" + (f" and {len(distinct) - 3} more" if len(distinct) > 3 else "")
 
 
-def _shortened(lines: Sequence[str], most: int = 8) -> Sequence[str]:
+def shortened(lines: Sequence[str], most: int = 8) -> Sequence[str]:
     return lines if len(lines) <= most else [*lines[: most - 1], f"and {len(lines) - most + 1} more, in to_dict()"]

@@ -19,6 +19,8 @@ from ..._core.calls.spec import BrokenAssumption
 from ..._core.program import Part, Program
 from ..._core.storage.spool import Spool
 from ...errors import ExportError, InputError, LoadError, brief
+from .calls import input_tensors
+from .interception import CALL, intercept
 from .memory import dtype_name, is_tensor, to_numpy
 from .model_state import owned_tensors, undecorated
 
@@ -71,17 +73,12 @@ def _run_steps(steps: dict[int, nn.Module], input: Any) -> Any:
     return input
 
 
-def intercept(module: nn.Module, handler: Callable[..., Any]) -> None:
-    """Sends the module's calls to `handler(own_call, *args, **kwargs)`, through the slot that `Module.compile` uses."""
-    module._compiled_call_impl = functools.partial(handler, module._call_impl)
-
-
 def _shortcut(
     part: Part, execute: Callable[..., Any], own_call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """A handler that runs the engine, or PyTorch for a call that the engine does not cover."""
     try:
-        tensors = part.signature.flatten(args, kwargs, is_tensor)
+        tensors = input_tensors(part.signature, args, kwargs)
         outputs = execute(tensors)
     except InputError as error:
         if isinstance(error, BrokenAssumption) and error.guard is not None and error.guard.kind == "bound":
@@ -100,7 +97,7 @@ class HybridModule:
         self._devices = [torch.device("cpu") if spec.name in on_cpu else device for spec in program.engine_spec.inputs]
         for part, execute in zip(program.parts if program.host else (), executors, strict=False):
             try:
-                intercept(submodule(model, part.path), functools.partial(_shortcut, part, execute))
+                intercept(submodule(model, part.path), CALL, functools.partial(_shortcut, part, execute))
             except AttributeError as error:
                 raise LoadError(f"model= has no submodule {part.path!r}, so it is not the one converted.") from error
 

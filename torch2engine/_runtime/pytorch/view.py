@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
+from collections import OrderedDict
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
-_inside: ContextVar[frozenset[int]] = ContextVar("inside", default=frozenset())
+from .interception import underneath, without_interceptions
+
 Function = Callable[..., Any]  # Of a module, and of the call's arguments.
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def view_of(model: nn.Module, function: Function, signature: inspect.Signature | None = None) -> nn.Module:
@@ -19,23 +22,36 @@ def view_of(model: nn.Module, function: Function, signature: inspect.Signature |
 
     It shares the weights and the submodules, under the same names. Inside `function`, it behaves as the model does.
     """
-    view = object.__new__(type(model))
+    view = _shallow_copy(model, without_interceptions(vars(model)))
     own = vars(view)
-    own.update(vars(model))
-    earlier = own.get("forward")
-    entry = _Entry(view, function, signature, earlier.unbound if isinstance(earlier, _Entry) else unbound(earlier))
-    own.update(forward=entry, _compiled_call_impl=entry.call)
+    hidden = {name: own[name] for name in (*_HOOKS, "forward") if name in own}
+    own.update({name: OrderedDict() for name in _HOOKS}, _compiled_call_impl=None)
+    own.pop("forward", None)
+    if function is not type(model).forward:
+        own["forward"] = _Entry(view, function, signature or inspect.signature(types.MethodType(function, view)), hidden)
     return view
 
 
-def is_view(model: nn.Module) -> bool:
-    return isinstance(vars(model).get("forward"), _Entry)
+def view_of_method(model: nn.Module, name: str) -> nn.Module:
+    return view_of(model, function_of(model, underneath(getattr(model, name))))
 
 
-def unbound(method: Any) -> Function | None:
-    """A callable that was set on an instance, as a function of a module and the arguments."""
-    if method is None or inspect.ismethod(method):
-        return method and method.__func__
+def _shallow_copy(model: nn.Module, attributes: dict[str, Any]) -> nn.Module:
+    twin = object.__new__(type(model))
+    vars(twin).update(attributes)
+    return twin
+
+
+def own_forward(model: nn.Module) -> Function:
+    """The function that a call of the model, or of a view, runs."""
+    forward = underneath(model.forward)
+    return forward.function if isinstance(forward, _Entry) else function_of(model, forward)
+
+
+def function_of(model: nn.Module, method: Callable[..., Any]) -> Function:
+    """A callable attribute of the model, as a function of a module and the arguments."""
+    if inspect.ismethod(method) and method.__self__ is model:
+        return method.__func__
     return _WithoutModule(method)
 
 
@@ -53,20 +69,26 @@ class _WithoutModule:
 
 
 class _Entry:
-    def __init__(
-        self, view: nn.Module, function: Function, signature: inspect.Signature | None, forward: Function | None
-    ) -> None:
-        self._view, self.unbound, self._forward = view, function, forward
-        self.__signature__ = signature or inspect.signature(functools.partial(function, view))
+    """A view's `forward`. It runs the function on one more shallow copy, which has the `hidden` attributes again."""
 
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        return (self._view._call_impl if id(self) in _inside.get() else self)(*args, **kwargs)
+    def __init__(
+        self, view: nn.Module, function: Function, signature: inspect.Signature, hidden: dict[str, Any]
+    ) -> None:
+        self.function, self._view, self.__signature__, self._hidden = function, view, signature, hidden
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if id(self) in _inside.get():
-            return (self._forward or type(self._view).forward)(self._view, *args, **kwargs)
-        token = _inside.set(_inside.get() | {id(self)})
+        return self._run(self._view, *args, **kwargs)
+
+    def _run(self, view: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        outer = vars(view)
+        inner = _shallow_copy(view, {**{k: v for k, v in outer.items() if k != "forward"}, **self._hidden})
+        own = vars(inner)
+        if isinstance(earlier := own.get("forward"), _Entry):
+            own["forward"] = functools.partial(earlier._run, inner)
+        before = dict(own)
         try:
-            return self.unbound(self._view, *args, **kwargs)
+            return self.function(inner, *args, **kwargs)
         finally:
-            _inside.reset(token)
+            outer.update({name: value for name, value in own.items() if name not in before or before[name] is not value})
+            for name in before.keys() - own.keys():
+                del outer[name]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-import zlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..._core.gpu import cuda
+from ...._core.gpu import cuda
+from .contents import checksum
 
 _PIECE = 64 << 10
 _THREADS = 256
@@ -108,9 +108,7 @@ class Fingerprint:
                 stream = torch._C._cuda_getCurrentRawStream(device)
                 _kernel(device).launch(len(table), _THREADS, stream, table.data_ptr(), total.data_ptr())
             sums.append(int(total.item()))
-        for index in self._on_host:
-            flat = tensors[index].detach().to("cpu").resolve_conj().resolve_neg().contiguous().reshape(-1)
-            sums.append(zlib.crc32(flat.view(torch.uint8).numpy().data))
+        sums += [checksum(tensors[index]) for index in self._on_host]
         return tuple(sums)
 
     def _plan(self, tensors: Sequence[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Finding the largest submodules that convert."""
+"""A model that does not convert as a whole: its largest submodules on engines, inside a copy of it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from ..._core.retry import Budget
 from ..._export.describe import Source, described
 from ..._runtime.pytorch.executors import on_arrays, repeats_of, torch_device
 from ..._runtime.pytorch.hybrid import private_copy, run_path, stored_state, submodule
+from ..._runtime.pytorch.interception import Site
 from ..._runtime.pytorch.memory import is_tensor
 from ..._verify.reference import ReferenceFailedError
 from ..._verify.torch_reference import TorchReference
@@ -32,9 +33,9 @@ from ...errors import BuildError, Error, ExportError, InputError, VerificationEr
 from ...runtime import EngineModule
 from ..results import Converted, Target, with_findings
 from .inner_axes import inner_axes
-from .recording import Cost, Recording, record
+from .recording import Recorder, Recording
+from .search import FAILURES, PartSearch, joined, reason_of
 
-_FAILURES = (ExportError, BuildError, VerificationError, InputError)
 _WORTH_IT = 0.5  # Below this share, an engine for just the example's path through the model is tried instead.
 
 
@@ -48,15 +49,16 @@ def convert_in_parts(
     clock: Clock,
 ) -> EngineModule:
     """`failure` is why the whole does not convert. It is raised again if no part does."""
-    reference, engine_spec = source.torch_reference, _down_to_one(source)
-    search = _Search(reference, _calls(source), options, convert_part, budget, clock)
+    engine_spec = _down_to_one(source)
+    search = _Search(source, options, convert_part, budget, clock)
     one_path = _samples_path(source, search, failure)
     if one_path is None:
-        search.descend("", reference.model, failure)
-        one_path = _one_path(source, search) if sum(search.shares) < _WORTH_IT else None
+        search.open(Site(""), failure)
+        search.search()
+        one_path = _one_path(source, search) if sum(search.shares.values()) < _WORTH_IT else None
     if one_path is not None:
-        search.parts, search.shares = [one_path], [1.0]
-        search.left = [{"submodule": "", "reason": f"Calls that leave the example's path. {_reason(failure)}"}]
+        search.parts, search.shares = {Site(""): one_path}, {Site(""): 1.0}
+        search.left = [{"submodule": "", "reason": f"Calls that leave the example's path. {reason_of(failure)}"}]
     if not search.parts:
         why = (
             budget if budget.is_spent else "No submodule converts by itself either, so nothing would run in an engine."
@@ -71,7 +73,7 @@ def convert_in_parts(
         if not may_round or one_path is not None or budget.is_spent:
             raise
         search.notes.append(f"All parts are in float32 without TF32. {brief(error.summary, 300)}")
-    search.parts = [redo() for redo in search.in_float32]
+    search.parts = {site: redo() for site, redo in search.in_float32.items()}
     return _assembled(source, target, engine_spec, search)
 
 
@@ -80,8 +82,8 @@ def _assembled(source: Source, target: Target, engine_spec: EngineSpec, search: 
     reference, options = source.torch_reference, search.options
     twin = private_copy(reference.model, torch_device(target.gpu))
     host = Host(source.signature, engine_spec, reference.inputs_on_cpu, stored_state(twin))
-    program = Program([each.part for each in search.parts], _merged(search, engine_spec), options.cuda_graphs, host)
-    executors, findings = [each.executor for each in search.parts], None
+    program = Program([each.part for each in search.parts.values()], _merged(search, engine_spec), options.cuda_graphs, host)
+    executors, findings = [each.executor for each in search.parts.values()], None
     if options.verify:
         with search.clock("verify"):
             findings = _verify(EngineModule(program, executors, target.gpu, twin), source, program, target)
@@ -114,100 +116,65 @@ def _calls(source: Source) -> list[Sequence[Array]]:
     ]
 
 
-def _reason(failure: Error) -> str:
-    causes = [f"{b.operator}{f' at {b.location}' if b.location else ''}: {b.reason}" for b in failure.blockers]
-    return brief("; ".join(dict.fromkeys(causes)) or failure.summary)
+class _Search(PartSearch[Converted]):
+    """Each part has one kind of call, the first that was seen. Calls of other kinds run in PyTorch."""
 
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        convert_part: Callable[[Source, Options], Converted],
+        budget: Budget,
+        clock: Clock,
+    ) -> None:
+        self.reference, self.options, self.clock = source.torch_reference, options, clock
+        super().__init__(dict(self.reference.model.named_modules()), budget)
+        self.notes: list[str] = []
+        self.in_float32: dict[Site, Callable[[], Converted]] = {}  # Each converts its part again.
+        self._calls, self._convert_part = _calls(source), convert_part
+        self._runs: list[str] = []
 
-@dataclass
-class _Search:
-    reference: TorchReference
-    calls: Sequence[Sequence[Array]]
-    options: Options
-    convert_part: Callable[[Source, Options], Converted]
-    budget: Budget
-    clock: Clock
-    parts: list[Converted] = field(default_factory=list)
-    left: list[dict[str, str]] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    in_float32: list[Callable[[], Converted]] = field(default_factory=list)  # Each converts its part again.
-    seen: set[int] = field(default_factory=set)
-
-    def descend(self, path: str, module: nn.Module, failure: Error | None, prefix: str | None = None) -> None:
-        """Tries what is inside a module. The blockers of `failure`, named from `prefix` on, say what to skip."""
-        if self.budget.is_spent:
-            self.left.append({"submodule": path, "reason": _reason(failure) if failure else str(self.budget)})
-            return
-        prefix = path if prefix is None else prefix
-        named = [_joined(prefix, blocker.submodule) for blocker in (failure.blockers if failure else ())]
-        inside = {_joined(path, name): child for name, child in module.named_children() if id(child) not in self.seen}
-        self.seen.update(map(id, inside.values()))
-        failing = {child for child in inside if any(f"{name}.".startswith(child + ".") for name in named)}
-        if failure and (path in named or not failing):
-            self.left.append({"submodule": path, "reason": _reason(failure)})
-        groups = dict(_groups(path, module, list(inside), failing))
-        recordings, total = record(self.reference, [name for name in groups if name not in failing], self.calls)
-        for name, members in groups.items():
-            if name in failing:
-                self.descend(name, inside[name], failure, prefix)
-            elif not recordings[name].calls:  # A container, or a module that is not called as one.
-                self.descend(name, inside[members[0]], None)
-            elif (error := self.attempt(name, recordings[name], total)) and len(members) == 1:
-                self.descend(name, inside[name], error)
-            elif error:
-                singles, _ = record(self.reference, members, self.calls)
-                for member in members:
-                    if error := self.attempt(member, singles[member], total):
-                        self.descend(member, inside[member], error)
-
-    def attempt(self, path: str, recording: Recording, total: Cost) -> Error | None:
-        """Converts one submodule, or gives the error. One without heavy work is quicker in PyTorch, and is left."""
-        module = submodule(self.reference.model, path)
-        self.reference.own.restore()
-        if not recording.calls or (
-            total.flops and not recording.cost.flops and not any(True for _ in module.parameters())
-        ):
-            return None
-        if self.budget.is_spent:
-            self.left.append({"submodule": path, "reason": str(self.budget)})
-            return None
-        tolerant = replace(self.options, verify=bool(self.options.verify), dynamic_axes=None, profiles=None)
-        failure = None
-        for options in inner_axes(module, recording, tolerant):
+    def record(self, recorder: Recorder) -> None:
+        model, runner = self.reference.model, self.reference.own
+        for arrays in self._calls:
+            runs = [path for path in self._runs if Site(path) not in self._opened]
             try:
-                converted = self.convert(path, module, recording.calls, options)
-            except _FAILURES as error:
-                failure = error
-            else:
-                self.parts.append(converted)
-                exact = replace(options, precision="fp32")
-                self.in_float32.append(functools.partial(self.convert, path, module, recording.calls, exact))
-                self.shares.append(recording.cost.share_of(total))
-                return None
-        return failure
+                with recorder.watching({Site(path): submodule(model, path) for path in (*self.modules, *runs)}) as meter:
+                    runner.call(arrays, meter)
+            except ReferenceFailedError:
+                continue
+            finally:
+                runner.restore()
 
-    def convert(self, path: str, module: nn.Module, calls: Sequence[Call], options: Options) -> Converted:
+    def on_open(self, path: str, failing: list[str]) -> None:
+        """In a Sequential, the layers between two that fail make one part."""
+        module = self.modules[path]
+        children = [joined(path, name) for name, _ in module.named_children()]
+        if failing and type(module).forward is nn.Sequential.forward and len(children) == len(module._modules):
+            for is_failing, run in itertools.groupby(range(len(children)), lambda index: children[index] in failing):
+                if not is_failing and len(members := list(run)) > 1:
+                    self._runs.append(run_path(path, members[0], members[-1] + 1))
+
+    def convert(self, site: Site, recording: Recording) -> Converted:
+        kind, module = recording.stream.kinds[0], recording.module
+        calls = list(kind.calls(kind.groups(())[0]))
+        tolerant = replace(self.options, verify=bool(self.options.verify), dynamic_axes=None, profiles=None)
+        *wider, plain = inner_axes(module, calls, recording, tolerant)
+        for options in (*wider, plain):
+            try:
+                converted = self.convert_calls(site.path, module, calls, options)
+                break
+            except FAILURES:
+                if options is plain:
+                    raise
+        exact = replace(options, precision="fp32")
+        self.in_float32[site] = functools.partial(self.convert_calls, site.path, module, calls, exact)
+        return converted
+
+    def convert_calls(self, path: str, module: nn.Module, calls: Sequence[Call], options: Options) -> Converted:
         with self.clock.converting(path), described(module, None, calls, options, self.clock) as source:
-            converted = self.convert_part(source, options)
+            converted = self._convert_part(source, options)
         return replace(converted, part=replace(converted.part, path=path))
-
-
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}".strip(".")
-
-
-def _groups(path: str, module: nn.Module, children: list[str], failing: set[str]) -> Iterator[tuple[str, list[str]]]:
-    """The children one by one, or for a Sequential, in the runs between its failing layers."""
-    if not (failing and type(module).forward is nn.Sequential.forward and len(children) == len(module._modules)):
-        yield from ((child, [child]) for child in children)
-        return
-    for is_failing, run in itertools.groupby(children, failing.__contains__):
-        members = list(run)
-        if is_failing or len(members) == 1:
-            yield from ((child, [child]) for child in members)
-        else:
-            yield run_path(path, children.index(members[0]), children.index(members[-1]) + 1), members
 
 
 def _samples_path(source: Source, search: _Search, failure: Error) -> Converted | None:
@@ -231,15 +198,15 @@ def _one_path(source: Source, search: _Search) -> Converted | None:
 def _whole_again(source: Source, calls: Calls, search: _Search, options: Options) -> Converted | None:
     samples = [source.signature.call(search.reference.own.tensors(call)) for call in calls]
     try:
-        return None if search.budget.is_spent else search.convert("", search.reference.model, samples, options)
-    except _FAILURES:
+        return None if search.budget.is_spent else search.convert_calls("", search.reference.model, samples, options)
+    except FAILURES:
         return None
 
 
 def _merged(search: _Search, engine_spec: EngineSpec) -> Report:
-    reports = [each.report for each in search.parts]
-    names = ", ".join(each.part.path or "the example's path" for each in search.parts)
-    reduced = [(report.reduced_share, share) for report, share in zip(reports, search.shares, strict=True)]
+    reports = [each.report for each in search.parts.values()]
+    names = ", ".join(each.part.path or "the example's path" for each in search.parts.values())
+    reduced = [(report.reduced_share, share) for report, share in zip(reports, search.shares.values(), strict=True)]
     return Report(
         exporter=" and ".join(dict.fromkeys(report.exporter for report in reports)),
         opset=max(report.opset for report in reports),
@@ -253,11 +220,11 @@ def _merged(search: _Search, engine_spec: EngineSpec) -> Report:
             f"In engines: {names}. A call that one of them does not cover runs that part in PyTorch.",
             *search.notes,
         ],
-        engine_share=min(sum(search.shares), 1.0),
+        engine_share=min(sum(search.shares.values()), 1.0),
         reduced_share=sum((own or 0) * share for own, share in reduced) if search.options.precision in TYPES else None,
         kept_in_float32=[
-            {**layer, "submodule": _joined(each.part.path.partition("[")[0], layer["submodule"])}
-            for each in search.parts
+            {**layer, "submodule": joined(each.part.path.partition("[")[0], layer["submodule"])}
+            for each in search.parts.values()
             for layer in each.report.kept_in_float32
         ],
         from_cache=all(report.from_cache for report in reports),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
 
+from ..._core.calls.call import Call
 from ..._core.calls.spec import EngineSpec, Range, TensorSpec, corner
 from ..._core.options import Options
 from ..._export.describe import described
@@ -14,11 +15,11 @@ from ...errors import Error
 from .recording import Recording
 
 
-def inner_axes(module: nn.Module, recording: Recording, options: Options) -> Iterator[Options]:
+def inner_axes(module: nn.Module, calls: Sequence[Call], recording: Recording, options: Options) -> Iterator[Options]:
     """Options to try in order: with spare capacity on the axes that data may size, then with just the sizes seen."""
     if recording.data_sizes:
         try:
-            with described(module, None, recording.calls, options) as source:
+            with described(module, None, calls, options) as source:
                 engine_spec = source.engine_spec
                 for size in _suspect_sizes(engine_spec, recording):
                     wider = _opened(engine_spec, size, options.max_items)

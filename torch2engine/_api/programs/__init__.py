@@ -1,0 +1,1 @@
+"""`accelerate`: engines inside a whole program."""

@@ -1,0 +1,97 @@
+"""Putting the engines of a saved file back into a program."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core.calls.call import Call
+from ..._core.calls.probes import synthetic_call
+from ..._core.calls.signature import Signature
+from ..._core.calls.spec import corner
+from ..._core.program import Program
+from ..._core.report.program_report import ProgramReport
+from ..._core.storage.files import PathLike
+from ..._runtime.pytorch.interception import Site
+from ..._runtime.pytorch.memory import from_numpy
+from ..._runtime.pytorch.snapshot import Attribute
+from ..._runtime.pytorch.tracking.attributes import first_difference
+from ..._verify.model_runner import home_of
+from ...errors import LoadError
+from ...runtime import EngineModule
+from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.tracked_engine import Reading, TrackedEngine
+from .engines import Engines, dispatcher_for
+from .target import layers_of, modules_of, weights_of
+
+
+def install(
+    path: PathLike, whole: Program, target: Any, known: Mapping[str, Any], start: Callable[[Program], EngineModule]
+) -> Engines:
+    """Nothing is installed until every engine has loaded."""
+    if target is None:
+        raise LoadError(f"{path} holds the engines of a program. Pass load(path, model=target), as for accelerate.")
+    assert whole.target is not None
+    modules = modules_of(target)
+    for what, saved, found in (("layer", "layers", layers_of), ("tensor", "weights", weights_of)):
+        _require_same(path, what, whole.target[saved], found(modules))
+    dispatchers: dict[Site, Dispatcher] = {}
+    readings = []
+    for program in (whole, *whole.others):
+        assert program.site is not None and program.reads is not None
+        site, program = Site(*program.site), _with_classes(program, known)
+        module = modules[site.path]
+        if not callable(getattr(module, site.method, None)):
+            raise LoadError(f"model= is not the program that {path} was saved from: it has no method {site}.")
+        dispatcher = dispatchers.setdefault(site, dispatcher_for(site, module))
+        reading = _reading(module, dispatcher, program)
+        checksums = reading.attributes.checksums(module, lenient=True)
+        if name := first_difference(program.reads["checksums"], {key: checksums.get(key) for key in program.reads["checksums"]}):
+            owner = f" of {site.path!r}" * bool(site.path)
+            raise LoadError(f"model= is not the program that {path} was saved from: {name!r}{owner} has another value.")
+        readings.append((dispatcher, program, reading))
+    for dispatcher, program, reading in readings:
+        dispatcher.tracked.append(TrackedEngine(start(replace(program, others=(), target=None)), reading, (), None))
+    engines = Engines(modules, dispatchers)
+    engines._report = ProgramReport.from_dict(whole.target["report"])
+    return engines
+
+
+def _require_same(path: PathLike, what: str, saved: Mapping[str, str], found: Mapping[str, str]) -> None:
+    if (name := first_difference(saved, found)) is not None:
+        raise LoadError(
+            f"model= is not the program that {path} was saved from: its {what} {name!r} is "
+            f"{found.get(name, 'missing'):.200}, and the file's is {saved.get(name, 'missing'):.200}. It is unchanged."
+        )
+
+
+def _reading(module: nn.Module, dispatcher: Dispatcher, program: Program) -> Reading:
+    """One synthetic call shows on which devices the model leaves its results. If it fails, the first real one will."""
+    assert program.reads is not None
+    reads = [Attribute(*each) for each in program.reads["attributes"]]
+    engine_spec, signature, home = program.engine_spec, program.signature, home_of(module) or torch.device("cpu")
+    test_case = program.parts[0].test_case
+    arrays = [each.read() for each in test_case.inputs] if test_case else None
+    arrays = arrays or list(synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1)))
+    calls: list[Call] = [signature.call([from_numpy(array).to(home) for array in arrays])]
+    try:
+        return Reading(module, dispatcher.function, calls, reads, skips_written=True)
+    except Exception:
+        return Reading(module, dispatcher.function, (), reads)
+
+
+def _with_classes(program: Program, known: Mapping[str, Any]) -> Program:
+    """The target's own code has imported the classes of its arguments and results. Nothing is imported here."""
+    signature, found = program.signature, dict(known)
+    for tree in (tree for top in (*signature.arguments.values(), signature.result) for tree in top.walk()):
+        home, _, name = tree.class_name.rpartition(".")
+        cls = getattr(sys.modules.get(home), "__dict__", {}).get(name)
+        wanted = {"mapping": Mapping, "sequence": (tuple, list)}.get(tree.kind, object)
+        if isinstance(cls, type) and issubclass(cls, wanted):  # type: ignore[arg-type]
+            found[tree.class_name] = cls
+    return replace(program, parts=[replace(program.parts[0], signature=Signature.from_json(signature.to_json(), found))])

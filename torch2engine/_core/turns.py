@@ -1,0 +1,37 @@
+"""Threads that run one at a time, and hand over only while they wait for a child process."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Turn(threading.local):
+    lock: threading.Lock | None = None
+
+
+_turn = _Turn()
+
+
+@contextmanager
+def taking_turns(lock: threading.Lock) -> Iterator[None]:
+    with lock:
+        _turn.lock = lock
+        try:
+            yield
+        finally:
+            _turn.lock = None
+
+
+@contextmanager
+def letting_others_run() -> Iterator[None]:
+    """Does nothing in a thread that does not take turns."""
+    if (lock := _turn.lock) is None:
+        yield
+        return
+    lock.release()
+    try:
+        yield
+    finally:
+        lock.acquire()

@@ -1,0 +1,214 @@
+"""A model that keeps state, as a function that takes the state and returns the next one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from .._core.arrays import StoredArray
+from .._core.calls.call import Call
+from .._core.calls.kinds import LAYOUT, MOST_KINDS, State
+from .._core.calls.axes import furthest
+from .._core.options import Options
+from .._runtime.pytorch.memory import is_tensor, to_numpy
+from .._runtime.pytorch.model_state import ModelChangesStateError, WriteGuard, owned_tensors, preserve_state
+from .._runtime.pytorch.snapshot import Attribute, Snapshot
+from .._runtime.pytorch.view import view_of
+from .._verify.state import Values
+from .._verify.state_values import NUMBERS, differing, fits, leaves, mapped
+from ..errors import Error, InputError, brief
+from .kinds import Stream
+
+_CALLS_TO_SETTLE = 2  # So many calls in a row must leave the state's layout as it is.
+_LARGEST_COUNT = 2**20
+_lock = threading.RLock()  # A call sets the model's attributes, and streams may share a model.
+
+
+@dataclass(frozen=True)
+class Carried:
+    """`model` takes and returns the state, and `wrap` makes another such of a model like the original.
+
+    `stream` has its calls, and `options` the ranges of its counters.
+    """
+
+    model: nn.Module
+    wrap: Callable[[nn.Module], nn.Module]
+    stream: Stream
+    state: State
+    options: Options
+
+
+def _flat(values: Values) -> dict[str, Any]:
+    return {name: leaf for each, value in values.items() for name, leaf in leaves(value, str(each))}
+
+
+def _advance(model: nn.Module, values: Values, call: Call, fill: Callable[[str, Any], Any]) -> tuple[Any, Values]:
+    """Runs one call from these values of the attributes, with `fill` for each leaf, and gives their next values."""
+    with _lock:
+        snapshot = Snapshot(model)
+        try:
+            for attribute, value in values.items():
+                attribute.set(model, mapped(value, str(attribute), fill))
+            result = model(*call.args, **call.kwargs)
+            return result, {each: mapped(each.get(model), "", lambda _, leaf: leaf) for each in values}
+        finally:
+            snapshot.restore()
+
+
+def _copy(_name: str, leaf: Any) -> Any:
+    return leaf.clone() if is_tensor(leaf) else leaf
+
+
+class _Carrier:
+    """`layouts` has one example of each form that the state takes, such as None before a tensor."""
+
+    def __init__(self, argument: str, counters: set[str]) -> None:
+        self.argument, self.counters = argument, counters
+        self.layouts: list[Values] = []
+
+    def layout_of(self, values: Values) -> int | None:
+        found = _flat(values)
+        tries = itertools.product((False, True), enumerate(self.layouts))
+        return next((i for traced, (i, each) in tries if fits(_flat(each), found, self.counters, traced)), None)
+
+    def packed(self, values: Values, device: torch.device) -> dict[str, Any]:
+        if (index := self.layout_of(values)) is None:
+            names = differing(_flat(self.layouts[-1]), _flat(values))
+            raise ModelChangesStateError(f"The model's state takes a form that the samples did not show, in {names}.")
+        state: dict[str, Any] = {LAYOUT: index}
+        found = _flat(values)
+        for name, example in _flat(self.layouts[index]).items():
+            if is_tensor(example):
+                state[name] = found[name]
+            elif name in self.counters and type(example) in NUMBERS:
+                count, dtype = found[name], torch.int64 if type(example) is int else torch.float32
+                state[name] = count.to(dtype) if is_tensor(count) else torch.full((), count, dtype=dtype, device=device)
+        return state
+
+    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        state = kwargs.pop(self.argument)
+
+        def fill(name: str, example: Any) -> Any:
+            return example if name not in state else state[name].clone() if is_tensor(example) else state[name].item()
+
+        result, values = _advance(model, self.layouts[state[LAYOUT]], Call(*args, **kwargs), fill)
+        return result, self.packed(values, _device_of(Call(*args, state, **kwargs)))
+
+
+def _device_of(call: Call) -> torch.device:
+    return next((leaf.device for leaf in tree_leaves((call.args, call.kwargs)) if is_tensor(leaf)), torch.device("cpu"))
+
+
+def carried(model: nn.Module, attributes: Sequence[Attribute], stream: Stream, options: Options) -> Carried:
+    """Runs the stream to learn the forms that the state takes, and gives each call the state that it starts from."""
+    declared = inspect.signature(model.forward)
+    argument = next(name for name in ("state", "state_", "t2e_state") if name not in declared.parameters)
+    parameters = [*declared.parameters.values(), inspect.Parameter(argument, inspect.Parameter.KEYWORD_ONLY)]
+    signature = declared.replace(parameters=sorted(parameters, key=lambda each: each.kind))
+    with preserve_state(model):
+        run = _Run(model, attributes)
+        counters = {name for _, before, after in run.steps(stream) for name in differing(_flat(before), _flat(after))}
+        carrier = _Carrier(argument, counters)
+        wrap = functools.partial(view_of, function=carrier, signature=signature)
+        view = wrap(model)
+        with_state = Stream(view.forward)
+        starts: dict[int, list[Values]] = {}
+
+        def add(call: Call, before: Values, after: Values) -> None:
+            for values in (before, after):
+                if not any(fits(_flat(each), _flat(values), counters, False) for each in carrier.layouts):
+                    carrier.layouts.append(values)
+            state = carrier.packed(before, _device_of(call))
+            starts[state[LAYOUT]] = [*starts.get(state[LAYOUT], ())[:1], before]
+            with_state.add(Call(*call.args, **call.kwargs, **{argument: state}))
+
+        for call, before, after in run.steps(stream):
+            add(call, before, after)
+        ranges = _count_ranges(run, carrier, call, before)
+        for before, *later in list(starts.values()):  # A form that only one sample met must take the others too.
+            for call in _one_of_each_shape(stream) if not later else ():
+                if (step := run.tried(before, call)) is not None:
+                    add(call, before, step[1])
+        initial = carrier.packed(run.initial, torch.device("cpu"))
+    stored = {name: StoredArray.of(to_numpy(tensor), None) for name, tensor in initial.items() if name != LAYOUT}
+    profiles = [options.profiles or {}] if not isinstance(options.profiles, (list, tuple)) else options.profiles
+    options = replace(options, profiles=[{**ranges, **each} for each in profiles]) if ranges else options
+    return Carried(wrap(model), wrap, with_state, State(argument, list(map(str, attributes)), stored), options)
+
+
+class _Run:
+    def __init__(self, model: nn.Module, attributes: Sequence[Attribute]) -> None:
+        self._model = model
+        self._guarded = {f"its tensor {name!r}": tensor for name, tensor in owned_tensors(model).items()}
+        self.initial: Values = {each: mapped(each.get(model), "", _copy) for each in attributes}
+
+    def step(self, values: Values, call: Call) -> tuple[Any, Values]:
+        with WriteGuard(self._guarded):
+            return _advance(self._model, values, call, _copy)
+
+    def tried(self, values: Values, call: Call) -> tuple[Any, Values] | None:
+        try:
+            return self.step(values, call)
+        except Exception:  # The model does not take this call from this state.
+            return None
+
+    def steps(self, stream: Stream) -> Iterator[tuple[Call, Values, Values]]:
+        """Each call, with the state before and after it. The last call is repeated until the state has settled."""
+        values = self.initial
+        for number, call in enumerate(stream, 1):
+            try:
+                before, values = values, self.step(values, call)[1]
+            except Error:
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"The model keeps state, so the samples are one stream, and it fails on call {number}: {brief(error)}"
+                ) from error
+            yield call, before, values
+        seen, settled = [before], 0
+        while settled < _CALLS_TO_SETTLE and (step := self.tried(values, call)) is not None:
+            names = _flat(values).keys()
+            settled = settled + 1 if any(fits(_flat(each), _flat(values), names, False) for each in seen) else 0
+            if len(seen) > MOST_KINDS:
+                odd = next(each for each in values if differing(_flat({each: values[each]}), _flat({each: step[1][each]})))
+                raise ModelChangesStateError(
+                    f"The model's state in {str(odd)!r} takes a new form at every call, as a list that grows does, so it "
+                    "cannot be carried. Keep it in one tensor, or in a list of bounded length."
+                )
+            seen.append(values)
+            yield call, values, step[1]
+            values = step[1]
+
+
+def _one_of_each_shape(calls: Iterable[Call]) -> Iterator[Call]:
+    seen = set()
+    for call in calls:
+        if (key := repr([getattr(leaf, "shape", leaf) for leaf in tree_leaves((call.args, call.kwargs))])) not in seen:
+            seen.add(key)
+            yield call
+
+
+def _count_ranges(run: _Run, carrier: _Carrier, call: Call, values: Values) -> dict[str, Any]:
+    """How far each integer counter can go. TensorRT needs that where the count sets a shape, as in a slice."""
+
+    def shapes(name: str, count: int) -> Any:
+        moved = {k: mapped(v, str(k), lambda key, leaf: count if key == name else leaf) for k, v in values.items()}
+        step = run.tried(moved, call)
+        return step and [leaf.shape for leaf in tree_leaves(step[0]) if isinstance(leaf, Tensor)]
+
+    ranges = {}
+    for name, count in _flat(values).items():
+        if name in carrier.counters and type(count) is int and 0 <= count < _LARGEST_COUNT:
+            usual = shapes(name, count)
+            high = furthest(count, _LARGEST_COUNT, lambda other, n=name, u=usual: shapes(n, other) == u)  # type: ignore[misc]
+            ranges[f"{carrier.argument}.{name}"] = ((0,), (count,), (high,))
+    return ranges

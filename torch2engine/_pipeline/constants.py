@@ -1,0 +1,65 @@
+"""What an engine has built in and a refit cannot change: attributes, variables, and tensors that are not weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from .._core.calls.call import Call
+from .._core.options import Options
+from .._core.program import Basis, Constants, Program
+from .._export.describe import Source, described
+from .._export.stages import exported
+from .._runtime.pytorch.model_state import preserve_state
+from .._runtime.pytorch.tracking.attributes import AttributeSnapshot, attribute_reads, first_difference
+from .._runtime.pytorch.view import own_forward
+from .._verify.model_runner import ModelRunner, home_of
+from ..errors import Error, InputError
+from .caching import graph_digest
+
+
+def exports_the_same(model: nn.Module, calls: Sequence[Call], options: Options, basis: Basis) -> bool:
+    """Many attributes are only counters or caches. An export tells, in a fraction of a build's time."""
+    if not basis.exported:
+        return False
+    exporter, _, wanted = basis.exported.rpartition(":")
+    try:
+        with described(model, None, calls, options) as source:
+            return graph_digest(exported(source, exporter, options, source.export_limit), source) == wanted
+    except Error:
+        return False
+
+
+def constants_of(source: Source, options: Options) -> Constants:
+    reference = source.torch_reference
+    model = reference.model
+    with attribute_reads(model) as reads:
+        reference.own.call(source.verifier.calls[0])
+    reference.own.restore()
+    specs = source.engine_spec.inputs
+    axes = {spec.name: {a: name for a, name in enumerate(spec.shape) if isinstance(name, str)} for spec in specs}
+    pinned = replace(options, dynamic_axes=axes, profiles=list(source.engine_spec.profiles))
+    return Constants(frozenset(reads), AttributeSnapshot(model, reads, own_forward(model)).checksums(model), pinned)
+
+
+def require_same_constants(model: nn.Module, program: Program, basis: Basis) -> None:
+    """The caller's model may differ from the converted one in its weights, and in what the graph does not depend on."""
+    if (constants := basis.constants) is None or not basis.exported:
+        return
+    with preserve_state(model):
+        now = AttributeSnapshot(model, constants.reads, own_forward(model)).checksums(model)
+    weights = program.parts[0].graph
+    given = {*weights.weights, *(each.name for each in (weights.derivation.graph.input if weights.derivation else ()))}
+    name = first_difference(*({k: v for k, v in each.items() if k not in given} for each in (constants.checksums, now)))
+    if name is None:
+        return
+    devices = ["cpu" if s.name in basis.on_cpu else home_of(model) or "cpu" for s in program.engine_spec.inputs]
+    runner = ModelRunner(model, program.signature, devices)  # type: ignore[arg-type]
+    calls = [program.signature.call(runner.tensors(arrays)) for arrays in basis.samples]
+    if not exports_the_same(model, calls, constants.options, basis):
+        raise InputError(
+            f"The model differs from the one that was converted in {name!r}, which the engine has built in. "
+            "A refit changes only parameters and buffers. Convert the model again. The engine is unchanged."
+        )

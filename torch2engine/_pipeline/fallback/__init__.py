@@ -1,1 +1,0 @@
-"""Leaving in PyTorch what TensorRT cannot take."""

@@ -1,0 +1,171 @@
+"""What a program calls its modules with, and how much of its work each of them does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from ..._core.calls.call import Call
+from ..._runtime.pytorch.calls import without_autocast
+from ..._runtime.pytorch.interception import CALL, Site, intercept, underneath
+from ..._runtime.pytorch.memory import is_tensor
+from ...errors import InputError
+from ..kinds import Kind, Number, Stream
+
+_MOST_CALLS = 12
+_REPEATS_KEPT = (2, 6, 20)  # Of calls with the same shapes. Later steps of a loop have other ranges.
+_READS = ("aten::_local_scalar_dense", "aten::is_nonzero", "aten::item", "aten::equal")
+
+
+@dataclass
+class Cost:
+    flops: int = 0
+    operators: int = 0
+
+    def share_of(self, total: Cost) -> float:
+        return self.flops / total.flops if total.flops else self.operators / max(total.operators, 1)
+
+
+class Recording:
+    """Some calls of one site. `cost` is in the first run. `data_sizes` has the sizes that data had decided by then.
+
+    `refusal` says why a call could not be kept. `loops` is set if a call repeats a step until its data says to stop.
+    """
+
+    def __init__(self, module: nn.Module, method: str) -> None:
+        self.module = module
+        self.stream = Stream(underneath(getattr(module, "forward" if method == CALL else method)), by_type=True)
+        self.cost = Cost()
+        self.data_sizes: set[int] = set()
+        self.refusal = ""
+        self.loops = False
+        self._seen: dict[Kind, Counter[tuple[Number, ...]]] = {}
+
+    def add(self, call: Call) -> None:
+        try:
+            self.stream.add(without_autocast(self.module, call), self._is_wanted)
+        except (InputError, RecursionError) as error:
+            self.refusal = str(error)
+
+    def _is_wanted(self, kind: Kind, shapes: Sequence[torch.Size], numbers: Sequence[Number]) -> bool:
+        """Keeps the first calls that differ in a size or a number, and then those that extend a range."""
+        if not shapes or not all(shape.numel() for shape in shapes[:1]):
+            return False
+        seen, row = self._seen.setdefault(kind, Counter()), (*(size for shape in shapes for size in shape), *numbers)
+        if row in seen:
+            seen[row] += 1
+            return seen[row] in _REPEATS_KEPT and len(kind) < _MOST_CALLS // 2
+        columns = zip(row, zip(*seen, strict=True), strict=False)
+        if len(kind) < _MOST_CALLS or any(not min(column) <= size <= max(column) for size, column in columns):
+            seen[row] = 1
+        return row in seen
+
+
+class Meter(TorchDispatchMode):
+    """Adds the work of each operator to the `open` costs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = Cost()
+        self.open: list[Cost] = [self.total]
+        self.data_sizes: set[int] = set()
+        self.reads = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        formula = flop_registry.get(func.overloadpacket)
+        if formula is None and torch.is_inference_mode_enabled():  # There, operators such as linear arrive whole.
+            with self:
+                if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+                    return result
+        result = func(*args, **(kwargs or {}))
+        self.reads += func._schema.name in _READS
+        flops = formula(*args, **(kwargs or {}), out_val=result) if formula else _recurrent_flops(func, args)
+        for cost in self.open:
+            cost.flops += flops
+            cost.operators += 1
+        masked = func is torch.ops.aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+        sized_by_data = torch.Tag.dynamic_output_shape in func.tags and func is not torch.ops.aten.index.Tensor
+        if masked or sized_by_data or func._schema.name.endswith("nms"):
+            self.data_sizes.update(leaf.shape[0] for leaf in tree_leaves(result) if is_tensor(leaf) and leaf.dim())
+        elif type(result) is int and func is torch.ops.aten._local_scalar_dense.default:
+            self.data_sizes.add(result)
+        return result
+
+
+def _recurrent_flops(func: Any, args: Sequence[Any]) -> int:
+    """torch has no formula for its fused recurrent kernels. Each weight matrix meets each step once."""
+    if "rnn" not in func._schema.name:
+        return 0
+    weights = args[1] if isinstance(args[1], list) else args[1:3]
+    return int(2 * args[0].numel() // args[0].shape[-1] * sum(w.numel() for w in weights if w.dim() == 2))
+
+
+class Recorder:
+    """Records the outermost calls of sites that are neither `opened` nor `closed`.
+
+    A call of an opened site runs in PyTorch, so the calls inside it count. One of a closed site hides them.
+    """
+
+    def __init__(self, opened: Container[Site], closed: Container[Site], accepts: Callable[[nn.Module, Call], str]):
+        self.recordings: dict[Site, Recording] = {}
+        self.nested: set[Site] = set()  # The sites that are also called inside one that is being recorded.
+        self.declined: dict[Site, str] = {}
+        self.total: Cost | None = None
+        self._opened, self._closed, self._accepts = opened, closed, accepts
+        self._outer: Site | None = None
+        self._steps: Counter[Site] = Counter()
+
+    @contextlib.contextmanager
+    def watching(self, sites: Mapping[Site, nn.Module]) -> Iterator[Meter]:
+        """For one run of the program, which the caller makes inside the meter."""
+        meter, thread = Meter(), threading.get_ident()
+
+        def handler(site: Site, module: nn.Module, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return own_call(*args, **kwargs)
+            return self._watch(site, module, meter, own_call, Call(*args, **kwargs))
+
+        with contextlib.ExitStack() as stack:
+            for site, module in sites.items():
+                if site not in self._opened:
+                    stack.callback(intercept(module, site.method, functools.partial(handler, site, module)))
+            yield meter
+        self.total = self.total or meter.total
+
+    def _watch(self, site: Site, module: nn.Module, meter: Meter, own_call: Any, call: Call) -> Any:
+        if self._outer is not None:
+            if self._outer not in self._closed and site != self._outer:
+                self.nested.add(site)
+            flops = meter.total.flops
+            result = own_call(*call.args, **call.kwargs)
+            self._steps[site] += meter.total.flops > flops
+            return result
+        if site not in self._closed and (reason := self._accepts(module, call)):
+            self.declined.setdefault(site, reason)
+            return own_call(*call.args, **call.kwargs)
+        outer, recording = meter.open, None
+        if site not in self._closed:
+            recording = self.recordings[site] = self.recordings.get(site) or Recording(module, site.method)
+            meter.open = []
+            recording.add(call)
+            recording.data_sizes |= meter.data_sizes
+        meter.open = [*outer, recording.cost] if recording and self.total is None else outer
+        self._outer, self._steps, reads = site, Counter(), meter.reads
+        try:
+            return own_call(*call.args, **call.kwargs)
+        finally:
+            meter.open, self._outer = outer, None
+            repeats = max(self._steps.values(), default=0)
+            if recording is not None and 2 < repeats <= meter.reads - reads + 1:
+                recording.loops = True

@@ -1,0 +1,1 @@
+"""Noticing that a model no longer computes what its engine does."""
