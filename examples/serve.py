@@ -31,6 +31,17 @@ def row_of(result, index):
     return result[index].tolist() if isinstance(result, np.ndarray) else result
 
 
+def as_array(numbers, dtype):
+    """Refuses numbers that the type cannot hold. A plain cast would wrap them around, or make them infinite."""
+    given = np.array(numbers)
+    is_integer = given.dtype.kind in "iu" and np.dtype(dtype).kind in "iu"
+    with np.errstate(over="ignore"):
+        array = given.astype(dtype, casting="unsafe" if is_integer else "same_kind")
+    if not (array.tolist() == given.tolist() if is_integer else (np.isfinite(array) == np.isfinite(given)).all()):
+        raise ValueError(f"a number does not fit in {dtype}")
+    return array
+
+
 @serve.deployment(max_ongoing_requests=256)
 class Model:
     def __init__(self, path, largest_batch):
@@ -62,7 +73,7 @@ class Model:
             return JSONResponse({"error": f"Give a Content-Length of at most {LARGEST_REQUEST:,} bytes."}, 413)
         try:
             given = await request.json()
-            row = {s.name: np.array(given[s.name]).astype(s.dtype, casting="same_kind") for s in self.model.inputs}
+            row = {s.name: as_array(given[s.name], s.dtype) for s in self.model.inputs}
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             wanted = "; ".join(map(str, self.model.inputs))
             return JSONResponse({"error": f"Send JSON with one row of each of {wanted}. {error!r:.200}"}, 400)

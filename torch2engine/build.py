@@ -13,6 +13,7 @@ from ._build.builder.choice import choose_variant, require_working
 from ._build.builder.diagnosis import find_blockers
 from ._build.builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
 from ._build.folding import fold_weights
+from ._build.guards.apply import with_range_guards
 from ._build.optimizations.catalog import in_phases
 from ._build.rewrites.apply import apply_rewrites
 from ._build.rewrites.catalog import last_rewrites_for, rewrites_at_build, rewrites_for
@@ -62,6 +63,7 @@ def build_engine(
         timeout=timeout,
         progress=progress,
         plugins=plugins,
+        guards=False,
     )
     index = gpu_index(device)
     variant = choose_variant(index) or require_working(index)
@@ -146,9 +148,10 @@ def rewritten(
 
 
 def finished(graph: Graph, variant: TensorRTVariant | None, calls: Calls, options: Options, tf32: bool) -> Graph:
-    """A rewritten graph as TensorRT gets it: with its weights folded and its guards merged into two outputs."""
+    """A rewritten graph as TensorRT gets it: with its weights folded, and all its guards merged into two outputs."""
     graph = _applied(graph, [last_rewrites_for(variant, tf32)], rewriting_for(graph, calls, options))
-    return merge_guard_outputs(fold_weights(graph))
+    graph = merge_guard_outputs(fold_weights(graph))
+    return with_range_guards(graph, calls) if options.guards else graph
 
 
 def compile_graph(graph: Graph, settings: Settings, calls: Calls, budget: Budget | None = None) -> Engine:

@@ -4,27 +4,37 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 from torch import nn
 
 from ._core.calls import structure
+from ._core.calls.call import collect_calls
 from ._core.calls.spec import BrokenAssumption, TensorSpec
 from ._core.engine import Engine
+from ._core.options import Options
 from ._core.program import Basis, Program
 from ._core.report.report import Report
 from ._core.storage.archive import save_program
 from ._core.storage.files import PathLike
+from ._core.storage.source_paths import without_folder_names
 from ._runtime.executor import Executor
+from ._runtime.pending import LastCall, PendingGuards
 from ._runtime.profile import LayerTime, attributed, table
+from ._runtime.pytorch.capture import refuse_capture
 from ._runtime.pytorch.executors import torch_device
-from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule
+from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule, private_copy
 from ._runtime.pytorch.memory import from_numpy, is_tensor
 from .errors import BuildError, EnvironmentProblem, InputError, brief
 
+if TYPE_CHECKING:
+    from ._verify.new_shapes import ShapeChecks
+
 __all__ = ["EngineModule"]
+
+_WARM_UP_CALLS = 3  # The first compiles kernels, the second captures a CUDA graph, and the third replays it.
 
 
 class OutOfMemory(EnvironmentProblem, torch.OutOfMemoryError):
@@ -45,6 +55,9 @@ class EngineModule(nn.Module):
         self.training = False
         self.device = torch_device(gpu)
         self._basis = Basis()
+        self._last_call = LastCall()
+        self._shape_checks: ShapeChecks | None = None
+        self._checks_new_shapes = False
         self._adopt(program, executors, model)
 
     def _adopt(self, program: Program, executors: Sequence[Executor], model: nn.Module | None) -> None:
@@ -73,7 +86,50 @@ class EngineModule(nn.Module):
         return self._program.engine_spec.inputs
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._tensors(args, kwargs))
+        result, guards = self._start(self._tensors(args, kwargs))
+        self._last_call.replace(guards)  # This call is under way first, so that the GPU is never idle.
+        return result
+
+    def synchronize(self) -> None:
+        """Waits for this thread's calls. Raises `InputError` if the last one tripped a guard, and so gave NaN."""
+        refuse_capture()
+        self._last_call.replace(None)
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def warm_up(self, calls: Iterable[Any]) -> None:
+        """Compiles kernels and captures CUDA graphs for these calls' shapes, and checks each shape's first result.
+
+        Each call is written like `convert`'s example. The check is that of `check_new_shapes`, whether or not it is on.
+        """
+        if self._shape_checks is None:
+            self._shape_checks = self._new_shape_checks(Options(), None, ())
+        for call in collect_calls(None, calls):
+            with torch.no_grad():
+                tensors = self._tensors(call.args, call.kwargs)
+                for _ in range(_WARM_UP_CALLS):
+                    if (guards := self._start(tensors, check=True)[1]) is not None:
+                        guards.wait()
+        self.synchronize()
+
+    def _check_new_shapes(self, options: Options, model: nn.Module | None, on_cpu: Sequence[str]) -> None:
+        """Turns `check_new_shapes` on. `model` is a private copy of the original."""
+        self._shape_checks, self._checks_new_shapes = self._new_shape_checks(options, model, on_cpu), True
+
+    def _new_shape_checks(self, options: Options, model: nn.Module | None, on_cpu: Sequence[str]) -> ShapeChecks:
+        from ._export.describe import verifier_for  # Running an engine needs none of that.
+        from ._verify.new_shapes import ShapeChecks
+
+        # The user's verify function takes the whole model's result, and not a part's.
+        chosen = options if model is not None or self._program.host is None else Options()
+        return ShapeChecks(
+            self._program,
+            self.device,
+            lambda reference, arrays: verifier_for(reference, [arrays], 1, chosen),
+            model,
+            on_cpu,
+            options.fallback == "torch",
+        )
 
     def _tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[torch.Tensor]:
         signature = self._signature
@@ -91,18 +147,29 @@ class EngineModule(nn.Module):
         return tensors
 
     def _run(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """The result, once its guards are known to hold."""
+        result, guards = self._start(tensors)
+        if guards is not None:
+            guards.wait()
+        return result
+
+    def _start(self, tensors: Sequence[torch.Tensor], check: bool = False) -> tuple[Any, PendingGuards | None]:
+        """The result, and the guards that are still running on the GPU, if any. `check` compares it at a new shape."""
+        refuse_capture()
         try:
-            if self._program.host is None:
-                try:
-                    return structure.assemble(self._signature.result, iter(self._executors[0](tensors)))
-                except BrokenAssumption as broken:
-                    if self._hybrid is None or broken.guard is None or broken.guard.kind == "bound":
-                        raise
-                except (BuildError, InputError):  # Data that takes another branch can stop the run before its check.
-                    if self._hybrid is None:
-                        raise
-            assert self._hybrid is not None
-            return self._hybrid(tensors)
+            try:
+                checks = self._shape_checks
+                if checks is not None and checks.must_see(tensors, check or self._checks_new_shapes):
+                    return checks.run(tensors, self._on_engines), None
+                if self._program.host is not None:
+                    return self._on_engines(tensors), None
+                outputs, guards = self._executors[0].start(tensors)
+                return structure.assemble(self._signature.result, iter(outputs)), guards
+            except (BuildError, InputError) as error:  # Data that takes another branch can stop a run before its guard.
+                is_final = isinstance(error, BrokenAssumption) and (error.guard is None or error.guard.kind == "bound")
+                if is_final or self._hybrid is None or self._program.host is not None:
+                    raise
+            return self._hybrid(tensors), None
         except torch.OutOfMemoryError as error:
             call = self._program.engine_spec.show_call([tensor.shape for tensor in tensors])
             raise OutOfMemory(
@@ -110,12 +177,18 @@ class EngineModule(nn.Module):
                 f"The module still works. {brief(str(error), 160)}"
             ) from error
 
+    def _on_engines(self, tensors: Sequence[torch.Tensor]) -> Any:
+        if self._program.host is None:
+            return structure.assemble(self._signature.result, iter(self._executors[0](tensors)))
+        assert self._hybrid is not None
+        return self._hybrid(tensors)
+
     def save(self, path: PathLike, *, graph: bool = True) -> None:
         """Writes one file, for `torch2engine.load`. An earlier file there stays whole until the new one is.
 
         With `graph=False` it is about half the size, but loads only where its plan does.
         """
-        save_program(self._program, path, graph)
+        save_program(without_folder_names(self._program), path, graph)
 
     def refit(self, model: nn.Module, *, samples: Iterable[Any] | None = None) -> None:
         """Takes the model's present weights, with no export or build, and verifies the result.
@@ -123,7 +196,8 @@ class EngineModule(nn.Module):
         `samples` are the calls to verify on, by default the first of the conversion's. After an error, the module
         has its old weights.
         """
-        from ._pipeline.refit import refit  # Running an engine needs none of that.
+        from ._export.describe import unwrapped  # Running an engine needs none of that.
+        from ._pipeline.refit import refit
 
         gpu = self.device.index
 
@@ -143,9 +217,13 @@ class EngineModule(nn.Module):
                 has_fallback=self._hybrid is not None,
             )
         )
+        if (checks := self._shape_checks) is not None:
+            original = None if checks.model is None else private_copy(unwrapped(model), self.device).eval()
+            self._shape_checks = checks.for_weights(self._program, original)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[LayerTime]:
         """Prints the time that each layer takes on this call, with the submodules that it comes from."""
+        refuse_capture()
         layers = self._layer_times(self._tensors(args, kwargs))
         print(table(layers, f"{self.backend} ({self.device})"))
         return layers
@@ -186,7 +264,7 @@ class EngineModule(nn.Module):
         """The two share their engines until one of them is refitted."""
         self._is_shared = True
         memo[id(self)] = twin = type(self).__new__(type(self))
-        shared = (self._program, self._signature, self._executors, self._hybrid, self._basis)
+        shared = (self._program, self._signature, self._executors, self._hybrid, self._basis, self._shape_checks)
         memo.update({id(each): each for each in shared})
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin

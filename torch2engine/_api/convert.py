@@ -44,6 +44,8 @@ def convert(  # type: ignore[misc]
     fallback: str = "torch",
     verify: bool | Callable[[Any, Any], bool] = True,
     tolerance: float | None = None,
+    guards: bool = True,
+    check_new_shapes: bool = False,
     backend: str = "auto",
     max_loop_steps: int = 1000,
     max_items: int | None = None,
@@ -76,6 +78,8 @@ def convert(  # type: ignore[misc]
         fallback: "torch" leaves in PyTorch what cannot be converted; "error" wants the whole model in one engine.
         verify: Whether to compare with the original, or a function `(expected, actual) -> bool` that does.
         tolerance: The relative L2 error allowed for each output.
+        guards: Whether each call is tested for an index out of range, a float16 overflow, and gross clipping.
+        check_new_shapes: Whether the first call at each new shape is compared with the original.
         backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
         max_loop_steps: The bound on a loop that stops by itself.
         max_items: The bound on sizes that depend on the data.

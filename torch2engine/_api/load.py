@@ -35,6 +35,7 @@ def load(
     backend: str = "auto",
     plugins: Sequence[PathLike] = (),
     cache: bool | PathLike = True,
+    check_new_shapes: bool = False,
 ) -> EngineModule:
     """Opens a .t2e file or a raw plan. A plan is executable code: load only files that you trust.
 
@@ -45,8 +46,11 @@ def load(
         backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
         plugins: Paths of the TensorRT plugin libraries that the engine was built with.
         cache: Whether, or in which folder, to keep an engine that had to be rebuilt for this machine.
+        check_new_shapes: Whether the first call at each new shape is compared with `model`, or else with the graph.
     """
-    options = Options(backend=backend, plugins=plugins, cache=cache)
+    options = Options(
+        backend=backend, plugins=plugins, cache=cache, check_new_shapes=check_new_shapes, fallback="torch"
+    )
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(f"model must be the nn.Module that was converted, not {model!r:.80}.")
     known: dict[str, Any] = {structure.class_name(cls): cls for cls in _pytree.SUPPORTED_NODES if isinstance(cls, type)}
@@ -55,14 +59,19 @@ def load(
     program = read_program(path, known, gpu, options.plugin_paths)
     if program.host is not None and model is None:
         raise LoadError(f"Part of {path} runs in PyTorch, and a file holds no code. Pass load(path, model=the_model).")
+    if check_new_shapes and model is None and any(part.graph.lacks_graph for part in program.parts):
+        raise InputError(f"{path} has no graph for check_new_shapes to compare with. Pass model= too.")
     if model is not None and not program.signature.takes_feeds:
         program = _with_classes(program, model, known)
     start = functools.partial(executor_for, gpu=gpu, cuda_graphs=program.cuda_graphs, plugins=options.plugin_paths)
     starter = Starter(path, gpu, options, start, lambda executor, arrays: on_arrays(executor)(arrays))
-    program, executors = starter.start_all(program)
+    program, executors = starter.start_all(program, lambda part: on_arrays(start(part)))
     host = _restored(model, program.host, torch_device(gpu)) if program.host and model is not None else None
     module = EngineModule(program, executors, gpu, host)
     module._basis = Basis(on_cpu=program.host.on_cpu if program.host else (), plugins=options.plugin_paths)
+    if check_new_shapes:
+        original = None if model is None else _restored(model, program.host, module.device)
+        module._check_new_shapes(options, original, module._basis.on_cpu)
     return module
 
 
@@ -101,10 +110,12 @@ def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> 
     return replace(program, parts=parts, host=host)
 
 
-def _restored(model: nn.Module, host: Host, device: torch.device) -> nn.Module:
-    """A copy of the model with the file's weights."""
+def _restored(model: nn.Module, host: Host | None, device: torch.device) -> nn.Module:
+    """A copy of the model, with the file's weights if the file has a `host`."""
     with preserve_state(model):
         twin = private_copy(model, device)
+    if host is None:
+        return twin
     tensors = {**dict(twin.named_buffers()), **dict(twin.named_parameters())}
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     saved = {name: stored.shape for name, stored in host.state.items()}

@@ -7,6 +7,7 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,16 @@ from .._core.calls.conditions import Condition, axes_in
 from .._core.calls.probes import synthetic_call
 from .._core.calls.spec import SEED, EngineSpec, corner
 from .._core.comparison import compare_arrays
+from .._core.gpu.devices import gpu_index
 from .._core.gpu.tensorrt import STANDARD
 from .._core.graph.analysis import Source, dependences, typed
 from .._core.graph.element_types import type_name
 from .._core.graph.graph import Graph
+from .._core.options import Options
 from .._core.program import Part, Program
 from .._core.storage.archive import load_program
-from .._core.storage.files import PathLike, replacing
+from .._core.storage.files import PathLike, as_path, replacing
+from .._pipeline.raw_plans import with_raw_plan
 from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from .._verify.verifier import default_tolerance
 from ..errors import ConversionWarning, EnvironmentProblem, Error, InputError, brief
@@ -57,10 +61,14 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
         raise InputError(f"The name {name!r} is not a plain folder name. Pass one of letters, digits, _, - and dots.")
     if reason := _objection(program):
         raise InputError(f"Triton's TensorRT backend cannot serve this model as it is: {reason}")
-    folder, part = Path(repository, name), program.parts[0]
+    folder, part = as_path(repository) / name, program.parts[0]
     if folder.exists() and not overwrite:
         raise InputError(f"{folder} exists already. Choose another name, or overwrite it (--overwrite).")
-    config = _config(schema, name, part)
+    if is_path and any(guard.is_on_range for guard in part.graph.engine_spec.checks):
+        part = with_raw_plan(part, gpu_index(None), Options(), None, None)
+    assert part.engine is not None
+    engine = part.engine.unguarded
+    config = _config(schema, name, replace(part, graph=engine.graph, engine=engine))
     text = text_format.MessageToString(config)
     if text_format.Parse(text, schema.ModelConfig()) != config:
         raise EnvironmentProblem("Triton's schema does not read its own config back. Upgrade tritonclient.")
@@ -68,13 +76,12 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
         (folder / "1").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {folder}: {error.strerror}.") from error
-    assert part.engine is not None
-    part.engine.save(folder / "1" / "model.plan")
+    engine.save(folder / "1" / "model.plan")
     with replacing(folder / "config.pbtxt") as file:
         file.write(text.encode())
-    if part.engine.variant != STANDARD:
+    if engine.variant != STANDARD:
         warnings.warn(
-            f"The plan is {part.engine.built_with}'s, which NVIDIA's Triton images do not load. Run this again "
+            f"The plan is {engine.built_with}'s, which NVIDIA's Triton images do not load. Run this again "
             "beside the server's own TensorRT, on the module that torch2engine.load gives there.",
             ConversionWarning,
             stacklevel=2,
@@ -94,8 +101,8 @@ def _objection(program: Program) -> str | None:
         return "its graph is needed for the outputs' shapes, and was not saved."
     if SEED in types:
         return "it draws random numbers, and needs a new seed at each call."
-    if engine_spec.checks:
-        return f"the server would not test its assumptions. {engine_spec.checks[0].message}"
+    if guard := next((guard for guard in engine_spec.checks if not guard.is_on_range), None):
+        return f"the server would not test its assumptions. {guard.message}"
     if condition := next((each for each in engine_spec.conditions if not _always_holds(each, engine_spec)), None):
         return f"it holds only where {condition}, which the server would not test."
     for spec in (*engine_spec.inputs, *engine_spec.outputs):

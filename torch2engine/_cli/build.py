@@ -11,7 +11,7 @@ from .._build.builder.choice import choose_variant, require_working
 from .._core.arrays import Array
 from .._core.gpu.devices import gpu_index
 from .._core.graph.onnx_files import read_onnx
-from .._core.storage.files import opened
+from .._core.storage.files import as_path, opened
 from ..errors import InputError, LoadError, brief
 from .main import Result
 from .shapes import build_options
@@ -20,9 +20,9 @@ from .shapes import build_options
 def run(arguments: argparse.Namespace) -> Result:
     if (arguments.file is None) == (arguments.onnx is None):
         raise InputError("Name one ONNX file: torch2engine build model.onnx -o model.t2e")
-    source = Path(arguments.file or arguments.onnx)
-    output = arguments.output or (None if arguments.saveEngine else source.with_suffix(".t2e"))
-    targets = [Path(path) for path in (output, arguments.saveEngine) if path]
+    source = as_path(arguments.onnx if arguments.file is None else arguments.file)
+    output = arguments.output or (None if arguments.saveEngine else source.parent / f"{source.stem}.t2e")
+    targets = [as_path(path) for path in (output, arguments.saveEngine) if path]
     if len({path.resolve() for path in (source, *targets)}) <= len(targets):
         raise InputError("The ONNX file, -o and --saveEngine must all be different files.")
     for path in targets:  # Checked now, so that no long build is lost to a typing error.
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> Result:
     from .._api.convert import convert  # It brings in torch, which the checks above need not wait for.
 
     options.update(precision=arguments.precision, tune=arguments.tune, cache=not arguments.no_cache)
-    options.update(time_budget=arguments.time_budget)
+    options.update(time_budget=arguments.time_budget, guards=bool(output) and not arguments.no_guards)
     samples = arguments.samples and map(_sample, arguments.samples)
     module = convert(source, samples=samples, verify=not arguments.no_verify, tolerance=arguments.tolerance, **options)
     if output:

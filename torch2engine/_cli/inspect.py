@@ -11,7 +11,7 @@ from .._core.gpu.devices import gpu_index
 from .._core.graph.graph import all_nodes
 from .._core.graph.onnx_files import read_onnx
 from .._core.storage.archive import load_program
-from .._core.storage.files import is_plan, opened
+from .._core.storage.files import as_path, is_plan, opened
 from .._runtime.plans import opened_plan
 from .main import Result
 
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> Result:
         plan = file.read() if is_plan(file) else None
     if plan is not None:
         data = _plan(path, plan)
-    elif str(path).lower().endswith(".t2e") or zipfile.is_zipfile(path):
+    elif str(path).lower().endswith(".t2e") or zipfile.is_zipfile(as_path(path)):
         program = load_program(path, {})
         engine_spec, report = program.engine_spec, f"\n\n{program.report}"
         data = {

@@ -107,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
                 choose(f"--{short}", dest="precision", action="store_const", const=short, help=f"--precision={short}")
             add("--samples", action="append", metavar="NPZ", help="one call's inputs by name; may be repeated")
             add("--tune", action="store_true", help="time each rewrite for speed, and keep the best choice")
+            add("--no-guards", action="store_true", help="do not test calls for bad indices, overflow or clipping")
             add("--no-cache", action="store_true", help="neither use nor fill the cache")
         if name == "triton":
             add("repository", help="the folder that the server is started on")

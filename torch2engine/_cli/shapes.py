@@ -9,7 +9,8 @@ from typing import Any
 from .._core.arrays import Shape
 from ..errors import InputError
 
-_ENTRY = re.compile(r"\s*(?P<name>'.+?'|\".+?\"|.+?):(?P<sizes>\d+(?:x\d+)*|scalar)\s*(?:,|$)")
+_SIZES = r"\d+(?:\s*[xX*\N{MULTIPLICATION SIGN}]\s*\d+)*"
+_ENTRY = re.compile(rf"\s*(?P<name>'.+?'|\".+?\"|.+?)\s*:\s*(?P<sizes>{_SIZES}|scalar)\s*(?:,\s*|$)")
 
 
 def parse_shapes(flag: str, text: str | None) -> dict[str, Shape]:

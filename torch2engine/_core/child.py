@@ -17,6 +17,7 @@ from typing import Any
 
 from ..errors import brief
 from .paths import PACKAGE_ROOT
+from .storage.files import writing_temporary_files
 
 Message = dict[str, Any]
 Send = Callable[[Message], None]
@@ -40,7 +41,9 @@ def run_in_child(module: str, job: Message, timeout: float, on_event: Send = lam
     """Calls `module.work(job, send)` in a new process and gives its result. The process never outlives this call."""
     request = {"path": [*map(os.path.abspath, sys.path), str(PACKAGE_ROOT.parent)], "module": module, "job": job}
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    with tempfile.TemporaryFile() as log:
+    with writing_temporary_files():
+        log = tempfile.TemporaryFile()  # noqa: SIM115
+    with log:
         command = [sys.executable, "-I", "-c", _BOOT]
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0)
         assert child.stdin is not None and child.stdout is not None

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
+from ..errors import ConversionWarning
+from .calls.spec import DATA_CHECK
 from .gpu.tensorrt import TensorRTVariant
 from .graph.graph import Graph
 from .storage.files import PathLike, replacing
@@ -21,12 +26,33 @@ class Engine:
     kernels: Bytes
     tf32: bool
     refittable: tuple[str, ...] = ()  # The weights that the plan can take new values for.
+    build_unguarded: Callable[[Engine], Engine] | None = None  # Only where it has range guards.
 
     flavour = property(lambda self: self.variant)  # The name that earlier releases had for it.
 
     @property
+    def unguarded(self) -> Engine:
+        """This engine without range guards, whose output other runtimes would not expect. That takes one more build."""
+        if self.build_unguarded is None:
+            return self
+        if self.graph.lacks_graph:
+            warnings.warn(
+                f"The plan keeps its range guards, and their output {DATA_CHECK!r}, as it was saved with graph=False.",
+                ConversionWarning,
+                stacklevel=3,
+            )
+            return self
+        return self._built_unguarded
+
+    @cached_property
+    def _built_unguarded(self) -> Engine:
+        assert self.build_unguarded is not None
+        return self.build_unguarded(self)
+
+    @property
     def plan(self) -> bytes:
-        return self.stored_plan.read()
+        """The raw plan, which has no range guards."""
+        return self.unguarded.stored_plan.read()
 
     @property
     def built_with(self) -> str:
@@ -34,8 +60,9 @@ class Engine:
 
     def save(self, path: PathLike) -> None:
         """Writes the raw plan, as trtexec's --saveEngine does."""
+        plan = self.unguarded.stored_plan
         with replacing(path) as file:
-            file.writelines(self.stored_plan)
+            file.writelines(plan)
 
     def __repr__(self) -> str:
         return f"Engine({self.built_with}, {self.stored_plan.size:,} bytes)"

@@ -26,6 +26,7 @@ _INCIDENTAL = (
     "profiles",
     "fallback",
     "cuda_graphs",
+    "check_new_shapes",
     "timeout",
     "time_budget",
     "device",
@@ -59,13 +60,15 @@ class Options:
     tune: bool = False
     cache: bool | PathLike = False
     time_budget: float | None = None
+    guards: bool = True
+    check_new_shapes: bool = False
     _tries_size_one: bool = False  # Not the user's: the profiles were guessed, and their minimums may be lowered.
     _may_decline: bool = False  # Not the user's: PyTorch stands by for the shapes that the graph does not hold for.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             self._require(name, getattr(self, name) in choices, f"one of {choices}")
-        for name in ("simplify", "cuda_graphs", "refittable", "tune"):
+        for name in ("simplify", "cuda_graphs", "refittable", "tune", "guards", "check_new_shapes"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         numbers = {
             "max_items": Integral,
@@ -100,7 +103,7 @@ class Options:
 
     @property
     def plugin_paths(self) -> tuple[str, ...]:
-        return tuple(os.path.abspath(path) for path in self.plugins)
+        return tuple(os.path.abspath(os.path.expanduser(path)) for path in self.plugins)
 
 
 def _is_positive(value: Any, kind: type, limit: int = 2**62) -> bool:

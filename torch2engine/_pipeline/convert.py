@@ -9,20 +9,23 @@ from dataclasses import replace
 from typing import Any
 
 from .._build.builder.choice import choose_variant
+from .._build.builder.diagnosis import removing_unreported_reproducers
 from .._core.gpu.tensorrt import RTX
 from .._core.options import Options
 from .._core.program import Basis, Program
 from .._core.progress import Clock, progress_display
 from .._core.retry import Budget, Strategy, search
+from .._core.storage.files import reporting_a_full_disk
 from .._export.describe import Source, described
 from .._export.exporters import KEEPING_NUMBERS
-from .._runtime.pytorch.executors import torch_device
+from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.model_state import layout_of
 from ..errors import BuildError, ConversionWarning, ExportError, VerificationError
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
 from .fallback.partition import convert_in_parts
+from .raw_plans import with_raw_plan
 from .results import Converted, Target
 from .stages import Stages
 from .tuning import slowdown, time_both, tuned
@@ -33,6 +36,7 @@ _SAMPLES_FOR_REFITS = 4
 def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> EngineModule:
     budget = Budget(options.time_budget)
     with (
+        removing_unreported_reproducers(),
         progress_display(options.progress) as display,
         described(model, example, samples, options, clock := Clock(display)) as source,
     ):
@@ -51,6 +55,10 @@ def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options
                 if times := time_both(module, source):
                     _add_to_report(module, milliseconds=times, speedup=times["PyTorch"] / times["converted"])
         warning = " ".join(filter(None, [*_shortfalls(module, target, options), slowdown(module, source)]))
+        if options.check_new_shapes:
+            original = None if source.model is None else private_copy(source.model, module.device)
+            on_cpu = () if original is None else source.torch_reference.inputs_on_cpu
+            module._check_new_shapes(options, original, on_cpu)
         _add_to_report(module, seconds=clock.seconds, attempts=clock.attempts)
     if warning:
         warnings.warn(warning, ConversionWarning, stacklevel=3)
@@ -61,6 +69,7 @@ def convert_whole(source: Source, options: Options, *, target: Target, budget: B
     """A model, or one of its submodules, as one verified engine."""
     stages, cache = Stages(source, target, options, budget, clock), EngineCache(source, target, options, clock)
 
+    @reporting_a_full_disk()
     def attempt(strategy: Strategy) -> Converted:
         exported = stages.export(strategy.exporter)
         if cached := cache.recall(strategy.exporter, exported):
@@ -78,7 +87,14 @@ def convert_whole(source: Source, options: Options, *, target: Target, budget: B
         if options.tune and target.gpu is not None:
             converted = tuned(converted, found.strategy, attempt, stages)
         cache.store(found, converted)
-    return replace(converted, exported=graph_digest(stages.export(found.strategy.exporter), source))
+    part = with_raw_plan(
+        converted.part,
+        target.gpu,
+        options,
+        converted.report.tolerance,
+        lambda part: on_arrays(executor_for(part, target.gpu, False, options.plugin_paths)),
+    )
+    return replace(converted, part=part, exported=graph_digest(stages.export(found.strategy.exporter), source))
 
 
 def _as_module(whole: Converted, source: Source, options: Options) -> EngineModule:

@@ -21,6 +21,7 @@ from .._runtime.executor import Executor
 from .._runtime.on_tensorrt import TensorRTExecutor
 from .._runtime.plans import program_of_plan
 from ..errors import BuildError, ConversionWarning, LoadError
+from .raw_plans import Start, with_raw_plan
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Starter:
     start: Callable[[Part], Executor]
     run: Callable[[Executor, Sequence[Array]], Sequence[Array]]
 
-    def start_all(self, program: Program) -> tuple[Program, list[Executor]]:
+    def start_all(self, program: Program, start_raw: Start | None = None) -> tuple[Program, list[Executor]]:
+        """`start_raw` is for checking a raw plan that is built later."""
         started = [self._start(program, number) for number in range(len(program.parts))]
         if rebuilt := next((reason for _, _, reason in started if reason), None):
             warnings.warn(f"{rebuilt} It was rebuilt from the graph in {self.path}.", ConversionWarning, 3)
@@ -41,7 +43,9 @@ class Starter:
             warnings.warn(
                 "No GPU was found, so calls run the graph on ONNX Runtime's CPU provider.", ConversionWarning, 3
             )
-        return replace(program, parts=[part for part, _, _ in started]), [executor for _, executor, _ in started]
+        tolerance = program.report.tolerance
+        parts = [with_raw_plan(part, self.gpu, self.options, tolerance, start_raw) for part, _, _ in started]
+        return replace(program, parts=parts), [executor for _, executor, _ in started]
 
     def _start(self, program: Program, number: int) -> tuple[Part, Executor, str | None]:
         """The part, what runs it, and why it had to be rebuilt, if it had."""

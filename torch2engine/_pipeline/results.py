@@ -53,7 +53,7 @@ def report_of(part: Part, strategy: Strategy, reduced: Reduced) -> Report:
         rewrites=graph.rewrites,
         conditions=[
             *map(str, engine_spec.conditions),
-            *dict.fromkeys(guard.message for guard in engine_spec.checks),
+            *dict.fromkeys(guard.message for guard in engine_spec.checks if not guard.is_on_range),
         ],
         notes=strategy.notes,
         reduced_share=reduced.share,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -59,7 +60,8 @@ def tuned(best: Converted, strategy: Strategy, attempt: Callable[[Strategy], Con
             notes.append(f"Tuning: {name} could not be switched. {failure}")
             continue
         with stages.clock("tune"):
-            before, after = (milliseconds(lambda c=each: c.executor(tensors), device, 5) for each in (best, rival))  # type: ignore[misc]
+            runs = [functools.partial(each.executor.start, tensors) for each in (best, rival)]
+            before, after = (milliseconds(run, device, 5) for run in runs)
         on, off = (before, after) if name in best.report.rewrites else (after, before)
         notes.append(f"Tuning: {on:.3f} ms with {name}, {off:.3f} ms without.")
         if after < _WORTH_A_CHANGE * before:

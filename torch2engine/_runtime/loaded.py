@@ -84,7 +84,7 @@ class LoadedEngine:
         self.engine_spec = engine_spec = engine.graph.engine_spec
         self.compile_lock = tensorrt.compile_lock(trt)
         with self.compile_lock:
-            runtime, native = deserialize(trt, engine.plan, plugins)
+            runtime, native = deserialize(trt, engine.stored_plan.read(), plugins)
             factory = None if native is None else tensorrt.ContextFactory(trt, native, engine.kernels.read())
         if factory is None:
             reason = last_error()

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +20,7 @@ from .._core.calls.spec import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE, SHAPE_C
 from .._core.graph.element_types import mentions, reduced_type, retyped
 from .._core.graph.graph import Graph
 from .._core.graph.rounding import with_roundings
+from .._core.storage.files import temporary_folder
 from ..errors import EnvironmentProblem, InputError, brief
 from .layer_times import RUNS, Timing
 from .memory import Memory, Tensor
@@ -149,10 +148,15 @@ class OnnxRuntimeExecutor:
         self._graph = graph
         self._engine_spec = graph.engine_spec
         self._memory = memory
+        self._sessions: dict[int, CpuSession] = {}
 
-    @cached_property
+    @property
     def _session(self) -> CpuSession:
-        return CpuSession(self._graph, prepack=self._memory is not None)  # One with memory serves the user.
+        """Each process has its own, as a session's threads do not survive a fork."""
+        if (process := os.getpid()) not in self._sessions:
+            # An executor with memory serves the user.
+            self._sessions.setdefault(process, CpuSession(self._graph, prepack=self._memory is not None))
+        return self._sessions[process]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         memory, engine_spec = self._memory, self._engine_spec
@@ -166,11 +170,15 @@ class OnnxRuntimeExecutor:
                 engine_spec.admit_values(spec.name, array.reshape(-1).tolist())
         return [memory.from_host(array) for array in self._compute(arrays, engine_spec)]
 
+    def start(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], None]:
+        """A call on the CPU leaves no guards to wait for."""
+        return self(tensors), None
+
     def time_layers(self, tensors: Sequence[Tensor]) -> list[Timing]:
         self(tensors)  # A call that is refused is refused here too.
         assert self._memory is not None
-        with tempfile.TemporaryDirectory(prefix="torch2engine-") as folder:
-            session = CpuSession(self._graph, Path(folder), prepack=True)
+        with temporary_folder() as folder:
+            session = CpuSession(self._graph, folder, prepack=True)
             for _ in range(RUNS):
                 session.run([self._memory.to_host(tensor) for tensor in tensors])
             return session.node_times()

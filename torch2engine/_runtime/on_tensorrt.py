@@ -17,6 +17,7 @@ from .kernels import returning_memory
 from .layer_times import Timing, time_layers
 from .loaded import LoadedEngine
 from .memory import Memory, Tensor
+from .pending import PendingGuards, Readbacks
 from .stream_state import ShapeKey, StreamState
 
 MAX_STREAMS = 8
@@ -43,10 +44,25 @@ class TensorRTExecutor:
         self._states: list[StreamState] = []
         self._state_of: dict[int, StreamState] = {}
         self._lock = threading.Lock()
-        weakref.finalize(self, _close, self._states, loaded, self._device, os.getpid())
+        self._owner = os.getpid()
+        self._readbacks = Readbacks(self._device, engine_spec)
+        weakref.finalize(self, _close, self._states, self._readbacks, loaded, self._device, self._owner)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        memory = self._memory
+        """Runs the engine, and waits for its guards."""
+        outputs, guards = self.start(tensors)
+        if guards is not None:
+            guards.wait()
+        return outputs
+
+    def start(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], PendingGuards | None]:
+        """The outputs, and the guards that have not been waited for. If one of those trips, the outputs are NaN."""
+        if os.getpid() != self._owner:
+            raise EnvironmentProblem(
+                "This process was forked after the engine was loaded, and CUDA does not survive a fork. "
+                "Load the file in each worker, and start the workers with spawn or before any use of CUDA."
+            )
+        memory, guards = self._memory, None
         shape_key = self._shape_key(tensors)
         if self._seeded:
             tensors = [*tensors, memory.random_integers(SEED_SHAPE, SEED_PRIME)]
@@ -57,11 +73,17 @@ class TensorRTExecutor:
                 outputs = state.run(shape_key, tensors, stream)
         for binding in self._checks:
             report = outputs.pop()
+            if binding.name == DATA_CHECK and self._engine_spec.fills_nan:
+                with self._device:
+                    readback = self._readbacks.take()
+                    guards = PendingGuards(self._readbacks, readback, shape_key.shapes, report, self)
+                    readback.start(memory.pointer(report), stream)
+                continue
             number = memory.to_host(report).item() if binding.name == DATA_CHECK else report.shape[0]
             self._engine_spec.raise_if_failed(number, shape_key.shapes)
         for index, dtype in self._casts:
             outputs[index] = memory.prepare(outputs[index], dtype)
-        return outputs
+        return outputs, guards
 
     def _shape_key(self, tensors: Sequence[Tensor]) -> ShapeKey:
         key: tuple[object, ...] = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
@@ -133,11 +155,14 @@ class TensorRTExecutor:
                 self._states.pop().close()
 
 
-def _close(states: list[StreamState], loaded: LoadedEngine, device: cuda.Device, owner: int) -> None:
+def _close(
+    states: list[StreamState], readbacks: Readbacks, loaded: LoadedEngine, device: cuda.Device, owner: int
+) -> None:
     """A forked data loader worker must not touch CUDA, and a context that has failed has nothing left to free."""
     if os.getpid() == owner:
         with contextlib.suppress(EnvironmentProblem), device:
             while states:
                 states.pop().close()
+            readbacks.close()
             with returning_memory():
                 loaded.close()

@@ -6,7 +6,9 @@ import bisect
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,8 +20,9 @@ from ..._core.graph.analysis import Source, ancestors, dependences, typed
 from ..._core.graph.element_types import type_name
 from ..._core.graph.graph import Graph, bodies, operands
 from ..._core.graph.origin import Origin
+from ..._core.storage.files import writing_temporary_files
 from ..._runtime.observation import Shapes
-from ...errors import Blocker
+from ...errors import Blocker, Error
 from .job import Built, Refusal, Settings, run_builder
 
 SEARCH_TIME_LIMIT = 120.0
@@ -30,6 +33,24 @@ _REMEDIES = {
     "memory": "Narrow the profile, free GPU memory, or pass a larger workspace.",
     "": "Write this step with other operators, register a rewrite for it, or try a newer TensorRT.",
 }
+_REPRODUCER_FOLDERS: ContextVar[list[Path]] = ContextVar("REPRODUCER_FOLDERS")
+
+
+@contextmanager
+def removing_unreported_reproducers() -> Iterator[None]:
+    """Of the smallest failing graphs that are saved meanwhile, keeps only those that the final error names."""
+    folders: list[Path] = []
+    token, reported = _REPRODUCER_FOLDERS.set(folders), ""
+    try:
+        yield
+    except Error as error:
+        reported = str(error)
+        raise
+    finally:
+        _REPRODUCER_FOLDERS.reset(token)
+        for folder in folders:
+            if str(folder) not in reported:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def find_blockers(
@@ -139,7 +160,10 @@ class _Search:
         for count in (1, 2, 4, 16, len(family)):
             part = self._part(family[-count:])
             if part is not None and (count >= len(family) or isinstance(self._build(part), Refusal)):
-                self._folder = self._folder or Path(tempfile.mkdtemp(prefix="torch2engine-blockers-"))
+                if self._folder is None:
+                    with writing_temporary_files():
+                        self._folder = Path(tempfile.mkdtemp(prefix="torch2engine-blockers-"))
+                    _REPRODUCER_FOLDERS.get([]).append(self._folder)
                 path = self._folder / f"blocker-{len(list(self._folder.glob('*.onnx'))) + 1}.onnx"
                 part.save(path)
                 return str(path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import re
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from ..._core.child import ChildDiedError, Message, Send, run_in_child
 from ..._core.gpu.tensorrt import TensorRTVariant
 from ..._core.graph.graph import Graph
 from ..._core.progress import log, progress_display
+from ..._core.storage.files import no_temporary_space, temporary_folder
 from ..._core.storage.spool import Chunk, Spool, blocks
 from ...errors import brief
 
@@ -71,7 +71,7 @@ class Refusal:
 def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
     engine_spec = graph.engine_spec
     stage, since = "start", time.perf_counter()
-    with tempfile.TemporaryDirectory(prefix="torch2engine-") as name, _showing_phases(settings.progress) as show:
+    with temporary_folder() as folder, _showing_phases(settings.progress) as show:
 
         def listen(event: Message) -> None:
             nonlocal stage, since
@@ -80,7 +80,6 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
                 stage, since = event.get("stage", stage), time.perf_counter()
             show(event)
 
-        folder = Path(name)
         graph.write(folder / "graph.onnx", external=graph.weight_bytes > 64 << 20)
         job = {
             "variant": settings.variant.module,
@@ -110,6 +109,8 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         except ChildDiedError as death:
             return Refusal("timeout" if death.timed_out else stage, f"{settings.variant.title} {death}")
         listen({})
+        if "disk_full" in result:
+            raise no_temporary_space(OSError(*result["disk_full"]))
         if "problems" in result:
             texts = dict.fromkeys(_NOISE.sub("", brief(problem["text"], 2000)) for problem in result["problems"][:3])
             node = next((problem["node"] for problem in result["problems"] if problem.get("node")), "")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._core.child import Message, Send
 from ..._core.gpu import cuda, tensorrt
-from ..._core.storage.files import replacing
+from ..._core.storage.files import DISK_FULL, replacing
 from ...errors import EnvironmentProblem, InputError
 
 # With no GPU, TensorRT-RTX logs this repeatedly and then builds anyway.
@@ -33,6 +33,10 @@ def work(job: Message, send: Send) -> Message:
         return {"version": trt.__version__, "stage": refusal.stage, "problems": refusal.problems}
     except EnvironmentProblem as problem:
         return {"version": "", "stage": "start", "problems": [{"text": str(problem)}]}
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        return {"disk_full": [error.errno, error.strerror]}
 
 
 class _Build:

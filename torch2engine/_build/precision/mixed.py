@@ -23,7 +23,8 @@ from .casting import cast_down
 from .choice import Chooser, layers_before_roundings
 from .flops import compute_layers, count_flops, layer_name
 from .measuring import measure_ranges
-from .quantizing import LARGEST, calibrate, quantize_nodes
+from .operators import SEEN_MAXIMUM
+from .quantizing import LARGEST, Calibration, calibrate, quantize_nodes
 
 TYPES = {
     "fp16": ir.DataType.FLOAT16,
@@ -97,7 +98,7 @@ class MixedPrecision:
         return self._find_ranges(self.graph)
 
     @cached_property
-    def _scales(self) -> dict[str, float]:
+    def _calibrations(self) -> dict[str, Calibration]:
         return calibrate(self.graph, self._calls, self.dtype)
 
     @cached_property
@@ -131,11 +132,14 @@ class MixedPrecision:
         names = {node: layer_name(node) for node in compute_layers(model)}  # Casting renames the graph's outputs.
         flops = {node: self.flops[name] for node, name in names.items()}
         if self.quantizes:
-            done = changed = quantize_nodes(model, graph, self._scales, self.dtype, kept)
+            done = changed = quantize_nodes(model, graph, self._calibrations, self.dtype, kept)
             reasons = {node: kept.get(layer_name(node), "no quantized form") for node in flops if node not in done}
         else:
             choice = Chooser(model, graph, self._ranges, self.dtype).choose(kept, compute_ops_only)
             changed, reasons = choice.reduced, choice.reasons
+            for node in changed:
+                seen = self._ranges.get(str(node.outputs[0].name))
+                node.metadata_props[SEEN_MAXIMUM] = str(float(seen.high if seen else 0))
             cast_down(model, changed, self.dtype)
             done = {node for node in flops if any(value.dtype == self.dtype for value in node.outputs)}
         share = sum(flops[node] for node in done) / max(sum(flops.values()), 1)

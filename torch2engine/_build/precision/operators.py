@@ -1,5 +1,7 @@
 """How each operator stands to reduced precision. One that is not named here stays in float32."""
 
+SEEN_MAXIMUM = "t2e.seen_maximum"  # In a reduced node's metadata, the absolute maximum that the samples gave it.
+
 # These only move numbers, so their results lie in their operands' range.
 MOVES = frozenset(
     {

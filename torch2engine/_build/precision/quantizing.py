@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -13,11 +14,17 @@ from ..._core.graph.graph import Graph
 from ..._core.graph.ops import FLOAT, Ops, fresh_names
 from ..._runtime.on_onnxruntime import CpuSession
 from .flops import layer_name
+from .operators import SEEN_MAXIMUM
 
 LARGEST = {ir.DataType.INT8: 127.0, ir.DataType.FLOAT8E4M3FN: 448.0}
 _BIN_BITS = 19  # A histogram's bins are the floats' own leading bits: 16 for each power of two, at any scale.
 _BINS = 1 << (31 - _BIN_BITS)
 _LEAST_SCALE = 1e-20
+
+
+class Calibration(NamedTuple):
+    scale: float
+    maximum: float  # The samples' largest value, which int8 may clip.
 
 
 def channel_axes(model: ir.Model, graph: Graph, dtype: ir.DataType) -> dict[ir.Node, int]:
@@ -40,8 +47,8 @@ def channel_axes(model: ir.Model, graph: Graph, dtype: ir.DataType) -> dict[ir.N
     return found
 
 
-def calibrate(graph: Graph, calls: Calls, dtype: ir.DataType) -> dict[str, float]:
-    """The scale of each quantized layer's input, by the input's name. One call's values are in memory at a time."""
+def calibrate(graph: Graph, calls: Calls, dtype: ir.DataType) -> dict[str, Calibration]:
+    """That of each quantized layer's input, by the input's name. One call's values are in memory at a time."""
     model = typed(graph)
     inputs = list(dict.fromkeys(node.inputs[0] for node in channel_axes(model, graph, dtype)))
     if not inputs:
@@ -57,26 +64,27 @@ def calibrate(graph: Graph, calls: Calls, dtype: ir.DataType) -> dict[str, float
         for name, value in sizes.items():
             bits = results.pop(str(value.name)).reshape(-1).view(np.uint32)
             counts[name] += np.bincount((bits >> _BIN_BITS) & (_BINS - 1), minlength=_BINS)
-    return {name: max(_threshold(seen, dtype) / LARGEST[dtype], _LEAST_SCALE) for name, seen in counts.items()}
+    return {name: _calibration(seen, dtype) for name, seen in counts.items()}
 
 
-def _threshold(counts: Array, dtype: ir.DataType) -> float:
-    """Where to clip. For int8, the point at which clipping and rounding together cause the least squared error."""
+def _calibration(counts: Array, dtype: ir.DataType) -> Calibration:
+    """For int8, the scale clips where clipping and rounding together cause the least squared error."""
     tops = ((np.arange(_BINS, dtype=np.uint32) + 1 << _BIN_BITS) - 1).view(np.float32)
     used = np.flatnonzero((counts > 0) & np.isfinite(tops))
     used = used[used > 0]
     if not used.size:
-        return 1.0
+        return Calibration(1 / LARGEST[dtype], 1.0)
     values, weights = tops[used].astype(np.float64), counts[used]
-    if dtype != ir.DataType.INT8:
-        return 2 * float(values[-1])  # Floats lose nothing by having room.
-    limits = values[:, None]
-    errors = np.where(values > limits, (values - limits) ** 2, np.minimum(values**2, (limits / 127) ** 2 / 12))
-    return float(values[(errors @ weights).argmin()])
+    threshold = 2 * values[-1]  # Floats lose nothing by having room.
+    if dtype == ir.DataType.INT8:
+        limits = values[:, None]
+        errors = np.where(values > limits, (values - limits) ** 2, np.minimum(values**2, (limits / 127) ** 2 / 12))
+        threshold = values[(errors @ weights).argmin()]
+    return Calibration(max(float(threshold) / LARGEST[dtype], _LEAST_SCALE), float(values[-1]))
 
 
 def quantize_nodes(
-    model: ir.Model, graph: Graph, scales: Mapping[str, float], dtype: ir.DataType, kept: Collection[str]
+    model: ir.Model, graph: Graph, calibrations: Mapping[str, Calibration], dtype: ir.DataType, kept: Collection[str]
 ) -> set[ir.Node]:
     """The weights' scales are computed by nodes, so that they follow from the weights when those are replaced."""
     names = fresh_names(model)
@@ -88,7 +96,9 @@ def quantize_nodes(
         assert data is not None and weight is not None
         shape = static_shape(weight) or ()
         if data not in copies:
-            copies[data] = _pair(ops, data, ops.constant(scales[str(data.name)]), ops.constant(0, dtype))
+            seen = calibrations[str(data.name)]
+            copies[data] = _pair(ops, data, ops.constant(seen.scale), ops.constant(0, dtype))
+            ops.nodes[-2].metadata_props[SEEN_MAXIMUM] = str(seen.maximum)
         maxima = ops.ReduceMax(ops.Abs(weight), axes=[a for a in range(len(shape)) if a != axis], keepdims=0)
         scale = ops.Max(ops.Div(maxima, LARGEST[dtype]), _LEAST_SCALE)
         node.replace_input_with(0, copies[data])

@@ -19,6 +19,7 @@ ValueRange = tuple[Shape, Shape, Shape]
 # TensorRT works out on the host before running; the second by its value.
 SHAPE_CHECK = "t2e.shape_check"
 DATA_CHECK = "t2e.data_check"
+RANGE_GUARD = "t2e.range."  # How the names of range guards begin, and those of the nodes by which they change a value.
 
 # A graph that draws random numbers has one more input: three int64 below a prime, new at each call.
 SEED = "t2e.seed"
@@ -45,8 +46,10 @@ class TensorSpec:
 class Guard:
     """An assumption that the graph itself tests.
 
-    `kind` is "branch" for a path that Python took, "value" for a number that Python read, and "bound" for a limit.
-    It is waived while one of the axes in `unless_one` has size 1.
+    `kind` is "branch" for a path that Python took, "value" for a number that Python read, "bound" for a limit, and
+    "range" for a limit that only reduced precision has. It is waived while one of the axes in `unless_one` has size 1.
+    `on_data` says that other data may break it by right. A range guard is not marked so, because it must hold on every
+    input that verification tries.
     """
 
     name: str
@@ -55,6 +58,11 @@ class Guard:
     on_data: bool = False
     submodule: str = ""
     unless_one: Sequence[str] = ()
+
+    @property
+    def is_on_range(self) -> bool:
+        """Whether it is a range guard: one on an index, an overflow or clipping, which `guards=False` leaves out."""
+        return self.name.startswith(RANGE_GUARD)
 
 
 class BrokenAssumption(InputError):
@@ -65,11 +73,16 @@ class BrokenAssumption(InputError):
         self.guard = guard
 
 
+class OutOfRange(BrokenAssumption):
+    """A range guard has tripped: the call has an index out of range, or values that its precision cannot hold."""
+
+
 @dataclass(frozen=True)
 class EngineSpec:
     """`values` holds the range of each small integer input; it binds those in `shape_inputs`.
 
     Each of `pinned` is a static profile: one point of the profiles, for which the plan is compiled as if static.
+    With `fills_nan`, a guard on the data that trips fills every output with NaN, so a call need not wait for it.
     """
 
     inputs: tuple[TensorSpec, ...]
@@ -80,6 +93,7 @@ class EngineSpec:
     checks: tuple[Guard, ...] = ()
     shape_inputs: tuple[str, ...] = ()
     pinned: tuple[Mapping[str, int], ...] = ()
+    fills_nan: bool = False
 
     @property
     def plan_profiles(self) -> list[Profile]:
@@ -153,12 +167,18 @@ class EngineSpec:
                 f"Convert with samples that cover it, or with profiles={{{name!r}: (min, opt, max values)}}."
             )
 
-    def raise_if_failed(self, number: int, shapes: Sequence[Shape]) -> None:
-        """Raises for the guard whose number one of the two guard outputs reports. Zero means that all held."""
+    def raise_if_failed(self, number: int, shapes: Sequence[Shape], is_earlier: bool = False) -> None:
+        """Raises for the guard whose number one of the two guard outputs reports. Zero means that all held.
+
+        `is_earlier` says that the call has returned already.
+        """
         if number > len(self.checks):  # A raw plan has its guards, but not their descriptions.
             raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks assumption {number} of the graph.")
         if number:
             guard = self.checks[number - 1]
+            if guard.is_on_range:
+                earlier = "This thread's previous call tripped a guard, so its outputs are NaN. " * is_earlier
+                raise OutOfRange(f"{earlier}{self.show_call(shapes)}, with values out of range. {guard.message}", guard)
             raise BrokenAssumption(
                 f"{self.show_call(shapes)}, and breaks an assumption of the graph. {guard.message}", guard
             )
@@ -186,6 +206,7 @@ class EngineSpec:
             tuple(Guard(**item) for item in data["checks"]),
             tuple(data["shape_inputs"]),
             tuple(map(dict, data.get("pinned", ()))),
+            bool(data.get("fills_nan", False)),
         )
         if not engine_spec.profiles or not set(engine_spec.shape_inputs) <= set(engine_spec.values):
             raise ValueError("a profile is missing")

@@ -133,6 +133,29 @@ class Stream:
         _call("cuStreamDestroy", self.handle)
 
 
+class Readback:
+    """Copies one int32 to pinned host memory. It has a stream of its own, so that later work need not wait for it."""
+
+    def __init__(self) -> None:
+        self._stream = Stream()
+        self._host = int(_call("cuMemAllocHost", ctypes.sizeof(ctypes.c_int32)))
+        self._value = ctypes.c_int32.from_address(self._host)
+
+    def start(self, address: int, after: int) -> None:
+        """The copy follows the work that is now on the stream `after`."""
+        self._stream.order(after, self._stream.handle)
+        _call("cuMemcpyDtoHAsync", self._host, address, ctypes.sizeof(self._value), self._stream.handle)
+
+    def result(self) -> int:
+        synchronize(self._stream.handle)
+        return self._value.value
+
+    def close(self) -> None:
+        synchronize(self._stream.handle)
+        _call("cuMemFreeHost", self._host)
+        self._stream.close()
+
+
 class CudaGraph:
     """One that `is_self_contained` has every address in its kernels' arguments, and reads nothing from the host."""
 

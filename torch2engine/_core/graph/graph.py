@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ...errors import InputError
 from ..arrays import StoredArray, numpy_dtype
 from ..calls.spec import EngineSpec
-from ..storage.files import PathLike, replacing
+from ..storage.files import PathLike, as_path, replacing
 
 RANDOM_OPERATORS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
@@ -77,7 +77,7 @@ class Graph:
 
     def save(self, path: PathLike) -> None:
         """Writes an ONNX file. Weights that come to 2 GB go into a second one, named like it plus ".data"."""
-        self.write(Path(path), external=self.weight_bytes + self.skeleton.ByteSize() > _PROTOBUF_LIMIT, durable=True)
+        self.write(as_path(path), external=self.weight_bytes + self.skeleton.ByteSize() > _PROTOBUF_LIMIT, durable=True)
 
     def write(self, path: Path, external: bool, durable: bool = False) -> None:
         """Writes an ONNX file, with `external` weights in a second one. Temporary files need not be `durable`."""

@@ -128,7 +128,7 @@ def merge_guard_outputs(graph: Graph) -> Graph:
     for on_data, name in ((True, DATA_CHECK), (False, SHAPE_CHECK)):
         numbered = [(number, holds(guard)) for number, guard in enumerate(guards, 1) if guard.on_data == on_data]
         if numbered:
-            first = _first_failure(ops, numbered)
+            first = first_failure(ops, numbered)
             report = ops.Identity(first) if on_data else ops.full(ops.cast(first, INT64), 0, INT32)
             report.name, report.shape = name, ir.Shape([1 if on_data else None])
             model.graph.outputs.append(report)
@@ -138,7 +138,8 @@ def merge_guard_outputs(graph: Graph) -> Graph:
     return graph.edited(model, is_prepared=True)
 
 
-def _first_failure(ops: Ops, numbered: Sequence[tuple[int, ir.Value]]) -> ir.Value:
+def first_failure(ops: Ops, numbered: Sequence[tuple[int, ir.Value]]) -> ir.Value:
+    """The number of the first guard that does not hold, or 0."""
     first = ops.constant([0], INT32)
     for number, holds in reversed(numbered):
         first = ops.Where(ops.Reshape(holds, [1]), first, [number])

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from ...errors import InputError, LoadError, brief
 from ..arrays import DTYPES, FLOATS, StoredArray
 from ..calls.spec import EngineSpec, TensorSpec
-from ..storage.files import PathLike, explain_file, opened
+from ..storage.files import PathLike, as_path, explain_file, opened
 from ..storage.spool import Spool
 from .element_types import type_name
 from .graph import Graph
@@ -25,7 +25,7 @@ _NEWEST_IR = 11
 def read_onnx(source: PathLike | onnx.ModelProto) -> Graph:
     """Reads an ONNX model. In its spec, dynamic axes have the file's names for them, or "" if they have none."""
     label = "The ONNX model" if isinstance(source, onnx.ModelProto) else str(source)
-    proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+    proto = source if isinstance(source, onnx.ModelProto) else _parse(as_path(source))
     opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
     if opset is None or not proto.graph.output:
         raise LoadError(
@@ -39,7 +39,7 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> Graph:
     try:
         model = ir.from_proto(proto)
         if not isinstance(source, onnx.ModelProto):
-            ir.external_data.set_base_dir(model.graph, Path(source).resolve().parent)
+            ir.external_data.set_base_dir(model.graph, as_path(source).resolve().parent)
         return _as_graph(model, opset, label)
     except (ir.serde.SerdeError, ValueError, TypeError, onnx.checker.ValidationError) as error:
         if isinstance(error, InputError):

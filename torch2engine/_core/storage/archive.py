@@ -16,7 +16,7 @@ from typing import IO, Any
 import onnx
 
 from ... import __version__
-from ...errors import InputError, LoadError, brief
+from ...errors import EnvironmentProblem, InputError, LoadError, brief
 from ..arrays import DTYPES, StoredArray, is_shape, numpy_dtype
 from ..calls.signature import Signature
 from ..calls.spec import SEED, EngineSpec
@@ -140,6 +140,8 @@ def _reading(path: PathLike, known: Mapping[str, Any]) -> Iterator[_Reader]:
             raise LoadError(
                 f"{path} has format {error}, but torch2engine {__version__} reads up to {FORMAT}. Upgrade torch2engine."
             ) from None
+        except EnvironmentProblem:
+            raise
         except Exception as error:  # A damaged file can cause any exception.
             cause = explain_file(file)
             if cause and ".t2e" not in cause:

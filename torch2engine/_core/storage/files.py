@@ -2,43 +2,115 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from ...errors import InputError, LoadError
+from ...errors import EnvironmentProblem, InputError, LoadError
 
 PathLike = str | os.PathLike[str]
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PLAN_SIGNATURES = (b"ftrt", b"ptrt", b"vtrt")
 _ZIP = "a zip archive. Unpack it first."
 
 
+def as_path(path: PathLike) -> Path:
+    """With `~` expanded, which Python never does, and a shell does not after `--flag=`."""
+    return Path(os.path.expanduser(path))
+
+
+def no_temporary_space(error: OSError) -> EnvironmentProblem:
+    folder = f" in {tempfile.tempdir}" if tempfile.tempdir else ""
+    return EnvironmentProblem(
+        f"Cannot write a temporary file{folder}: {error.strerror}. Free disk space there, or set TMPDIR to a folder "
+        "with room for a few times the model's weights."
+    )
+
+
+@contextmanager
+def writing_temporary_files() -> Iterator[None]:
+    """Says what to do about a temporary folder that is full, missing or read-only."""
+    try:
+        yield
+    except OSError as error:
+        raise no_temporary_space(error) from error
+
+
+@contextmanager
+def reporting_a_full_disk() -> Iterator[None]:
+    """Replaces any error that a full disk has led to, so that the model or its file is not blamed for it."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not (isinstance(cause, OSError) and cause.errno in DISK_FULL):
+            cause = cause.__context__
+        if cause is None:
+            raise
+        raise no_temporary_space(cause) from cause
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    with writing_temporary_files():
+        folder = tempfile.TemporaryDirectory(prefix="torch2engine-")
+    with folder as name:
+        yield Path(name)
+
+
 @contextmanager
 def replacing(path: PathLike, durable: bool = True) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete. A `durable` one is flushed to the disk first."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    """A file that takes the place of `path` once it is complete, and has the permissions of the file that was there.
+
+    A symbolic link stays, and its target is replaced. A file that is not `durable` is a temporary one, and is not
+    flushed to the disk.
+    """
     try:
+        if as_path(path).exists() and not as_path(path).is_file():  # A device or a pipe must not be replaced.
+            with as_path(path).open("wb") as file:
+                yield file
+            return
+        target = Path(os.path.realpath(as_path(path)))
+        draft = target.with_name(f".{uuid.uuid4().hex}.part")
+        mode = 0o600 if target.exists() else 0o666
         try:
-            with draft.open("xb") as file:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                _copy_permissions(target.stat(), draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
+        if not durable:
+            raise no_temporary_space(error) from error
         raise InputError(f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged.") from error
+
+
+def _copy_permissions(earlier: os.stat_result, path: Path) -> None:
+    """The owner and the group are copied where this user may set them. Another group gets no access."""
+    now = path.stat()
+    for owner in (-1, earlier.st_uid) if (now.st_uid, now.st_gid) != (earlier.st_uid, earlier.st_gid) else ():
+        with suppress(OSError):
+            os.chown(path, owner, earlier.st_gid)
+    denied = 0 if path.stat().st_gid == earlier.st_gid else stat.S_IRWXG
+    with suppress(PermissionError):  # Some file systems have no modes.
+        path.chmod(stat.S_IMODE(earlier.st_mode) & ~denied)
 
 
 def opened(path: PathLike) -> IO[bytes]:
     try:
-        return open(path, "rb")
+        return open(as_path(path), "rb")
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import tempfile
 import threading
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Protocol
+
+from .files import writing_temporary_files
 
 _BLOCK = 16 << 20
 _KEPT_IN_MEMORY = 16 << 20
@@ -42,35 +45,46 @@ class Spool:
         self._file = tempfile.SpooledTemporaryFile(_KEPT_IN_MEMORY)  # noqa: SIM115
         self._lock = threading.Lock()
         self._mapping: weakref.ref[mmap.mmap] | None = None  # Weak, as mapped pages count as the process's memory.
-        weakref.finalize(self, self._file.close)
+        self._size = 0
+        weakref.finalize(self, _discard, self._file)
 
     def add(self, pieces: Iterable[bytes | memoryview]) -> Chunk:
         with self._lock:
-            self._file.write(bytes(-self._file.seek(0, 2) % _ALIGNMENT))
-            start = self._file.tell()
+            self._append(bytes(-self._size % _ALIGNMENT))
+            start = self._size
             for piece in pieces:
-                if len(piece) > _KEPT_IN_MEMORY:
-                    self._file.rollover()
-                self._file.write(piece)
-            return Chunk(self, start, self._file.tell() - start)
+                self._append(piece)
+            return Chunk(self, start, self._size - start)
+
+    def _append(self, piece: bytes | memoryview) -> None:
+        with writing_temporary_files():
+            if len(piece) > _KEPT_IN_MEMORY:
+                self._file.rollover()
+            self._file.seek(self._size)
+            self._file.write(piece)
+            self._file.flush()
+            self._size = self._file.tell()
 
     def read(self, offset: int, size: int) -> bytes:
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(size)
+        """Through the mapping, because forked processes share the file's position."""
+        return self.mapped(offset, size).tobytes()
 
     def mapped(self, offset: int, size: int) -> memoryview:
         """A read-only view of the file. Views share a mapping, as each mapping holds a file descriptor."""
         with self._lock:
-            if self._file.seek(0, 2) <= _KEPT_IN_MEMORY:
+            if self._size <= _KEPT_IN_MEMORY:
                 self._file.seek(offset)
                 return memoryview(self._file.read(size))
             mapping = None if self._mapping is None else self._mapping()
             if mapping is None or len(mapping) < offset + size:
-                self._file.flush()
                 mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
                 self._mapping = weakref.ref(mapping)
             return memoryview(mapping)[offset : offset + size]
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # Closing tries once more to write what a full disk has refused.
+        file.close()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,133 @@
+"""Writing range guards into a prepared graph, and taking them out again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ..._core.calls.spec import DATA_CHECK, RANGE_GUARD, Guard
+from ..._core.graph.analysis import Source, dependences, static_shape, typed
+from ..._core.graph.graph import Graph
+from ..._core.graph.guards import first_failure
+from ..._core.graph.normalize import forget_shapes
+from ..._core.graph.ops import FLOAT, Ops, fresh_names
+from ..._core.graph.origin import Origin
+
+_LONGEST_ROW = 2048
+_SHORTEST_ROW = 64
+_SMALL = 8192  # Elements that one block of GPU threads reduces in about the time of a launch.
+
+
+class GuardWriter:
+    """Collects the guards of one graph. `nodes` are the graph's own, outside loops and branches.
+
+    Guards change a value of the graph only through `choose`, so that `without_range_guards` can undo all of it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.model = typed(graph)
+        self.nodes = list(self.model.graph)
+        self.sources = dependences(self.model.graph, graph.weights)
+        self._names = fresh_names(self.model)
+        self._guards: list[tuple[Guard, ir.Value]] = []
+        self._maxima: dict[ir.Value, ir.Value] = {}
+
+    @contextmanager
+    def writing(self, before: ir.Node | None = None) -> Iterator[Ops]:
+        """The nodes go before this one, or else at the end."""
+        ops = Ops(self.graph.opset, self._names, before.doc_string if before else None)
+        yield ops
+        self.model.graph.insert_before(before, ops.nodes) if before else self.model.graph.extend(ops.nodes)
+
+    def add(self, holds: ir.Value, kind: str, message: str) -> None:
+        self._guards.append((Guard(f"{RANGE_GUARD}{len(self._guards)}", kind, message), holds))
+
+    def choose(self, ops: Ops, holds: ir.Value, value: ir.Value, otherwise: object) -> ir.Value:
+        chosen: ir.Value = ops.Where(holds, value, otherwise)
+        ops.nodes[-1].name = f"{RANGE_GUARD}{chosen.name}"
+        return chosen
+
+    def absolute_maximum(self, value: ir.Value) -> ir.Value:
+        """A float32 scalar. NaN counts as infinity, as a GPU's maximum skips it."""
+        if value not in self._maxima:
+            with self.writing() as ops:
+                wide = ops.cast(value, FLOAT)
+                self._maxima[value] = maximum(ops, ops.Where(ops.IsNaN(wide), math.inf, ops.Abs(wide)), value)
+        return self._maxima[value]
+
+    def finished(self) -> Graph:
+        """The graph with its new guards, which report through the same output as its others, and after them."""
+        if not self._guards:
+            return self.graph
+        engine_spec, outputs = self.graph.engine_spec, self.model.graph.outputs
+        results = [value for value in outputs if value.name in {spec.name for spec in engine_spec.outputs}]
+        earlier = next((value for value in outputs if value.name == DATA_CHECK), None)
+        # Where a call must wait for the GPU anyway, it raises at once, and nothing needs to be NaN.
+        fills_nan = earlier is None and all(
+            is_float(value) and self.sources[value].shape <= Source.INPUT_SHAPES for value in results
+        )
+        with self.writing() as ops:
+            numbered = enumerate((holds for _, holds in self._guards), len(engine_spec.checks) + 1)
+            report = first_failure(ops, list(numbered))
+            if earlier is None:
+                report.name, report.shape = DATA_CHECK, ir.Shape([1])
+                outputs.append(report)
+            else:
+                self._replace_output(earlier, self.choose(ops, ops.Greater(earlier, 0), earlier, report))
+            all_hold = ops.scalar(ops.Less(report, 1))
+            for value in results if fills_nan else ():
+                self._replace_output(value, self.choose(ops, all_hold, value, math.nan))
+        checks = (*engine_spec.checks, *(guard for guard, _ in self._guards))
+        forget_shapes(self.model)
+        return self.graph.edited(self.model, engine_spec=replace(engine_spec, checks=checks, fills_nan=fills_nan))
+
+    def _replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        outputs = self.model.graph.outputs
+        outputs[list(outputs).index(old)] = new
+        name, old.name = old.name, next(self._names)
+        new.name, new.shape = name, old.shape
+
+
+def without_range_guards(graph: Graph) -> Graph:
+    """The graph as it was before its range guards, with the same inputs and outputs as then."""
+    model = graph.edit()
+    for node in model.graph:
+        if str(node.name).startswith(RANGE_GUARD):
+            node.op_type = "Identity"
+            node.replace_input_with(0, node.inputs[1])
+            node.resize_inputs(1)
+    checks = tuple(guard for guard in graph.engine_spec.checks if not guard.is_on_range)
+    if not any(guard.on_data for guard in checks):
+        model.graph.outputs[:] = [value for value in model.graph.outputs if value.name != DATA_CHECK]
+    return graph.edited(model, engine_spec=replace(graph.engine_spec, checks=checks, fills_nan=False))
+
+
+def maximum(ops: Ops, values: ir.Value, like: ir.Value) -> ir.Value:
+    """The greatest of some floats that are not negative, and have the shape of `like`.
+
+    A large tensor is reduced row by row first, which spreads the work over the GPU. The Relu changes no row's result,
+    but keeps the two reductions from being merged.
+    """
+    shape = static_shape(like)
+    size = math.prod(shape or ())
+    if shape is None and like.shape is not None and len(like.shape) > 1:
+        values = ops.Relu(ops.ReduceMax(values, axes=[len(like.shape) - 1], keepdims=0))
+    elif size > _SMALL and (row := next((n for n in range(_LONGEST_ROW, _SHORTEST_ROW, -1) if size % n == 0), None)):
+        values = ops.Relu(ops.ReduceMax(ops.reshape(values, size // row, row), axes=[1], keepdims=0))
+    greatest: ir.Value = ops.ReduceMax(values, keepdims=0)
+    return greatest
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+def place_of(node: ir.Node) -> str:
+    origin = Origin.parse(node.doc_string)
+    submodule = f" in submodule {origin.submodule!r}" if origin.submodule else ""
+    return f"{node.op_type}{submodule} " + (f"at {origin.location}" if origin.location else f"(node {node.name!r})")
