@@ -15,7 +15,7 @@ from ..report.report import Report
 
 # The folders of an absolute path to a source or ONNX file. A folder's name may hold spaces, but not end in one.
 _FOLDERS = re.compile(
-    r"""(?<![^\s'"(\[=])(?:[A-Za-z]:)?[\\/]+(?:[^\\/\n]*[^\\/\s'"][\\/]+)*(?=[^\\/\n]+\.(?:pyw?|ipynb|onnx)\b)"""
+    r"""(?<![^\s'"(\[=])(?:[A-Za-z]:)?[\\/]+(?:[^\\/\n]*[^\\/\s'"(\[=][\\/]+)*(?=[^\\/\n]+\.(?:pyw?|ipynb|onnx)\b)"""
 )
 _IN_PACKAGE = re.compile(r".*-packages[\\/](.*)")
 
