@@ -1,12 +1,15 @@
-"""Times what has no peer: dynamic engines, quantization, the host's cost, refits, the decorator and caches.
+"""Times what has no peer: dynamic engines, quantization, guards, the host's cost, refits, the decorator and caches.
 
     python -m benchmarks.features [NAME ...] [--json FILE]
 
+A NAME may be the first words of several, such as "guards".
 As in benchmarks.speed, all are prepared at once, and then timed one at a time.
 """
 
 import argparse
 import copy
+import functools
+import itertools
 import json
 import os
 import statistics
@@ -21,7 +24,7 @@ import torch
 import torch2engine as t2e
 from benchmarks import models
 from benchmarks.processes import in_turn
-from benchmarks.speed import error_of, milliseconds, setting
+from benchmarks.speed import CASES, error_of, milliseconds, setting
 
 BATCHES = (1, 8, 32)
 REST = {"resnet50": (), "bert": (128,)}
@@ -45,6 +48,28 @@ def batches(name, sizes, asked):
     inputs = {size: [draw(size, *REST[name]) for _ in range(4)] for size in asked}
     results = {size: [error_of(model(*call), fast(*call)) for call in calls][-1] for size, calls in inputs.items()}
     return lambda: {size: {"ms": milliseconds(fast, inputs[size]), **results[size]} for size in asked}
+
+
+def guarded(name, *sizes, guards):
+    model, draw = models.make(name, torch.float32)
+    inputs = [draw(*sizes) for _ in range(4)]
+    fast = t2e.convert(model, inputs[0], precision="fp16", fallback="error", cache=False, guards=guards)
+    result = [error_of(model(*call), fast(*call)) for call in inputs][-1]
+
+    def measure():
+        milliseconds(fast, inputs)  # Each set of addresses gets its CUDA graph.
+        timed = milliseconds(fast, inputs)
+        fast.synchronize()
+        return {"ms": timed, "build_s": fast.report.seconds["build"], **result}
+
+    return measure
+
+
+def cost_of_guards(results):
+    """Each case's time with guards over its time without, and their geometric mean."""
+    pairs = {case: [results.get(f"guards-{state}-{case}", {}).get("ms") for state in ("on", "off")] for case in CASES}
+    ratios = {case: on / off for case, (on, off) in pairs.items() if on and off}
+    return ratios and {**ratios, "geometric mean": statistics.geometric_mean(ratios.values())}
 
 
 def matmuls(precision):
@@ -132,6 +157,11 @@ JOBS = {
     **{f"{name}-dynamic": (batches, name, (8, 1, 32), (*BATCHES, 12)) for name in REST},
     **{f"{name}-static-{size}": (batches, name, (size,), (size,)) for name in REST for size in (*BATCHES, 12)},
     **{f"matmuls-{precision}": (matmuls, precision) for precision in ("fp16", "int8", "fp8")},
+    **{
+        f"guards-{state}-{case}": (functools.partial(guarded, guards=state == "on"), *arguments)
+        for case, arguments in CASES.items()
+        for state in ("on", "off")
+    },
     "host-cost": (host_cost,),
     "refit-1": (refit, 1),
     "refit-32": (refit, 32),
@@ -147,12 +177,18 @@ def main():
     parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing")
     parser.add_argument("--json", default="features.json")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(JOBS):
+    groups = {w: [w] if w in JOBS else [name for name in JOBS if name.startswith(f"{w}-")] for w in arguments.names}
+    if unknown := [word for word, names in groups.items() if not names]:
         parser.error(f"unknown names: {' '.join(unknown)}")
     facts, results = setting(), {}
-    for name, result in in_turn({name: JOBS[name] for name in arguments.names or JOBS}, arguments.limit):
+    for name, result in in_turn(
+        {name: JOBS[name] for name in [*itertools.chain(*groups.values())] or JOBS}, arguments.limit
+    ):
         results[name] = result
         print(f"{name:20}{result}", flush=True)
+    if ratios := cost_of_guards(results):
+        results["cost of guards"] = ratios
+        print("cost of guards:", ", ".join(f"{case} {ratio:.3f}" for case, ratio in ratios.items()))
     Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
     return int(any("failed" in result for result in results.values()))
 

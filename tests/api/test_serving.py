@@ -1,10 +1,13 @@
 """Triton repositories, checked against Triton's schema, and the Ray Serve example on loopback."""
 
+import asyncio
 import json
+import runpy
 import signal
 import socket
 import subprocess
 import sys
+import types
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +92,39 @@ def test_what_the_backend_cannot_serve_is_refused(schema, tmp_path, forward, rea
     with pytest.raises(t2e.InputError, match=reason):
         t2e.export_triton(fast, tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_server_refuses_numbers_that_do_not_fit_and_bad_ids_alone(tmp_path, monkeypatch):
+    """The handler alone, with no cluster."""
+    requests = pytest.importorskip("starlette.requests")
+
+    def batches_of_one(method):
+        async def answer(self, row):
+            return (await method(self, [row]))[0]
+
+        answer.set_max_batch_size = lambda size: None
+        return answer
+
+    def post(value):
+        body = json.dumps({"x": [value]}).encode()
+        scope = {"type": "http", "method": "POST", "headers": [(b"content-length", b"%d" % len(body))]}
+        request = requests.Request(scope, lambda: asyncio.sleep(0, {"type": "http.request", "body": body}))
+        return asyncio.run(server(request))
+
+    serve = types.SimpleNamespace(deployment=lambda **_: lambda cls: cls, batch=lambda **_: batches_of_one)
+    monkeypatch.setitem(sys.modules, "ray", types.SimpleNamespace(serve=serve))
+    model = module(lambda self, x: self.table[x], table=torch.arange(10.0))
+    t2e.convert(model, torch.ones(2, 1, dtype=torch.int32), simplify=False, **BATCH).save(tmp_path / "m.t2e")
+    example = runpy.run_path(str(ROOT / "examples/serve.py"))
+    server, as_array = example["Model"](str(tmp_path / "m.t2e"), 4), example["as_array"]
+    assert json.loads(post(7).body) == [7.0]
+    assert [post(value).status_code for value in (2**32 + 7, 2**63 + 7, 2**70, 7.5, 10)] == [400] * 5
+    batch = server.run([{"x": as_array([value], "int32")} for value in (1, 10, 2)])
+    assert [answer.status_code for answer in batch] == [200, 400, 200]
+    assert as_array([255], "uint8").tolist() == [255]
+    for numbers, dtype in (([256], "uint8"), ([-1], "uint8"), ([7e4], "float16"), ([2**63], "int64")):
+        with pytest.raises(ValueError, match="does not fit"):
+            as_array(numbers, dtype)
 
 
 def test_two_replicas_give_each_client_its_own_answer_and_a_bad_request_fails_alone(tmp_path):

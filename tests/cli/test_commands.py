@@ -94,5 +94,23 @@ def test_help_has_examples():
     assert "torch2engine build model.onnx -o model.t2e" in python("-m", "torch2engine", "--help").stdout
 
 
+@pytest.mark.parametrize("text", ["x:2X4,y:3", " x : 2 x 4, y: 3, ", "x:2\N{MULTIPLICATION SIGN}4,y:3", "x:2*4,y:3"])
+def test_shapes_as_people_type_them(text):
+    assert parse_shapes("--shapes", text) == {"x": (2, 4), "y": (3,)}
+
+
+def test_a_tilde_that_the_shell_has_left_is_the_home_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    status, data = run("--onnx=~/m.onnx --saveEngine=~/m.engine --output=~/m.t2e --shapes=in/a:0:2x3")
+    assert (status, data["written"]) == (0, [str(tmp_path / "m.t2e"), str(tmp_path / "m.engine")])
+    assert run("inspect ~/m.t2e")[1]["kind"] == "t2e"
+
+
+@pytest.mark.parametrize("folder", [".", "..", "/", "~"])
+def test_a_folder_in_place_of_a_file_is_refused(run, folder):
+    status, data = run(f"build {folder}")
+    assert (status, "Is a directory" in data["message"]) == (3, True)
+
+
 def test_shapes_with_odd_names():
     assert parse_shapes("--shapes", "a:0:1x3,'b,c':2,d/e:scalar") == {"a:0": (1, 3), "b,c": (2,), "d/e": ()}

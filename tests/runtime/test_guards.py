@@ -68,7 +68,8 @@ def test_token_ids_outside_the_vocabulary_are_refused(exporter):
     ("forward", "lowest"),
     [
         (lambda self, x, i: x[i], -5),
-        (lambda self, x, i: x[i, i], -5),
+        (lambda self, x, i: x[torch.arange(2), i], -5),
+        (lambda self, x, i: x[None, :, :3][..., i, torch.arange(2)], -5),
         (lambda self, x, i: x.index_put((i,), x[:2] * 2), -5),
         (lambda self, x, i: x.index_select(1, i), 0),
         (lambda self, x, i: x.gather(0, i[None]), 0),

@@ -21,7 +21,8 @@ def run(arguments: argparse.Namespace) -> Result:
     if (arguments.file is None) == (arguments.onnx is None):
         raise InputError("Name one ONNX file: torch2engine build model.onnx -o model.t2e")
     source = as_path(arguments.onnx if arguments.file is None else arguments.file)
-    output = arguments.output or (None if arguments.saveEngine else source.parent / f"{source.stem}.t2e")
+    opened(source).close()
+    output = arguments.output or (None if arguments.saveEngine else source.with_suffix(".t2e"))
     targets = [as_path(path) for path in (output, arguments.saveEngine) if path]
     if len({path.resolve() for path in (source, *targets)}) <= len(targets):
         raise InputError("The ONNX file, -o and --saveEngine must all be different files.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from ..._core.graph.analysis import Source, static_shape
@@ -73,5 +74,7 @@ def _sizes(ops: Ops, node: ir.Node) -> ir.Value | None:
         axes = list(range(first, first + depth))
     else:
         return None
+    if (shape := static_shape(data)) is not None:
+        return ops.constant(np.take(shape, axes), INT64)
     sizes: ir.Value = ops.Gather(ops.Shape(data), axes)
     return sizes

@@ -46,7 +46,9 @@ def guard_overflow(writer: GuardWriter, calls: Calls) -> None:
     flow = _Flow(writer, guards.inputs)
     few = len(flow.inner) <= MOST_INNER_GUARDS
     for value, where in {**(flow.inner if few else {}), **flow.last}.items():
-        guards.add(value, FINITE, f"A value overflows float16 before {where}. {_REMEDY}")
+        # A fused kernel may show the guard a value before it is rounded, and so before it is infinite.
+        limit = _LARGEST if value.dtype == ir.DataType.FLOAT16 else FINITE
+        guards.add(value, limit, f"A value overflows float16 before {where}. {_REMEDY}")
     for number, spec in enumerate(() if few else writer.graph.engine_spec.inputs):
         given = next((value for value in guards.inputs if value.name == spec.name), None)
         if given is not None and (largest := flow.largest_made_from(given)):

@@ -17,8 +17,7 @@ from ..._core.graph.normalize import forget_shapes
 from ..._core.graph.ops import FLOAT, Ops, fresh_names
 from ..._core.graph.origin import Origin
 
-_LONGEST_ROW = 2048
-_SHORTEST_ROW = 64
+_ROWS = range(2048, 255, -1)  # The lengths of row that reduce well, the best first.
 _SMALL = 8192  # Elements that one block of GPU threads reduces in about the time of a launch.
 
 
@@ -113,12 +112,13 @@ def maximum(ops: Ops, values: ir.Value, like: ir.Value) -> ir.Value:
     A large tensor is reduced row by row first, which spreads the work over the GPU. The Relu changes no row's result,
     but keeps the two reductions from being merged.
     """
-    shape = static_shape(like)
-    size = math.prod(shape or ())
-    if shape is None and like.shape is not None and len(like.shape) > 1:
-        values = ops.Relu(ops.ReduceMax(values, axes=[len(like.shape) - 1], keepdims=0))
-    elif size > _SMALL and (row := next((n for n in range(_LONGEST_ROW, _SHORTEST_ROW, -1) if size % n == 0), None)):
+    shape, rank = static_shape(like), len(like.shape or ())
+    if shape is not None and (size := math.prod(shape)) > _SMALL:
+        # The tensor's own rows come first, as a norm's kernel can then reduce them too.
+        row = next((length for length in (shape[-1], *_ROWS) if length in _ROWS and size % length == 0), size)
         values = ops.Relu(ops.ReduceMax(ops.reshape(values, size // row, row), axes=[1], keepdims=0))
+    elif shape is None and rank > 1:
+        values = ops.Relu(ops.ReduceMax(values, axes=[rank - 1], keepdims=0))
     greatest: ir.Value = ops.ReduceMax(values, keepdims=0)
     return greatest
 

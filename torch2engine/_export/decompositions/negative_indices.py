@@ -1,4 +1,4 @@
-"""Functions that refuse a negative index, where their ONNX operators would count it from the end.
+"""Functions whose ONNX form takes an index that PyTorch refuses, such as a negative token id.
 
 Each moves such an index out of range for the ONNX operator too, so that the guard on that operator reports it.
 """
@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .form import replaces
+
+_BEYOND_ANY_TENSOR = 2**31
 
 
 def _never_from_the_end(index: Tensor, size: int) -> Tensor:
@@ -35,3 +37,22 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     if not input.dim():
         return NotImplemented
     return torch.gather(input, dim, _never_from_the_end(index, input.shape[dim]))
+
+
+@replaces(Tensor.__getitem__)
+def index_of_several_axes(input: Tensor, index: Any) -> Any:
+    """TorchScript joins the indices into one flat index, in which a column that is negative or too large moves rows."""
+    parts = list(index) if torch.jit.is_tracing() and isinstance(index, tuple) else []
+    arrays = [part for part in parts if isinstance(part, list) or (isinstance(part, Tensor) and part.dim())]
+    if len(arrays) < 2 or any(isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8) for part in parts):
+        return NotImplemented
+    axis = 0
+    for position, part in enumerate(parts):
+        if part is Ellipsis:
+            axis = input.dim() - sum(later is not None for later in parts[position:])
+        elif isinstance(part, Tensor) and part.dim():
+            size = input.shape[axis]
+            wrapped = part.long() + (part < 0).long() * size
+            parts[position] = wrapped.masked_fill((wrapped < 0) | (wrapped >= size), _BEYOND_ANY_TENSOR)
+        axis += part is not None
+    return input[tuple(parts)]
