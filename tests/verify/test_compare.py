@@ -7,8 +7,11 @@ from torch2engine._verify.ties import Ties
 TOLERANCE = 5e-3
 
 
-def passes(expected, actual, **ties):
-    verdicts = compare_outputs(expected, actual, TOLERANCE, True, lambda: Ties(TOLERANCE, **ties))
+def passes(expected, actual, by_nms=False, nearby=()):
+    """With `by_nms`, the outputs are boxes, labels and scores that NMS has kept."""
+    ties = Ties(TOLERANCE, nearby=nearby)
+    ties.behind = [by_nms and ties.add_suppression(0, expected[0], expected[2], expected[2], 0.5)] * len(expected)
+    verdicts = compare_outputs(expected, actual, TOLERANCE, True, lambda: ties)
     return not any(verdict.problem for verdict in verdicts)
 
 
@@ -32,29 +35,29 @@ def test_a_hundredth_of_a_pixel_passes_and_a_hundred_pixels_fail(count, row):
     assert passes(expected, [expected[0] + 0.01, *expected[1:]])
     moved = expected[0].copy()
     moved[row, 0] += 100
-    assert not passes(expected, [moved, *expected[1:]], ranks=True, overlaps={0.5})
+    assert not passes(expected, [moved, *expected[1:]], by_nms=True)
 
 
 def test_tied_detections_may_swap_but_others_may_not():
     expected = detections(8)
     swapped = [array[[0, 1, 2, 4, 3, 5, 6, 7]] for array in expected]
-    assert passes(expected, swapped, ranks=True)
+    assert passes(expected, swapped, by_nms=True)
     assert not passes(expected, swapped)
-    assert not passes(expected, [array[::-1] for array in expected], ranks=True)
+    assert not passes(expected, [array[::-1] for array in expected], by_nms=True)
 
 
 def test_a_detection_may_be_missing_only_at_the_threshold():
     expected = detections(30)
-    assert passes(expected, [array[:-1] for array in expected], ranks=True)
-    assert not passes(expected, [array[1:] for array in expected], ranks=True)
-    assert not passes(expected, [array[:0] for array in expected], ranks=True)
+    assert passes(expected, [array[:-1] for array in expected], by_nms=True)
+    assert not passes(expected, [array[1:] for array in expected], by_nms=True)
+    assert not passes(expected, [array[:0] for array in expected], by_nms=True)
 
 
 @pytest.mark.parametrize(("shift", "excused"), [(100 / 3, True), (60, False)])
 def test_a_box_that_nms_decided_by_a_hair(shift, excused):
     actual = detections(20)
     actual[0][6] = actual[0][0] + [shift, 0, shift, 0]
-    assert passes([np.delete(array, 6, 0) for array in actual], actual, ranks=True, overlaps={0.5}) is excused
+    assert passes([np.delete(array, 6, 0) for array in actual], actual, by_nms=True) is excused
 
 
 def test_a_row_may_come_or_go_only_if_it_does_so_in_a_nudged_original():
@@ -62,7 +65,7 @@ def test_a_row_may_come_or_go_only_if_it_does_so_in_a_nudged_original():
         return [np.delete(array, rows, 0) for array in detections(30)]
 
     def excused(actual, *nearby):
-        return passes(without(7), actual, ranks=True, nearby=[lambda outputs=outputs: outputs for outputs in nearby])
+        return passes(without(7), actual, by_nms=True, nearby=[lambda outputs=outputs: outputs for outputs in nearby])
 
     assert not excused(without(12))
     assert excused(without(12), (), without(12))
@@ -86,16 +89,46 @@ def test_nan_and_infinity_must_be_in_the_same_places():
         assert not passes([expected], [np.array(other, np.float32)])
 
 
-def test_a_mask_value_does_not_hide_the_other_elements():
-    lowest = np.finfo(np.float32).min
-    assert not passes([np.array([lowest, 1, 2], np.float32)], [np.array([lowest, 5, 2], np.float32)])
+@pytest.mark.parametrize("mask", [np.finfo(np.float32).min, -1e9, -1e4, -1e3, 1e4])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_mask_constant_does_not_hide_the_other_elements(mask, is_added):
+    logits = np.random.default_rng(0).uniform(-1, 1, (4, 50)).astype(np.float32)
+    masked = np.arange(50) >= 30
+
+    def output(values, where=masked):
+        return [np.where(where, np.float32(mask) + (values - 1) * is_added, values)]
+
+    assert passes(output(logits), output(logits * 1.001))
+    assert not passes(output(logits), output(logits * 0))
+    assert not passes(output(logits), output(logits, np.roll(masked, 1)))
 
 
-def test_integers_are_exact_but_for_as_many_as_there_were_ties():
-    expected = np.arange(100)
-    actual = np.where(expected < 2, 50, expected)
-    assert [passes([expected], [actual], near=near) for near in (0, 1, 2)] == [False, False, True]
-    assert not passes([expected], [expected[::-1]], near=100)
+def test_a_large_value_that_is_no_mask_sets_the_scale():
+    spectrum = np.zeros((2, 100), np.float32)
+    spectrum[:, 0] = 2048
+    assert passes([spectrum], [spectrum + 1e-3])
+
+
+@pytest.mark.parametrize("count", [1, 8, 1000])
+def test_scores_beside_boxes_have_their_own_scale(count):
+    boxes, _, scores = (array[:count] for array in detections(1000))
+
+    def rows(boxes, scores):
+        return [np.column_stack([boxes, scores])]
+
+    assert passes(rows(boxes, scores), rows(boxes + 0.5, scores + 0.002))
+    assert not passes(rows(boxes, scores), rows(boxes, 1 - scores))
+
+
+def test_a_logit_or_a_coordinate_near_zero_is_no_more_exact_than_the_others():
+    for row, error in (([9, -7, 1e-4], 0.03), ([3, 200, 640, 480], 1)):
+        expected = np.array([row], np.float32)
+        assert passes([expected], [expected + error])
+
+
+def test_a_long_list_may_not_drift_out_of_order():
+    expected = detections(1000)
+    assert not passes(expected, [array[::-1] for array in expected], by_nms=True)
 
 
 def test_random_outputs():

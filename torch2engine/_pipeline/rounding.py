@@ -21,8 +21,9 @@ from .._core.graph.origin import Origin
 from .._core.retry import Failure
 from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from .._verify.reference import ReferenceFailedError
+from .._verify.tolerances import tolerance_of
 from .._verify.torch_reference import TorchReference
-from .._verify.verifier import MismatchError, TestInput, Verifier, tolerance_of
+from .._verify.verifier import MismatchError, TestInput, Verifier
 from ..errors import Error
 
 _NEAR_MISS = 10  # Tolerances. A wrong graph is as a rule off by far more.
@@ -57,15 +58,15 @@ class Rounding:
         verifier, spec = self._verifier, self._exported.engine_spec
         if self._torch is None or self._mixed is None or self._torch.is_random or verifier.accept is not None:
             return
-        tolerance = verifier.tolerance or tolerance_of(self._mixed.dtype.numpy().name)
+        tolerances = [verifier.tolerance or tolerance_of(self._mixed.dtype.numpy().name)] * len(spec.outputs)
         last = None
         for sample in itertools.islice(verifier.sample_inputs(spec), 2):
             outputs = self._simulate(sample, self._layers)
-            if outputs is None or (last := self._mismatch(sample, outputs, _CLEAR_MISS * tolerance)) is None:
+            if outputs is None or (last := self._mismatch(sample, outputs, tolerances, _CLEAR_MISS)) is None:
                 return
         if last is not None:
             problem = f"rounding alone gives an error of {last.error:.2g}, as simulated in PyTorch. Nothing was built."
-            mismatch = MismatchError(last.test_input, problem, tolerance)
+            mismatch = MismatchError(last.test_input, problem, tolerances)
             mismatch.error, mismatch.is_simulated = last.error, True
             raise mismatch
 
@@ -74,7 +75,7 @@ class Rounding:
         if mismatch.__cause__ is not None:  # The engine refused the input, or did not run.
             return None
         outputs = None if mismatch.is_simulated else self._simulate(mismatch.test_input, self._layers)
-        if outputs is None or self._mismatch(mismatch.test_input, outputs, mismatch.tolerance):
+        if outputs is None or self._mismatch(mismatch.test_input, outputs, mismatch.tolerances):
             return Failure.COMPUTE_ROUNDING
         if mismatch.overflowed and self._mixed is not None:
             return Failure.ROUNDING
@@ -114,7 +115,7 @@ class Rounding:
             outputs = self._simulate(test_input, [name for group in groups[kept:] for name in group])
             if outputs is None or (not always and _error(test_input, outputs) > goal):
                 return False
-            return self._mismatch(test_input, outputs, _MARGIN * mismatch.tolerance) is None
+            return self._mismatch(test_input, outputs, mismatch.tolerances, _MARGIN) is None
 
         if always and passes(0):
             return always
@@ -145,9 +146,12 @@ class Rounding:
         nodes = (node for node in all_nodes(self._exported.skeleton.graph) if node.op_type in COMPUTE_OPS)
         return {Origin.parse(node.doc_string) for node in nodes if sources.intersection(node.output)}
 
-    def _mismatch(self, test_input: TestInput, outputs: Sequence[Array], tolerance: float) -> MismatchError | None:
+    def _mismatch(
+        self, test_input: TestInput, outputs: Sequence[Array], tolerances: Sequence[float], factor: float = 1
+    ) -> MismatchError | None:
+        scaled = [factor * tolerance for tolerance in tolerances]
         try:
-            self._verifier.compare(lambda _: outputs, test_input, self._exported.engine_spec, tolerance)
+            self._verifier.compare(lambda _: outputs, test_input, self._exported.engine_spec, scaled)
         except MismatchError as mismatch:
             return mismatch
         return None

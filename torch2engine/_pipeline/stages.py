@@ -29,6 +29,7 @@ from .._runtime.pytorch.executors import executor_for, on_arrays, repeats_of
 from .._verify.attempt import AttemptVerifier
 from .._verify.diagnose import PRECISION, REWRITE
 from .._verify.minimum import Lowered, lower_minimum
+from .._verify.more_sizes import MoreSizes
 from .._verify.verifier import Findings, MismatchError, Run
 from ..build import compile_graph, finished, rewriting_for, rewritten, settings_for
 from ..errors import BuildError, EnvironmentProblem, InputError
@@ -66,6 +67,7 @@ class Stages(ExportStages):
         super().__init__(source, options, budget, clock)
         self.target = target
         self._failed: dict[str, AttemptFailed] = {}
+        self._more_sizes = None if target.gpu is None else MoreSizes()
 
     def rewrite(self, simplified: Simplified, strategy: Strategy) -> Rewritten:
         precision = "fp32" if strategy.reduce is Reduce.NOTHING else self.options.precision
@@ -198,7 +200,14 @@ class Stages(ExportStages):
 
         compares = bool(self.options.verify)
         return AttemptVerifier(
-            self.source.verifier, lowered, steps, compares, in_use, rounding, build if on_gpu else None
+            self.source.verifier,
+            lowered,
+            steps,
+            compares,
+            in_use,
+            rounding,
+            build if on_gpu else None,
+            self._more_sizes,
         )
 
     def _build(self, candidate: Candidate, verifier: AttemptVerifier) -> tuple[Part, Executor]:

@@ -14,6 +14,7 @@ from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from ..errors import OUT_OF_MEMORY, EnvironmentProblem, ExportError, InputError, VerificationError
 from .diagnose import EXPORT, ONNXSIM, explain, failing_step
 from .minimum import Lowered, require_shapes_fit
+from .more_sizes import MoreSizes
 from .verifier import Findings, MismatchError, Repeat, Run, TestInput, Verifier
 
 _EXPORTED_GUARD = "t2e.check."
@@ -24,7 +25,7 @@ class AttemptVerifier:
     """Its methods raise `AttemptFailed`. `steps` has the graph as each step left it, for the diagnosis.
 
     `compares` is false under verify=False. `rounding` gives the kind of failure where rounding explains a mismatch.
-    `build` makes an engine of a graph, where there is a GPU.
+    `build` makes an engine of a graph, and `more_sizes` has further sizes to probe, where there is a GPU.
     """
 
     verifier: Verifier
@@ -34,6 +35,7 @@ class AttemptVerifier:
     in_use: InUse
     rounding: Callable[[MismatchError], Failure | None] = lambda mismatch: None
     build: Callable[[Graph], Run] | None = None
+    more_sizes: MoreSizes | None = None
 
     def require_conditions(self) -> None:
         """Comes before the build, since no engine can mend a condition that a test input breaks."""
@@ -54,12 +56,14 @@ class AttemptVerifier:
         try:
             with self.classified():
                 if self.compares:
-                    return self.verifier.verify(run, graph, repeat, list(self.lowered.test_inputs.values()))
+                    tolerances = self.verifier.tolerances_for(graph, repeat is not None, self.steps[EXPORT])
+                    at_size_one = list(self.lowered.test_inputs.values())
+                    return self.verifier.verify(run, graph, repeat, at_size_one, tolerances, self.more_sizes)
                 self._verify_own_choices(run, graph, on_gpu=repeat is not None)
                 return None
         except AttemptFailed as failure:
             if failure.kind is Failure.SMALL_SIZE and failure.mismatch is not None:
-                fails = functools.partial(self._fails, run, graph, failure.mismatch.tolerance)
+                fails = functools.partial(self._fails, run, graph, failure.mismatch.tolerances)
                 more = self.lowered.failing_too(failure.mismatch.test_input, self.verifier, fails)
                 failure.in_use = replace(failure.in_use, lowered=failure.in_use.lowered | more)
             raise
@@ -69,9 +73,9 @@ class AttemptVerifier:
             error = ExportError(f"The graph cannot be verified without a GPU. {problem} To go on, pass verify=False.")
             raise AttemptFailed.of(Failure.EXPORT, error) from problem
 
-    def _fails(self, run: Run, graph: Graph, tolerance: float, test_input: TestInput) -> bool:
+    def _fails(self, run: Run, graph: Graph, tolerances: Sequence[float], test_input: TestInput) -> bool:
         try:
-            self.verifier.compare(run, test_input, graph.engine_spec, tolerance)
+            self.verifier.compare(run, test_input, graph.engine_spec, tolerances)
         except (MismatchError, EnvironmentProblem):
             return True
         return False
@@ -88,9 +92,10 @@ class AttemptVerifier:
 
         if spec.conditions or spec.checks:
             verifier.require_covered(run, spec, probes=False)
+        tolerances = verifier.tolerances_for(graph, on_gpu, self.steps[EXPORT]) if self.lowered.test_inputs else ()
         for test_input in self.lowered.test_inputs.values():
             try:
-                verifier.compare(run_or_refuse, test_input, spec, verifier.tolerance_for(graph, on_gpu))
+                verifier.compare(run_or_refuse, test_input, spec, tolerances)
             except MismatchError as mismatch:
                 if self.rounding(mismatch) is None:
                     raise

@@ -2,46 +2,93 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._core.arrays import Array, is_float
-from .._core.comparison import Comparison, compare_arrays
+from .._core.arrays import Array, Shape, is_float
+from .._core.comparison import OUTLIER, Comparison, column_scales, compare_arrays
 from .rows import compare_as_rows
-from .ties import Ties
+from .ties import Ranking, Threshold, Ties, within
 
 _NEAR_TIE_SHARE = 0.05
+_MOST_REPLAYS = 16  # For one output.
 
 
 def compare_outputs(
     expected: Sequence[Array], actual: Sequence[Array], tolerance: float, outliers: bool, find_ties: Callable[[], Ties]
 ) -> list[Comparison]:
     """Strict, unless the original made choices that rounding could have turned. Only then is `find_ties` called."""
+    return compare_each(expected, actual, [tolerance] * len(expected), lambda _: find_ties(), outliers)
 
-    def plain(want: Array, got: Array) -> Comparison:
-        return compare_arrays(want, got, tolerance, outliers)
 
-    comparisons = list(map(plain, expected, actual))
-    if not any(comparison.problem for comparison in comparisons):
+def compare_each(
+    expected: Sequence[Array],
+    actual: Sequence[Array],
+    tolerances: Sequence[float],
+    find_ties: Callable[[float], Ties],
+    outliers: bool = True,
+) -> list[Comparison]:
+    """Like `compare_outputs`, with a tolerance for each output. `find_ties` gets the largest of those that fail."""
+    comparisons = [compare_arrays(*each, outliers) for each in zip(expected, actual, tolerances, strict=True)]
+    if not (failing := [index for index, comparison in enumerate(comparisons) if comparison.problem]):
         return comparisons
-    ties = find_ties()
-    for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
-        if comparisons[index].problem and want.shape == got.shape and not is_float(want):
-            wrong = np.count_nonzero(want != got)
-            few = max(1, _NEAR_TIE_SHARE * want.size)
-            rounded = ties.rounds and wrong <= few and np.abs(want.astype(np.int64) - got.astype(np.int64)).max() <= 1
-            if rounded or wrong <= ties.exact + min(ties.near, few):
-                comparisons[index] = Comparison(comparisons[index].error, note="differs only at ties")
-    if ties.ranks:
-        for index in [index for index, comparison in enumerate(comparisons) if comparison.problem]:
-            if comparisons[index].problem and (matched := compare_as_rows(expected, actual, index, ties)):
-                again = {member: plain(want, got) for member, (want, got) in matched.pairs.items()}
-                if not any(comparison.problem for comparison in again.values()):
-                    for member, comparison in again.items():
-                        comparisons[member] = Comparison(comparison.error, note=matched.note)
+    ties = find_ties(max(tolerances[index] for index in failing))
+    ruled_out = {
+        index
+        for index in failing
+        if any(isinstance(each, Ranking) and each.rules_out(expected[index], actual[index]) for each in ties.of(index))
+    }
+    for index in failing:
+        if comparisons[index].problem and (matched := compare_as_rows(expected, actual, index, ties)):
+            again = {n: compare_arrays(*pair, tolerances[n], outliers) for n, pair in matched.pairs.items()}
+            if not any(comparison.problem for comparison in again.values()):
+                for member in again.keys() - ruled_out:
+                    comparisons[member] = Comparison(again[member].error, note=matched.note)
+    for index in set(failing) - ruled_out:
+        if comparisons[index].problem and _differs_only_at_ties(expected, actual, index, ties):
+            comparisons[index] = Comparison(comparisons[index].error, note="differs only at ties")
     return comparisons
+
+
+def _differs_only_at_ties(expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties) -> bool:
+    """Whether the original itself gives each integer that differs, once a tie behind that output is turned."""
+    want, got, choices = expected[index], actual[index], ties.of(index)
+    if want.shape != got.shape or is_float(want):
+        return False
+    wrong, few = np.asarray(want != got), max(1, _NEAR_TIE_SHARE * want.size)
+    if wrong.sum() > sum(each.exact for each in choices) + min(sum(each.near for each in choices), few):
+        return False
+    turns = ((choice, result) for choice in reversed(choices) for result in choice.alternatives(got))
+    for choice, result in itertools.islice(turns, _MOST_REPLAYS):
+        if not (outputs := ties.replay(choice.key, result)) or (turned := outputs[index]).shape != want.shape:
+            continue
+        if isinstance(choice, Threshold) and want.size < result.size:  # A count, and only some ties may have turned.
+            explained = (np.minimum(want, turned) <= got) & (got <= np.maximum(want, turned))
+        else:
+            explained = (turned == got) & _floats_agree(outputs, expected, actual, want.shape, ties.tolerance)
+        if not (wrong := wrong & ~explained).any():
+            return True
+    return False
+
+
+def _floats_agree(
+    turned: Sequence[Array], expected: Sequence[Array], actual: Sequence[Array], shape: Shape, tolerance: float
+) -> Array:
+    """False for the rows where a turned tie changes a float output, and `actual` still has the old values.
+
+    So a label cannot move to another row without its box.
+    """
+    agree = np.ones(shape, bool)
+    for new, old, got in zip(turned, expected, actual, strict=True):
+        if is_float(old) and old.size and old.shape[: len(shape)] == shape and new.shape == old.shape == got.shape:
+            margin = OUTLIER * tolerance * column_scales(old)
+            new, old, got = (array.astype(np.float64) for array in (new, old, got))
+            stayed = within(got, old, margin) & ~within(new, old, 2 * margin)
+            agree &= ~stayed.reshape(*shape, -1).any(-1)
+    return agree
 
 
 def compare_draws(draws: Sequence[Array], actual: Array) -> Comparison:

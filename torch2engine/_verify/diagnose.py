@@ -36,7 +36,7 @@ def failing_step(mismatch: MismatchError, steps: Mapping[str, Graph], verifier: 
             # The last spec has the exceptions for size 1. The guards are each graph's own.
             conditions = list(steps.values())[-1].engine_spec.conditions
             executor = OnnxRuntimeExecutor(graph.with_spec(conditions=conditions))
-            verifier.compare(executor.run_arrays, mismatch.test_input, graph.engine_spec, mismatch.tolerance)
+            verifier.compare(executor.run_arrays, mismatch.test_input, graph.engine_spec, mismatch.tolerances)
         except MismatchError:
             return step
         except EnvironmentProblem:

@@ -6,18 +6,14 @@ import abc
 import hashlib
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
-
-import onnx_ir as ir
 
 from .._core.arrays import Array, StoredArray, numpy_dtype
 from .._core.calls.signature import Signature
-from .._core.graph.analysis import constant
 from .._core.graph.graph import Graph
 from .._core.storage.spool import Spool
-from .._runtime.observation import observe_values
 from .._runtime.on_onnxruntime import CpuSession
 from ..errors import Error
+from .graph_ties import graph_ties as graph_ties
 from .ties import Ties
 
 _MOST_KEPT = 4 << 30  # Bytes of outputs, which wait in a temporary file.
@@ -96,33 +92,3 @@ class OnnxReference(Reference):
 
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
         return graph_ties(self._graph, arrays, tolerance)
-
-
-def graph_ties(graph: Graph, arrays: Sequence[Array], tolerance: float) -> Ties:
-    choices = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression", "Greater", "Less", "GreaterOrEqual", "LessOrEqual")
-    nodes = [node for node in graph.edit().graph if node.op_type in choices]
-    seen = observe_values(graph, arrays, {str(v.name) for node in nodes for v in node.inputs if v})
-    seen.update(zip((spec.name for spec in graph.engine_spec.inputs), arrays, strict=True))
-    ties = Ties(tolerance, rounds=bool(graph.operators & {"Round", "Floor", "Ceil", "Cast"}))
-
-    def held(value: ir.Value | None) -> Any:
-        return None if value is None else seen.get(str(value.name), constant(value))
-
-    for node in nodes:
-        first, second = (*map(held, node.inputs), None)[:2]
-        if first is None:
-            continue
-        if node.op_type.startswith("Arg"):
-            ties.add_ranking(first, node.attributes.get_int("axis", 0), 1, node.op_type == "ArgMax")
-        elif second is None:
-            continue
-        elif node.op_type == "TopK":
-            largest = bool(node.attributes.get_int("largest", 1))
-            ties.add_ranking(first, node.attributes.get_int("axis", -1), second.item(), largest)
-        elif node.op_type == "NonMaxSuppression":
-            threshold = held((*node.inputs, None, None)[3])
-            for boxes, scores in zip(first, second, strict=True):
-                ties.add_suppression(boxes, scores.max(0), 0.0 if threshold is None else threshold.item())
-        else:
-            ties.add_threshold(first, second)
-    return ties

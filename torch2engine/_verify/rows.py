@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .._core.arrays import Array, is_float
-from .ties import Ties, overlaps
+from .._core.comparison import OUTLIER, column_scales
+from .ties import Order, Suppression, Ties, overlaps, within
 
 _MOST_ROWS = 6000
 _MOST_COLUMNS = 32  # Enough to tell rows apart. All columns are compared once the rows are paired.
 _MOST_UNPAIRED = 0.1
-_SLACK = 5
 
 
 @dataclass(frozen=True)
@@ -49,29 +49,72 @@ class _Layout:
                 yield lists[item]
 
 
+@dataclass(frozen=True)
+class _Causes:
+    """The rankings and NMS behind one list of rows, which is number `item` of `batch`."""
+
+    tolerance: float
+    orders: Sequence[Order]
+    item: int
+    batch: int
+
+    @property
+    def suppressions(self) -> list[Suppression]:
+        return [each for each in self.orders if isinstance(each, Suppression)]
+
+    def scores(self, rows: int) -> Iterator[tuple[Array, float]]:
+        """The scores that may have put these rows in order, and how far apart two of them may be to swap.
+
+        The rows may be the first of one ranking's result, or the results of the last few rankings joined together.
+        """
+        for order in self.orders:
+            lists, length = order.scores.shape
+            if order.is_tied and length >= rows and self.batch % lists == 0:
+                own = order.scores[[self.item]] if lists == self.batch else order.scores
+                yield from ((scores[:rows], order.reach) for scores in own)
+        for first in range(len(self.orders)):
+            if sum(order.scores.size for order in self.orders[first:]) == self.batch * rows:
+                joined = np.concatenate([order.scores.reshape(-1) for order in self.orders[first:]])
+                yield joined.reshape(self.batch, rows)[self.item], max(order.reach for order in self.orders[first:])
+
+
 def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties) -> Matched | None:
     """Pairs up the rows of output `index`, together with those of the outputs that have as many.
 
-    Rows lie along one of the first three axes. A row may lack a partner only where its
-    score ties with the last one kept, NMS decided on it by a hair, or the original itself gains or loses it on a
-    perturbed input. Scores that the original gives in order must come in that order.
+    Only outputs that derive from a tied ranking or from NMS take part. Rows lie along one of the first three axes, and
+    may change places only at tied scores. A row may lack a partner only where its score ties with the last one kept,
+    NMS decided on it by a hair, or the original itself gains or loses it on a perturbed input.
     """
+    behind = [[each for each in ties.of(member) if isinstance(each, Order)] for member in range(len(expected))]
+    tied = {each for each in behind[index] if each.is_tied}
     for depth in range(1, 1 + min(3, expected[index].ndim, actual[index].ndim)):
         lead = expected[index].shape[:depth], actual[index].shape[:depth]
         shapes = {
             member: want.shape
             for member, (want, got) in enumerate(zip(expected, actual, strict=True))
-            if (want.shape[:depth], got.shape[:depth]) == lead and want.shape[depth:] == got.shape[depth:]
+            if (want.shape[:depth], got.shape[:depth]) == lead
+            and want.shape[depth:] == got.shape[depth:]
+            and tied.intersection(behind[member])
         }
         layout = _Layout(shapes, depth)
         if index not in shapes or not (wants := layout.lists(expected)) or not (gots := layout.lists(actual)):
             continue
-        orders = (_pair(wants[item], gots[item], ties, layout.nearby(ties, item)) for item in range(len(wants)))
+        orders = (
+            _pair(
+                wants[item],
+                gots[item],
+                _Causes(ties.tolerance, behind[index], item, len(wants)),
+                layout.nearby(ties, item),
+            )
+            for item in range(len(wants))
+        )
         found = list(filter(None, itertools.takewhile(bool, orders)))
         if len(found) == len(wants):
             pairs = {
                 member: tuple(
-                    np.concatenate([side[item][place][order[s]] for item, order in enumerate(found)])
+                    np.concatenate([side[item][place][order[s]] for item, order in enumerate(found)]).reshape(
+                        -1, *shapes[member][depth:]
+                    )
                     for s, side in enumerate((wants, gots))
                 )
                 for place, member in enumerate(shapes)
@@ -82,9 +125,25 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
     return None
 
 
-def _table(arrays: Sequence[Array], scales: Sequence[float]) -> Array:
-    spaced = [array[:, :: max(1, array.shape[1] // _MOST_COLUMNS)] for array in arrays]
-    return np.nan_to_num(np.hstack([a.astype(np.float64) / scale for a, scale in zip(spaced, scales, strict=True)]))
+def _table(arrays: Sequence[Array]) -> Array:
+    return np.hstack([array[:, :: max(1, array.shape[1] // _MOST_COLUMNS)] for array in arrays])
+
+
+def _scaler(wants: Sequence[Array], tolerance: float) -> Callable[[Sequence[Array]], Array]:
+    """Makes tables in whose units two rows that are the same differ by at most 1 in every column."""
+    units = [
+        np.maximum(OUTLIER * tolerance * column_scales(w), 1e-9) if is_float(w) else np.full(w.shape[1], 0.5)
+        for w in wants
+    ]
+    # Mask constants and infinities all become one value beyond the others.
+    limits = _table([np.full((1, w.shape[1]), 4 + 2 / (OUTLIER * tolerance) if is_float(w) else np.inf) for w in wants])
+    divisors = _table([unit[None] for unit in units])
+
+    def table(arrays: Sequence[Array]) -> Array:
+        with np.errstate(over="ignore"):
+            return np.nan_to_num(_table([a.astype(np.float64) for a in arrays]) / divisors).clip(-limits, limits)
+
+    return table
 
 
 def _partners(want: Array, got: Array) -> tuple[Array, Array] | None:
@@ -101,32 +160,49 @@ def _partners(want: Array, got: Array) -> tuple[Array, Array] | None:
 
 
 def _pair(
-    wants: Sequence[Array], gots: Sequence[Array], ties: Ties, nearby: Iterable[Sequence[Array]]
+    wants: Sequence[Array], gots: Sequence[Array], causes: _Causes, nearby: Iterable[Sequence[Array]]
 ) -> tuple[Array, Array] | None:
-    # In these units, two rows that are the same differ by at most 1 in every column.
-    peaks = [float(np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0)).max(initial=0)) for want in wants]
-    scales = [
-        _SLACK * ties.tolerance * peak or 1e-9 if is_float(w) else 0.5 for w, peak in zip(wants, peaks, strict=True)
-    ]
-    want, got = _table(wants, scales), _table(gots, scales)
-    floats = np.flatnonzero(_table([np.full((1, w.shape[1]), is_float(w)) for w in wants], [1] * len(wants))[0])
+    table = _scaler(wants, causes.tolerance)
+    want, got = table(wants), table(gots)
+    floats = np.flatnonzero(_table([np.full((1, w.shape[1]), is_float(w)) for w in wants])[0])
     ordered = {sign: [c for c in floats if (sign * np.diff(want[:, c]) >= 0).all()] for sign in (1, -1)}
-    if len(want) > 3 and any((sign * np.diff(got[:, c]) < -1).any() for sign in ordered for c in ordered[sign]):
+    in_order = [(sign, c) for sign in ordered for c in ordered[sign]] if len(want) > 3 else []
+    if any((np.maximum.accumulate(sign * got[:, c]) - sign * got[:, c] > 1).any() for sign, c in in_order):
         return None
     if (found := _partners(want, got)) is None:
         return None
     partners, added = found
     paired = partners >= 0
+    shows_scores = any(2 * len(np.unique(want[:, c])) > len(want) for _, c in in_order)
+    if not (shows_scores or _moved_within_ties(want, got, partners, causes)):
+        return None
     boxes = next(
         ((w[:, :4], g[:, :4]) for w, g in zip(wants, gots, strict=True) if is_float(w) and w.shape[1] in (4, 5, 6)),
         None,
     )
-    for lost, extra in _unexplained(want, got, ~paired, added, (_table(rows, scales) for rows in nearby)):
+    for lost, extra in _unexplained(want, got, ~paired, added, map(table, nearby)):
         if not (lost.any() or extra.any()) or any(
-            _are_ties(want[:, c], got[:, c], lost, extra, boxes, ties) for c in ordered[-1]
+            _are_ties(want[:, c], got[:, c], lost, extra, boxes, causes) for c in ordered[-1]
         ):
             return np.flatnonzero(paired), partners[paired]
     return None
+
+
+def _moved_within_ties(want: Array, got: Array, partners: Array, causes: _Causes) -> bool:
+    """Whether each paired row of `got` stands in a place whose score ties with its own, by one of the rankings."""
+    places = np.flatnonzero(partners >= 0)
+    rows = places[np.argsort(partners[places])]  # The rows of `want`, in the order in which `got` has them.
+    moved = [(place, row) for place, row in zip(places, rows, strict=True) if place != row]
+
+    def explains(scores: Array, reach: float) -> bool:
+        # Rows that are nearly alike may have been paired crosswise, so any row at a tied score will do.
+        return all(
+            (np.abs(want[within(scores, scores[place], reach)] - got[partners[row]]) <= 1).all(1).any()
+            for place, row in moved
+            if not within(scores[place], scores[row], reach)
+        )
+
+    return any(itertools.starmap(explains, causes.scores(len(want))))
 
 
 def _unexplained(
@@ -146,13 +222,13 @@ def _unexplained(
 
 
 def _are_ties(
-    want: Array, got: Array, lost: Array, added: Array, boxes: tuple[Array, Array] | None, ties: Ties
+    want: Array, got: Array, lost: Array, added: Array, boxes: tuple[Array, Array] | None, causes: _Causes
 ) -> bool:
     """Whether ties explain the rows that only one side has. `want` and `got` are the scores."""
-    margin, turned = 2 / _SLACK, 0
-    if boxes is not None and ties.overlaps:
+    margin, turned = 2 / OUTLIER, 0
+    if boxes is not None and causes.suppressions:
         sides = ((want, boxes[0], lost, got, boxes[1]), (got, boxes[1], added, want, boxes[0]))
-        explained = [_suppressed_by_a_hair(*side, margin, ties) for side in sides]
+        explained = [_suppressed_by_a_hair(*side, margin, causes) for side in sides]
         lost, added, turned = lost & ~explained[0], added & ~explained[1], sum(each.sum() for each in explained)
     # What is left must lie at or beyond the end of the other list.
     if (want[lost] > got[-1] + margin).any() or (got[added] > want[-1] + margin).any():
@@ -166,15 +242,16 @@ def _are_ties(
 
 
 def _suppressed_by_a_hair(
-    scores: Array, boxes: Array, loose: Array, other_scores: Array, others: Array, margin: float, ties: Ties
+    scores: Array, boxes: Array, loose: Array, other_scores: Array, others: Array, margin: float, causes: _Causes
 ) -> Array:
     """The loose boxes that overlap one on the other side by just about NMS's threshold, or by more at a tied score."""
     overlap = overlaps(boxes[loose][:, None], others[None])
     gap = other_scores - scores[loose][:, None]
     explained = np.zeros(len(boxes), bool)
-    for threshold in ties.overlaps:
-        borderline = (np.abs(overlap - threshold) <= 2 * ties.tolerance) & (gap > margin)
+    rivals = any(each.rivals for each in causes.suppressions)
+    for threshold in {each.threshold for each in causes.suppressions}:
+        borderline = (np.abs(overlap - threshold) <= 2 * causes.tolerance) & (gap > margin)
         # Two boxes at one score may be one box that moved, so the original must have had such a tie itself.
-        swapped = (overlap > threshold) & (np.abs(gap) <= margin) & ties.rivals
+        swapped = (overlap > threshold) & (np.abs(gap) <= margin) & rivals
         explained[loose] |= (borderline | swapped).any(1)
     return explained

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -32,8 +33,8 @@ from .model_runner import ModelRunner, home_of
 from .perturbed import perturbed_results
 from .ranges import RangeRecorder, RoundingSimulator
 from .reference import Reference, ReferenceFailedError
-from .ties import Ties
-from .watching import TieWatch
+from .ties import Key, Ties
+from .torch_ties import TieTurner, TieWatch
 
 _Result = TypeVar("_Result")
 
@@ -248,9 +249,16 @@ class TorchReference(Reference):
         )
 
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
+        def replay(runner: ModelRunner, key: Key, result: Array) -> Sequence[Array]:
+            try:
+                return self._once(runner, lambda each: self._arrays(each.call(arrays, TieTurner(key, result))))
+            except (ReferenceFailedError, ExportError):
+                return ()
+
         def watch(runner: ModelRunner) -> Ties:
-            ties = Ties(tolerance)
-            runner.call(arrays, TieWatch(ties))
+            ties = Ties(tolerance, replay=functools.partial(replay, runner))
+            watcher = TieWatch(ties)
+            ties.behind = list(map(watcher.behind, self._tensors(runner.call(arrays, watcher))))
             return ties
 
         return self._on_fastest(watch)

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .._core.arrays import Array
-from .._core.calls.probes import Sizes, resized_calls, sizes_between
-from .._core.calls.spec import BrokenAssumption, EngineSpec, Guard, corner, show_sizes
-from .._core.comparison import Comparison, compare_arrays
-from .._core.graph.element_types import precision_of
+from .._core.arrays import Array, is_float
+from .._core.calls.probes import Sizes, on_grid, padded_calls, permuted_calls, resized_calls, sizes_between
+from .._core.calls.spec import BrokenAssumption, EngineSpec, corner, show_sizes
+from .._core.comparison import FLOOR, Comparison, compare_arrays
 from .._core.graph.graph import Graph
 from ..errors import BuildError, InputError, VerificationError
-from .compare import compare_draws, compare_outputs
+from .compare import compare_draws, compare_each
+from .findings import DECLINED, LARGEST, TOO_SMALL, Findings, MismatchError, TestInput
+from .more_sizes import MoreSizes
 from .perturbed import perturbed_results
 from .reference import Reference, ReferenceFailedError
 from .ties import Ties
+from .tolerances import default_tolerance, output_tolerances
+
+__all__ = ["Findings", "MismatchError", "Repeat", "Run", "TestInput", "Verifier", "default_tolerance"]
 
 Run = Callable[[Sequence[Array]], Sequence[Array]]
 # Runs an engine several times, as a CUDA graph too if the flag is set, and yields each result that is new.
@@ -30,60 +36,7 @@ Accept = Callable[[Sequence[Array], Sequence[Array]], bool]
 
 LARGEST_PROBE = 1 << 28
 _DRAWS = 6
-
-
-@dataclass(frozen=True)
-class TestInput:
-    label: str
-    arrays: Sequence[Array]
-    expected: Sequence[Array]
-    is_sample: bool
-    must_pass: bool = False  # Even a guard on the data may not refuse it.
-
-
-@dataclass
-class Findings:
-    """What a verification that passed has to say."""
-
-    tolerance: float
-    errors: dict[str, float] = field(default_factory=dict)
-    checked: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-class MismatchError(VerificationError):
-    """The result for a test input was wrong, or `refused`. `diagnose` turns it into the error that the user sees."""
-
-    def __init__(self, test_input: TestInput, problem: str, tolerance: float, refused: bool = False) -> None:
-        super().__init__(f"On {test_input.label}: {problem}")
-        self.test_input = test_input
-        self.tolerance = tolerance
-        self.refused = refused
-        self.error = math.inf  # The largest of the outputs' errors.
-        self.is_simulated = False  # Whether the result came from a simulation of rounding, and not from an engine.
-        self.overflowed = False  # Whether an output has NaN or infinity that it should not.
-
-    @property
-    def guard(self) -> Guard | None:
-        """The guard that refused the input, if one did."""
-        return self.__cause__.guard if isinstance(self.__cause__, BrokenAssumption) else None
-
-    @property
-    def leaves_the_path(self) -> bool:
-        """Whether only a synthetic call was refused, for taking another way through the model's Python code."""
-        return self.refused and not self.test_input.is_sample and (self.guard is None or self.guard.kind != "bound")
-
-
-def default_tolerance(graph: Graph, tf32: bool) -> float:
-    if graph.operators & {"QuantizeLinear", "DequantizeLinear"}:
-        return 1.5e-1
-    types = {precision_of(graph), *(spec.dtype for spec in graph.engine_spec.outputs)}
-    return max(tolerance_of(dtype, tf32) for dtype in types)
-
-
-def tolerance_of(dtype: str, tf32: bool = False) -> float:
-    return {"bfloat16": 5e-2, "float16": 1e-2}.get(dtype, 5e-3 if tf32 else 1e-3)
+_MOST_TRIED = 4  # Samples to look through for ids or a mask that can be changed.
 
 
 @dataclass(frozen=True)
@@ -104,18 +57,40 @@ class Verifier:
     def tolerance_for(self, graph: Graph, on_gpu: bool) -> float:
         return self.tolerance or default_tolerance(graph, self.allows_tf32 and (on_gpu or self.reference.on_gpu))
 
+    def tolerances_for(self, graph: Graph, on_gpu: bool, exported: Graph | None = None) -> Sequence[float]:
+        """For each output of a graph that computes the whole result."""
+        if self.tolerance:
+            return [self.tolerance] * len(graph.engine_spec.outputs)
+        return output_tolerances(graph, self.allows_tf32 and (on_gpu or self.reference.on_gpu), exported)
+
     def verify(
-        self, run: Run, graph: Graph, repeat: Repeat | None = None, at_size_one: Sequence[TestInput] = ()
+        self,
+        run: Run,
+        graph: Graph,
+        repeat: Repeat | None = None,
+        at_size_one: Sequence[TestInput] = (),
+        tolerances: Sequence[float] | None = None,
+        more_sizes: MoreSizes | None = None,
     ) -> Findings:
-        """Compares on every test input. An engine on a GPU comes with `repeat`, which then runs in place of `run`."""
-        findings = Findings(self.tolerance_for(graph, on_gpu=repeat is not None))
-        test_inputs = self._test_inputs(graph.engine_spec, at_size_one, findings.unchecked)
-        return self._try_all(run, graph.engine_spec, test_inputs, findings, repeat)
+        """Compares on every test input. An engine on a GPU comes with `repeat`, which then runs in place of `run`.
+
+        Without `tolerances`, every output has that of the graph's coarsest type.
+        """
+        spec, loosest = graph.engine_spec, self.tolerance_for(graph, on_gpu=repeat is not None)
+        tally = _Tally(self, run, repeat, spec, tolerances or [loosest] * len(spec.outputs), Findings(loosest))
+        more = None if more_sizes is None else functools.partial(self._try_more_sizes, tally, more_sizes)
+        probes = self._probes(spec, at_size_one, tally.findings.unchecked, more)
+        for test_input in itertools.chain(self.sample_inputs(spec), self._other_integers(spec, tally.findings), probes):
+            tally.add(test_input)
+        return tally.finished()
 
     def recheck(self, run: Run, graph: Graph, on_gpu: bool, tolerance: float | None = None) -> Findings:
         """Compares once on each sample, for an engine that has been verified before."""
-        findings = Findings(tolerance or self.tolerance_for(graph, on_gpu))
-        return self._try_all(run, graph.engine_spec, self.sample_inputs(graph.engine_spec), findings, None)
+        spec, tolerance = graph.engine_spec, tolerance or self.tolerance_for(graph, on_gpu)
+        tally = _Tally(self, run, None, spec, [tolerance] * len(spec.outputs), Findings(tolerance))
+        for test_input in self.sample_inputs(spec):
+            tally.add(test_input)
+        return tally.finished()
 
     def require_covered(
         self, admit: Callable[[Sequence[Array]], object], engine_spec: EngineSpec, probes: bool
@@ -124,125 +99,153 @@ class Verifier:
         samples = (TestInput(label, call, (), is_sample=True) for label, call in self._samples(engine_spec))
         for test_input in itertools.chain(samples, self._probes(engine_spec, (), []) if probes else ()):
             try:
-                with _as_mismatch(test_input, self.tolerance or 1e-3):
+                with _as_mismatch(test_input, [self.tolerance or 1e-3] * len(engine_spec.outputs)):
                     admit(test_input.arrays)
             except MismatchError as mismatch:
-                if not self._excuse(mismatch):
+                if not self.excuse(mismatch):
                     expected = self.reference.expected(test_input.arrays, test_input.is_sample)
                     mismatch.test_input = replace(test_input, expected=expected)
                     raise
 
-    def _excuse(self, mismatch: MismatchError) -> str:
+    def excuse(self, mismatch: MismatchError) -> str:
         """Why a refusal is no failure, if it is none."""
         test_input, guard = mismatch.test_input, mismatch.guard
         if test_input.is_sample or test_input.must_pass:
             return ""
         if self.may_decline and mismatch.leaves_the_path:
-            return f"{test_input.label}: it runs in PyTorch. {mismatch.__cause__}"
+            return f"{test_input.label}: {DECLINED}. {mismatch.__cause__}"
+        if test_input.may_be_refused and mismatch.__cause__ is not None:
+            return f"{test_input.label}: it was refused. {mismatch.__cause__}"
         # Synthetic data may take another branch or pass a bound. The guard has then done its job.
         if guard is not None and guard.on_data and guard.kind != "value":
             return f"{test_input.label}: its synthetic data was refused. {guard.message}"
         return ""
 
-    def _try_all(
+    def compare(
         self,
         run: Run,
+        test_input: TestInput,
         engine_spec: EngineSpec,
-        test_inputs: Iterator[TestInput],
-        findings: Findings,
-        repeat: Repeat | None,
-    ) -> Findings:
-        for test_input in test_inputs:
-            try:
-                comparisons = self.compare(run, test_input, engine_spec, findings.tolerance, repeat)
-            except MismatchError as mismatch:
-                if not (excuse := self._excuse(mismatch)):
-                    raise
-                findings.unchecked.append(excuse)
-                continue
-            findings.checked.append(test_input.label)
-            for spec, comparison, expected in zip(engine_spec.outputs, comparisons, test_input.expected, strict=True):
-                findings.errors[spec.name] = max(findings.errors.get(spec.name, 0.0), comparison.error)
-                note = comparison.note or (
-                    "was empty, which proves little" if test_input.is_sample and not expected.size else ""
-                )
-                if note and (line := f"{spec.name} {note}") not in findings.notes:
-                    findings.notes.append(line)
-        if not findings.checked:
-            raise VerificationError(
-                f"Nothing could be verified. {findings.unchecked[0]} Give an example, or pass verify=False."
-            )
-        return findings
-
-    def compare(
-        self, run: Run, test_input: TestInput, engine_spec: EngineSpec, tolerance: float, repeat: Repeat | None = None
+        tolerances: Sequence[float],
+        repeat: Repeat | None = None,
     ) -> list[Comparison]:
-        """Raises `MismatchError` unless every result is right. Of a random model's, only the first is compared."""
-        arrays, comparisons = test_input.arrays, None
+        """Raises `MismatchError` unless every result is right. Of a random model's, the first and the last count."""
+        arrays = test_input.arrays
         results: Iterator[Sequence[Array]] = iter(map(run, [arrays]))
         if repeat is not None:  # The runtime checks the kernels of later captures itself.
             results = repeat(arrays, engine_spec.sizes_of(arrays) in (*engine_spec.pinned, self._example(engine_spec)))
+        if self.reference.is_random:
+            results = _first_and_last(results)
+
+        @functools.cache
+        def find_ties(tolerance: float) -> Ties:
+            if self.accept is not None:
+                return self.reference.ties(arrays, tolerance)
+            nearby = perturbed_results(self.reference, arrays, test_input.expected, tolerance)
+            return replace(self.reference.ties(arrays, tolerance), nearby=nearby)
+
+        @functools.cache
+        def draws() -> list[Sequence[Array]]:
+            return [test_input.expected, *(self.reference.run(arrays) for _ in range(_DRAWS - 1))]
+
+        comparisons: list[Comparison] = []
         while True:
-            with _as_mismatch(test_input, tolerance):
+            with _as_mismatch(test_input, tolerances):
                 actual = next(results, None)
             if actual is None:
-                return comparisons or []
-            if comparisons is None or not self.reference.is_random:
-                comparisons = self._compare(test_input, actual, engine_spec, tolerance)
+                return comparisons
+            comparisons = self._compare(test_input, actual, engine_spec, tolerances, find_ties, draws)
 
     def _example(self, engine_spec: EngineSpec) -> Sizes:
         return engine_spec.sizes_of(self.calls[0])
 
     def _compare(
-        self, test_input: TestInput, actual: Sequence[Array], engine_spec: EngineSpec, tolerance: float
+        self,
+        test_input: TestInput,
+        actual: Sequence[Array],
+        engine_spec: EngineSpec,
+        tolerances: Sequence[float],
+        find_ties: Callable[[float], Ties],
+        draws: Callable[[], Sequence[Sequence[Array]]],
     ) -> list[Comparison]:
-        def find_ties() -> Ties:
-            nearby = (
-                perturbed_results(self.reference, test_input.arrays, test_input.expected, tolerance)
-                if self.accept is None
-                else ()
-            )
-            return replace(self.reference.ties(test_input.arrays, tolerance), nearby=nearby)
+        found: list[Ties] = []
 
-        comparisons = compare_outputs(test_input.expected, actual, tolerance, self.tolerance is None, find_ties)
+        def ties_at(tolerance: float) -> Ties:
+            found.append(find_ties(tolerance))
+            return found[0]
+
+        comparisons = compare_each(test_input.expected, actual, tolerances, ties_at)
         if self.accept is not None:
             if not self.accept(test_input.expected, actual):
-                raise _mismatch(test_input, "the verify function returned False.", tolerance, comparisons, actual)
+                raise _mismatch(test_input, "the verify function returned False.", tolerances, comparisons, actual)
             return [
                 Comparison(v.error if math.isfinite(v.error) else 0.0, note="was accepted by the verify function")
                 for v in comparisons
             ]
         if self.reference.is_random and any(comparison.problem for comparison in comparisons):
-            runs = [test_input.expected, *(self.reference.run(test_input.arrays) for _ in range(_DRAWS - 1))]
-            for index, draws in enumerate(zip(*runs, strict=True)):
-                if comparisons[index].problem and any(
-                    compare_arrays(draws[0], d, tolerance / 4).problem for d in draws
-                ):
-                    comparisons[index] = compare_draws(draws, actual[index])
-        for spec, comparison in zip(engine_spec.outputs, comparisons, strict=True):
-            if comparison.problem:
-                raise _mismatch(test_input, f"{spec.name!r} {comparison.problem}.", tolerance, comparisons, actual)
+            for index, own in enumerate(zip(*draws(), strict=True)):
+                varies = (compare_arrays(own[0], draw, tolerances[index] / 4).problem for draw in own)
+                if comparisons[index].problem and any(varies):
+                    comparisons[index] = compare_draws(own, actual[index])
+        if wrong := [index for index, comparison in enumerate(comparisons) if comparison.problem]:
+            problem = f"{engine_spec.outputs[wrong[0]].name!r} {comparisons[wrong[0]].problem}."
+            mismatch = _mismatch(test_input, problem, tolerances, comparisons, actual)
+            mismatch.is_behind_ties = all(any(each.is_close for each in found[0].of(index)) for index in wrong)
+            raise mismatch
         return comparisons
 
-    def probe(self, engine_spec: EngineSpec, options: Sequence[Sizes], what: str) -> TestInput | str:
+    def probe(self, engine_spec: EngineSpec, options: Sequence[Sizes], what: str, seed: int = 0) -> TestInput | str:
         """A test input at the first of these sizes that the reference takes, or why there is none."""
         reason = ""
         for sizes in options:
             label = f"{what} ({show_sizes(sizes)})" if sizes else what
             if sum(math.prod(spec.sized(sizes)) for spec in engine_spec.inputs) > LARGEST_PROBE:
                 reason = reason or f"{label}: its inputs would have more than {LARGEST_PROBE:,} elements."
-                continue
-            for arrays in resized_calls(engine_spec, self.calls, sizes):
-                try:
-                    return TestInput(label, arrays, self.reference.expected(arrays), is_sample=False)
-                except ReferenceFailedError as error:
-                    reason = reason or f"{label}: the original does not take the synthetic input ({error})."
+            elif isinstance(
+                found := self._first_taken(resized_calls(engine_spec, self.calls, sizes, seed), label), str
+            ):
+                reason = reason or found
+            else:
+                return found
         return reason
 
-    def _test_inputs(
-        self, engine_spec: EngineSpec, at_size_one: Sequence[TestInput], unchecked: list[str]
-    ) -> Iterator[TestInput]:
-        return itertools.chain(self.sample_inputs(engine_spec), self._probes(engine_spec, at_size_one, unchecked))
+    def _first_taken(self, calls: Iterator[list[Array]], label: str) -> TestInput | str:
+        reason = ""
+        for arrays in calls:
+            try:
+                return TestInput(label, arrays, self.reference.expected(arrays), is_sample=False)
+            except ReferenceFailedError as error:
+                reason = reason or f"{label}: the original does not take the synthetic input ({error})."
+        return reason
+
+    def _other_integers(self, engine_spec: EngineSpec, findings: Findings) -> Iterator[TestInput]:
+        """Cutting and tiling keep the ids in order and a full mask full, which would hide a graph that ignores them."""
+        for label, changed in (("ids in another order", permuted_calls), ("a padded mask", padded_calls)):
+            tries = (self._first_taken(changed(engine_spec, call), label) for call in self.calls[:_MOST_TRIED])
+            if isinstance(found := next(filter(None, tries), None), TestInput):
+                yield replace(found, may_be_refused=True)
+            elif found:
+                findings.unchecked.append(found)
+
+    def _try_more_sizes(self, tally: _Tally, more_sizes: MoreSizes, done: Sequence[Sizes], cost: float) -> None:
+        """A fault in a kernel comes with the shape, and a tie that turns comes with the data.
+
+        So a mismatch behind a tie counts only if it shows on other data too. Otherwise a model with many ties would
+        be the likelier to fail, the more time there is for probes.
+        """
+        spec, seen = tally.engine_spec, [tally.engine_spec.sizes_of(call) for call in self.calls]
+        for sizes in more_sizes.sizes(spec, done, cost):
+            options = [sizes, on_grid(sizes, spec.profiles[spec.choose_profile(sizes)], seen)]
+            for seed in range(2):
+                if isinstance(test_input := self.probe(spec, options, "a further size", seed), str):
+                    break
+                try:
+                    tally.add(replace(test_input, may_be_refused=True))
+                    break
+                except MismatchError as mismatch:
+                    if seed or not mismatch.is_behind_ties:
+                        raise
+                    tally.findings.notes.append(f"{mismatch.summary} It is behind a tie, and other data passed.")
 
     def _samples(self, engine_spec: EngineSpec) -> Iterator[tuple[str, Sequence[Array]]]:
         for number, call in enumerate(self.calls[: self.samples], 1):
@@ -263,11 +266,18 @@ class Verifier:
         collections.deque(self.sample_inputs(engine_spec), maxlen=0)
 
     def _probes(
-        self, engine_spec: EngineSpec, at_size_one: Sequence[TestInput], unchecked: list[str]
+        self,
+        engine_spec: EngineSpec,
+        at_size_one: Sequence[TestInput],
+        unchecked: list[str],
+        more: Callable[[Sequence[Sizes], float], None] | None = None,
     ) -> Iterator[TestInput]:
-        """The small sizes come last, so that a failure there is known to be theirs alone."""
+        """The small sizes come last, so that a failure there is known to be theirs alone.
+
+        `more` is called before them, with the sizes so far and the seconds that a size in between has taken.
+        """
         seen = [engine_spec.sizes_of(call) for call in self.calls]
-        done = seen[: self.samples]
+        done, cost = seen[: self.samples], 0.0
 
         def probes(what: str, options: Sequence[Sizes], is_point: bool = True) -> Iterator[TestInput]:
             if is_point and (not options[0] or options[0] in done):
@@ -280,13 +290,17 @@ class Verifier:
                 yield test_input
 
         for profile in engine_spec.profiles:
-            yield from probes("the largest shapes", [corner(profile, 2)])
+            yield from probes(LARGEST, [corner(profile, 2)])
             between = sizes_between(profile, [*seen, *engine_spec.pinned])
+            start = time.perf_counter()
             yield from probes("a size in between" if profile else "other values", between, is_point=False)
+            cost = time.perf_counter() - start
             if self.may_decline and profile:
                 yield from probes("a size on the samples' grid", between[1:], is_point=False)
         for sizes in engine_spec.pinned:  # Each has kernels of its own.
             yield from probes("a static profile", [sizes])
+        if more is not None:
+            more([*done, *(corner(profile, 0) for profile in engine_spec.profiles)], cost)
         for test_input in at_size_one:
             done.append(engine_spec.sizes_of(test_input.arrays))
             yield test_input
@@ -294,11 +308,68 @@ class Verifier:
             yield from probes("the smallest shapes", [corner(profile, 0)])
 
 
+@dataclass
+class _Tally:
+    """Compares one graph or engine on each test input that it is given, and gathers the findings."""
+
+    verifier: Verifier
+    run: Run
+    repeat: Repeat | None
+    engine_spec: EngineSpec
+    tolerances: Sequence[float]
+    findings: Findings
+    largest: dict[str, float] = field(default_factory=dict)  # Each float output's largest root mean square.
+
+    def add(self, test_input: TestInput) -> None:
+        findings, outputs = self.findings, self.engine_spec.outputs
+        try:
+            comparisons = self.verifier.compare(self.run, test_input, self.engine_spec, self.tolerances, self.repeat)
+        except MismatchError as mismatch:
+            if not (excuse := self.verifier.excuse(mismatch)):
+                raise
+            findings.unchecked.append(excuse)
+            return
+        findings.checked.append(test_input.label)
+        for spec, comparison, expected in zip(outputs, comparisons, test_input.expected, strict=True):
+            findings.errors[spec.name] = max(findings.errors.get(spec.name, 0.0), comparison.error)
+            note = comparison.note or (
+                "was empty, which proves little" if test_input.is_sample and not expected.size else ""
+            )
+            if note and (line := f"{spec.name} {note}") not in findings.notes:
+                findings.notes.append(line)
+            if is_float(expected) and expected.size and (known := self.largest.get(spec.name, 0.0)) <= FLOOR:
+                with np.errstate(over="ignore"):
+                    size = float(np.sqrt(np.mean(np.square(expected.astype(np.float32)))))
+                self.largest[spec.name] = max(known, size if size >= 0 else math.inf)
+
+    def finished(self) -> Findings:
+        findings = self.findings
+        if not findings.checked:
+            raise VerificationError(
+                f"Nothing could be verified. {findings.unchecked[0]} Give an example, or pass verify=False."
+            )
+        for spec, tolerance in zip(self.engine_spec.outputs, self.tolerances, strict=True):
+            if self.verifier.accept is None and 0 < self.largest.get(spec.name, 0) <= tolerance * FLOOR:
+                findings.notes.append(f"{spec.name} {TOO_SMALL}")
+        return findings
+
+
+def _first_and_last(results: Iterator[Sequence[Array]]) -> Iterator[Sequence[Array]]:
+    """The last run is the one that replays a CUDA graph."""
+    yield from itertools.islice(results, 1)
+    yield from collections.deque(results, maxlen=1)
+
+
 def _mismatch(
-    test_input: TestInput, problem: str, tolerance: float, comparisons: Sequence[Comparison], actual: Sequence[Array]
+    test_input: TestInput,
+    problem: str,
+    tolerances: Sequence[float],
+    comparisons: Sequence[Comparison],
+    actual: Sequence[Array],
 ) -> MismatchError:
-    mismatch = MismatchError(test_input, problem, tolerance)
-    mismatch.error = max(comparison.error for comparison in comparisons)
+    mismatch, each = MismatchError(test_input, problem, tolerances), list(zip(comparisons, tolerances, strict=True))
+    mismatch.tolerance = next((tolerance for comparison, tolerance in each if comparison.problem), mismatch.tolerance)
+    mismatch.error = max(comparison.error * (mismatch.tolerance / tolerance) for comparison, tolerance in each)
     pairs = zip(test_input.expected, actual, strict=True)
     mismatch.overflowed = any(
         np.isfinite(want).sum() > np.isfinite(got).sum() for want, got in pairs if want.shape == got.shape
@@ -307,8 +378,8 @@ def _mismatch(
 
 
 @contextmanager
-def _as_mismatch(test_input: TestInput, tolerance: float) -> Iterator[None]:
+def _as_mismatch(test_input: TestInput, tolerances: Sequence[float]) -> Iterator[None]:
     try:
         yield
     except (InputError, BuildError) as error:
-        raise MismatchError(test_input, error.summary, tolerance, isinstance(error, BrokenAssumption)) from error
+        raise MismatchError(test_input, error.summary, tolerances, isinstance(error, BrokenAssumption)) from error

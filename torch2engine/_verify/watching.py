@@ -6,17 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._runtime.pytorch.memory import to_numpy
-from .ties import Ties
-
 _ALONG_AN_AXIS = {"gather", "index_select", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy"}
 _ALONG_AN_AXIS |= {"index_fill", "index_reduce"}
-_EXTREMES = {"argmax": True, "max": True, "argmin": False, "min": False}
 
 
 def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -84,30 +79,3 @@ class IndexGuard(TorchDispatchMode):
         elif name == "repeat_interleave":
             _check_range(given["repeats"], 2**31)
         return func(*args, **(kwargs or {}))
-
-
-class TieWatch(TorchDispatchMode):
-    def __init__(self, ties: Ties) -> None:
-        super().__init__()
-        self._ties = ties
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name, given = named_arguments(func, args, kwargs or {})
-        result = func(*args, **(kwargs or {}))
-        ties = self._ties
-        if name == "topk":
-            ties.add_ranking(to_numpy(args[0]), given["dim"], given["k"], given["largest"])
-        elif name == "sort" and not (given.get("stable") and not args[0].is_floating_point()):
-            ties.add_ranking(to_numpy(args[0]), given["dim"], None, True)
-        elif name == "nms":
-            ties.add_suppression(to_numpy(args[0]), to_numpy(given["scores"]), given["iou_threshold"])
-        elif name in _EXTREMES and "dim" in given:
-            values = to_numpy(args[0] if given["dim"] is not None else args[0].flatten())
-            ties.add_ranking(values, given["dim"] or 0, 1, _EXTREMES[name])
-        elif name in ("gt", "ge", "lt", "le"):
-            ties.add_threshold(
-                to_numpy(args[0]), to_numpy(args[1]) if isinstance(args[1], Tensor) else np.array(args[1])
-            )
-        elif name in ("round", "floor", "ceil", "trunc", "_to_copy") and args[0].is_floating_point():
-            ties.rounds |= name != "_to_copy" or not result.is_floating_point()
-        return result
