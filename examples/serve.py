@@ -91,6 +91,8 @@ def main():
         model = t2e.load_numpy(arguments.model)  # If it must be rebuilt, the replicas then find it in the cache.
     except t2e.Error as error:
         parser.error(str(error))
+    if model.has_state:
+        parser.error("the model keeps state, which the requests of different clients would share")
     axis, *others = {spec.shape[0] if spec.shape else None for spec in model.inputs}
     if others or not isinstance(axis, str) or arguments.replicas < 1:
         parser.error("it takes at least one replica, and a model whose inputs all lead with one dynamic batch axis")

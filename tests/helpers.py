@@ -15,6 +15,8 @@ ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = 5e-3 if torch.cuda.is_available() else 1e-4
 EXPORTER = os.environ.get("T2E_EXPORTER", "torchscript")
+# For tests of what happens around an engine. With no GPU, they skip the build, which would never run.
+QUICK = {"simplify": False, "backend": "tensorrt" if torch.cuda.is_available() else "onnxruntime"}
 BATCH = {"dynamic_axes": {"x": {0: "batch"}}, "profiles": {"batch": (1, 2, 8)}}
 
 
@@ -23,6 +25,14 @@ def module(forward, **parts):
     result = type("Model", (nn.Module,), {"forward": forward})()
     for name, part in parts.items():
         (result.add_module if isinstance(part, nn.Module) else result.register_buffer)(name, part)
+    return result.eval()
+
+
+def net(forward, **attributes):
+    """A module with this `forward`. Tensors among the attributes are not made buffers."""
+    result = module(forward)
+    for name, value in attributes.items():
+        setattr(result, name, value)
     return result.eval()
 
 

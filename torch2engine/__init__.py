@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from ._api.convert import convert
     from ._api.load import load
     from ._api.numpy_module import NumpyModule, load_numpy
+    from ._api.programs.accelerate import accelerate
+    from ._api.programs.engines import Engines
     from ._api.training.decorator import engine_of
     from ._api.triton import export_triton
     from ._build.rewrites.catalog import register_rewrite
@@ -43,9 +45,11 @@ _HOMES = {
     "Call": "._core.calls.call",
     "Engine": "._core.engine",
     "EngineModule": ".runtime",
+    "Engines": "._api.programs.engines",
     "Graph": "._core.graph.graph",
     "NumpyModule": "._api.numpy_module",
     "Report": "._core.report.report",
+    "accelerate": "._api.programs.accelerate",
     "build_engine": ".build",
     "convert": "._api.convert",
     "engine_of": "._api.training.decorator",
@@ -64,6 +68,7 @@ __all__ = [
     "ConversionWarning",
     "Engine",
     "EngineModule",
+    "Engines",
     "EnvironmentProblem",
     "Error",
     "ExportError",
@@ -73,6 +78,7 @@ __all__ = [
     "NumpyModule",
     "Report",
     "VerificationError",
+    "accelerate",
     "build_engine",
     "convert",
     "engine_of",

@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -23,10 +22,11 @@ from ._core.storage.source_paths import without_folder_names
 from ._runtime.executor import Executor
 from ._runtime.pending import LastCall, PendingGuards
 from ._runtime.profile import LayerTime, attributed, table
+from ._runtime.pytorch.calls import input_tensors
 from ._runtime.pytorch.capture import refuse_capture
 from ._runtime.pytorch.executors import torch_device
 from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule, private_copy
-from ._runtime.pytorch.memory import from_numpy, is_tensor
+from ._runtime.pytorch.view import view_of_method
 from .errors import BuildError, EnvironmentProblem, InputError, brief
 
 if TYPE_CHECKING:
@@ -90,6 +90,24 @@ class EngineModule(nn.Module):
         self._last_call.replace(guards)  # This call is under way first, so that the GPU is never idle.
         return result
 
+    def __getattr__(self, name: str) -> Any:
+        """It stands in for the model: `dtype`, and the model's public attributes that hold no weights, can be read."""
+        if name.startswith("_") or "_last_call" not in vars(self) or name in self._modules:
+            return super().__getattr__(name)
+        program = self._program
+        if name in program.attributes:
+            return program.attributes[name]
+        specs = (*program.engine_spec.inputs, *program.engine_spec.outputs)
+        if name == "dtype":
+            return getattr(torch, next((spec.dtype for spec in specs if "float" in spec.dtype), "float32"))
+        raise AttributeError(
+            f"An EngineModule has no {name!r}: it takes the model's call, and holds its plain attributes. To keep the "
+            "model's other methods and its submodules, use torch2engine.accelerate(model, run)."
+        )
+
+    def reset(self) -> None:
+        """Returns to the state that the model had at its conversion. Without state, it does nothing."""
+
     def synchronize(self) -> None:
         """Waits for this thread's calls. Raises `InputError` if the last one tripped a guard, and so gave NaN."""
         refuse_capture()
@@ -133,11 +151,7 @@ class EngineModule(nn.Module):
 
     def _tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[torch.Tensor]:
         signature = self._signature
-        if signature.takes_feeds:
-            feeds = signature.flatten(args, kwargs, lambda value: isinstance(value, (torch.Tensor, np.ndarray)))
-            tensors: Sequence[torch.Tensor] = [feed if is_tensor(feed) else from_numpy(feed) for feed in feeds]
-        else:
-            tensors = signature.flatten(args, kwargs, is_tensor)
+        tensors = input_tensors(signature, args, kwargs)
         for tensor in tensors:
             if tensor.requires_grad and torch.is_grad_enabled():
                 name = next(n for n, each in zip(signature.tensor_names, tensors, strict=True) if each is tensor)
@@ -197,6 +211,11 @@ class EngineModule(nn.Module):
         has its old weights.
         """
         from ._export.describe import unwrapped  # Running an engine needs none of that.
+
+        model, site = unwrapped(model), self._program.site
+        self._refit(view_of_method(model, site[1]) if site else model, samples, compares_constants=True)
+
+    def _refit(self, model: nn.Module, samples: Iterable[Any] | None, compares_constants: bool = False) -> None:
         from ._pipeline.refit import refit
 
         gpu = self.device.index
@@ -215,10 +234,11 @@ class EngineModule(nn.Module):
                 wrap,
                 is_shared=self._is_shared,
                 has_fallback=self._hybrid is not None,
+                compares_constants=compares_constants,
             )
         )
         if (checks := self._shape_checks) is not None:
-            original = None if checks.model is None else private_copy(unwrapped(model), self.device).eval()
+            original = None if checks.model is None else private_copy(model, self.device).eval()
             self._shape_checks = checks.for_weights(self._program, original)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[LayerTime]:

@@ -1,3 +1,5 @@
+import random
+
 """What `convert` takes, what it leaves alone, and what it says."""
 
 import copy
@@ -111,30 +113,19 @@ def test_a_gpu_that_does_not_exist():
         t2e.convert(linear(), torch.zeros(2, 4), device="cuda:63")
 
 
-def count_calls(self, x):
-    self.calls = getattr(self, "calls", 0) + 1
-    return x * self.calls
-
-
-def replace_buffer(self, x):
-    self.total = self.total + 1
-    return x + 1
-
-
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
         (lambda self, x: x.add_(1), "its input 'x'"),
-        (lambda self, x: x + self.total.data.add_(1), "its tensor 'total'"),
-        (replace_buffer, "replaces its tensor 'total'"),
-        (count_calls, "keeps state"),
+        (lambda self, x: x + self.layer.bias.data.add_(1), "its tensor 'layer.bias'"),
+        (lambda self, x: x * random.random(), "called twice"),
     ],
 )
-def test_a_model_that_changes_its_inputs_or_state_is_refused_unharmed(forward, message):
-    model, x = module(forward, total=torch.zeros(2)), torch.ones(2)
+def test_a_model_that_changes_its_inputs_or_weights_is_refused_unharmed(forward, message):
+    model, x = module(forward, layer=nn.LayerNorm(2)), torch.ones(2)
     with pytest.raises(t2e.ExportError, match=message):
         t2e.convert(model, x)
-    assert (x.tolist(), model.total.tolist(), hasattr(model, "calls")) == ([1, 1], [0, 0], False)
+    assert (x.tolist(), model.layer.bias.tolist()) == ([1, 1], [0, 0])
 
 
 def test_a_model_that_changes_a_container_among_its_arguments_is_refused():

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 import onnx
-from torch import nn
 
 from .._core.calls.axes import DynamicAxes, Profiles
 from .._core.calls.call import collect_calls
 from .._core.options import Options
 from .._core.storage.files import PathLike
-from .._pipeline.convert import convert_now
+from .._pipeline.calls import convert_calls, owner_of
+from ..errors import InputError
 from ..runtime import EngineModule
 from .training.decorator import decorated
 
@@ -21,9 +21,9 @@ _Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 
 @overload
-def convert(model: nn.Module | PathLike | onnx.ModelProto, example: Any, **options: Any) -> EngineModule: ...
+def convert(model: Callable[..., Any] | PathLike | onnx.ModelProto, example: Any, **options: Any) -> EngineModule: ...
 @overload
-def convert(model: nn.Module, *, samples: Iterable[Any], **options: Any) -> EngineModule: ...
+def convert(model: Callable[..., Any], *, samples: Iterable[Any], **options: Any) -> EngineModule: ...
 @overload
 def convert(model: PathLike | onnx.ModelProto, **options: Any) -> EngineModule: ...
 @overload
@@ -66,10 +66,12 @@ def convert(  # type: ignore[misc]
     `samples`, it returns that same trainable model, which converts itself at its first eval call without gradients.
 
     Args:
-        model: An `nn.Module`, which is left unchanged; or an ONNX file's path or `onnx.ModelProto`.
+        model: An `nn.Module` or one of its methods, which is left unchanged; or an ONNX file or `onnx.ModelProto`.
         example: One call: a tensor, a tuple of arguments, a mapping of keyword arguments, or a `Call`.
-        samples: More calls. Axes whose sizes differ among the calls become dynamic.
-        dynamic_axes: Such as `{"x": {0: "batch"}}`, by the names of `forward`'s parameters.
+        samples: More calls. Axes and Python numbers that differ among the calls become dynamic. Calls that differ
+            in any other way each get an engine. For a model that keeps state, they are one stream, in order.
+        dynamic_axes: Such as `{"x": {0: "batch"}}`, by the names of `forward`'s parameters. A name such as
+            `"past + 1"` ties an axis to others.
         profiles: Such as `{"batch": (1, 8, 32)}` for min, opt and max, or a list of those.
         opset: The ONNX opset of the graph.
         simplify: Whether to run onnxsim.
@@ -98,10 +100,15 @@ def convert(  # type: ignore[misc]
     given = locals()
     is_graph = isinstance(model, (str, os.PathLike, onnx.ModelProto))
     decorates = example is None and (model is None or (samples is None and not is_graph))
+    if decorates and owner_of(model) is not None:
+        raise InputError(
+            f"To convert the method {model.__name__!r}, pass an example call after it, or samples=[...]. "
+            "To convert whatever methods a program calls, use torch2engine.accelerate."
+        )
     chosen = {name: given[name] for name in Options.names()}
     options = Options(**{**chosen, "refittable": decorates if refittable is None else refittable})
     if not decorates:
-        return convert_now(model, example, samples, options)
+        return convert_calls(model, example, samples, options)
     if model is not None:
         return decorated(model, options, ())
     calls = list(collect_calls(None, samples))

@@ -18,11 +18,13 @@ from .._core.gpu.devices import execution_device
 from .._core.options import Options
 from .._core.program import Basis, Host, Program
 from .._core.storage.files import PathLike
-from .._pipeline.loading import Starter, read_program
+from .._pipeline.kinds_module import KindsModule
+from .._pipeline.loading import Starter, read_program, with_imported_classes
 from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.memory import TORCH_DTYPES, from_numpy, is_tensor
 from .._runtime.pytorch.model_state import owned_tensors, preserve_state
+from .._runtime.pytorch.view import view_of_method
 from ..errors import InputError, LoadError, brief
 from ..runtime import EngineModule
 
@@ -30,18 +32,21 @@ from ..runtime import EngineModule
 def load(
     path: PathLike,
     *,
-    model: nn.Module | None = None,
+    model: Any = None,
     device: Any = None,
     backend: str = "auto",
     plugins: Sequence[PathLike] = (),
     cache: bool | PathLike = True,
     check_new_shapes: bool = False,
-) -> EngineModule:
+) -> Any:
     """Opens a .t2e file or a raw plan. A plan is executable code: load only files that you trust.
+
+    It gives an `EngineModule`. For a file from `accelerate`, it installs the engines in `model`, and gives `Engines`.
 
     Args:
         path: The file.
         model: Supplies the classes of the outputs, and the code of parts that stayed in PyTorch. Not the weights.
+            For a file from `accelerate` it is the target, with the same layers and weights.
         device: The GPU. By default the current one.
         backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
         plugins: Paths of the TensorRT plugin libraries that the engine was built with.
@@ -49,30 +54,70 @@ def load(
         check_new_shapes: Whether the first call at each new shape is compared with `model`, or else with the graph.
     """
     options = Options(
-        backend=backend, plugins=plugins, cache=cache, check_new_shapes=check_new_shapes, fallback="torch"
+        backend=backend,
+        device=device,
+        plugins=plugins,
+        cache=cache,
+        check_new_shapes=check_new_shapes,
+        fallback="torch",
     )
+    return load_module(path, model, options, {}, is_view=False)
+
+
+def load_module(path: PathLike, model: Any, options: Options, known: dict[str, Any], is_view: bool = True) -> Any:
+    """`known` has more classes and values that the file may name. With `is_view`, `model` is the method converted."""
+    known = {**known, **{repr(dtype): dtype for dtype in TORCH_DTYPES.values()}}
+    known.update({structure.class_name(cls): cls for cls in _pytree.SUPPORTED_NODES if isinstance(cls, type)})
+    gpu = execution_device(options.backend, options.device)
+    whole = read_program(path, known, gpu, options.plugin_paths)
+    start = functools.partial(executor_for, gpu=gpu, cuda_graphs=whole.cuda_graphs, plugins=options.plugin_paths)
+    starter = Starter(path, gpu, options, start, lambda executor, arrays: on_arrays(executor)(arrays))
+
+    def module_of(program: Program, model: nn.Module | None = None) -> EngineModule:
+        if program.host is not None and model is None:
+            raise LoadError(
+                f"Part of {path} runs in PyTorch, and a file holds no code. Pass load(path, model=the_model)."
+            )
+        if options.check_new_shapes and model is None and any(part.graph.lacks_graph for part in program.parts):
+            raise InputError(f"{path} has no graph for check_new_shapes to compare with. Pass model= too.")
+        if model is not None and not program.signature.takes_feeds:
+            program = _with_classes(program, model, known)
+        program, executors = starter.start_all(program, lambda part: on_arrays(start(part)))
+        host = _restored(model, program.host, torch_device(gpu)) if program.host and model is not None else None
+        module = EngineModule(program, executors, gpu, host)
+        module._basis = Basis(on_cpu=program.host.on_cpu if program.host else (), plugins=options.plugin_paths)
+        if options.check_new_shapes:
+            original = None if model is None else _restored(model, program.host, module.device)
+            module._check_new_shapes(options, original, module._basis.on_cpu)
+        return module
+
+    if whole.target is not None:
+        from .programs.loading import install  # It brings in the exporters.
+
+        loaded: Any = install(path, whole, model, known, module_of)
+    else:
+        owner = None if is_view else _owner(path, whole, model)
+        if whole.state is None:
+            kinds = [module_of(each, model if is_view else owner) for each in whole.kinds]
+        else:  # The model itself takes no state as an argument, so it cannot be run on these calls.
+            kinds = [
+                module_of(with_imported_classes(each, known) if owner is not None else each) for each in whole.kinds
+            ]
+        loaded = kinds[0] if len(kinds) == 1 and whole.state is None else KindsModule(kinds, whole.state)
+    starter.warn(stacklevel=4)
+    return loaded
+
+
+def _owner(path: PathLike, whole: Program, model: Any) -> nn.Module | None:
+    """The module, or the method of it, that was converted."""
+    model = getattr(model, "__self__", model)
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(f"model must be the nn.Module that was converted, not {model!r:.80}.")
-    known: dict[str, Any] = {structure.class_name(cls): cls for cls in _pytree.SUPPORTED_NODES if isinstance(cls, type)}
-    known.update({repr(dtype): dtype for dtype in TORCH_DTYPES.values()})
-    gpu = execution_device(backend, device)
-    program = read_program(path, known, gpu, options.plugin_paths)
-    if program.host is not None and model is None:
-        raise LoadError(f"Part of {path} runs in PyTorch, and a file holds no code. Pass load(path, model=the_model).")
-    if check_new_shapes and model is None and any(part.graph.lacks_graph for part in program.parts):
-        raise InputError(f"{path} has no graph for check_new_shapes to compare with. Pass model= too.")
-    if model is not None and not program.signature.takes_feeds:
-        program = _with_classes(program, model, known)
-    start = functools.partial(executor_for, gpu=gpu, cuda_graphs=program.cuda_graphs, plugins=options.plugin_paths)
-    starter = Starter(path, gpu, options, start, lambda executor, arrays: on_arrays(executor)(arrays))
-    program, executors = starter.start_all(program, lambda part: on_arrays(start(part)))
-    host = _restored(model, program.host, torch_device(gpu)) if program.host and model is not None else None
-    module = EngineModule(program, executors, gpu, host)
-    module._basis = Basis(on_cpu=program.host.on_cpu if program.host else (), plugins=options.plugin_paths)
-    if check_new_shapes:
-        original = None if model is None else _restored(model, program.host, module.device)
-        module._check_new_shapes(options, original, module._basis.on_cpu)
-    return module
+    if model is None or whole.site is None:
+        return model
+    if not callable(getattr(model, whole.site[1], None)):
+        raise LoadError(f"model= has no method {whole.site[1]!r}, so it is not the one that {path} was made from.")
+    return view_of_method(model, whole.site[1])
 
 
 def _with_classes(program: Program, model: nn.Module, known: dict[str, Any]) -> Program:

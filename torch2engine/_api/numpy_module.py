@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .._core.arrays import Array
 from .._core.calls import structure
+from .._core.calls.kinds import kind_of
+from .._core.calls.signature import Signature
 from .._core.calls.spec import TensorSpec
 from .._core.engine import Engine
 from .._core.gpu.devices import execution_device
@@ -35,15 +39,22 @@ def load_numpy(
     options = Options(backend=backend, plugins=plugins, cache=cache)
     gpu = execution_device(backend, device, for_torch=False)
     program = read_program(path, {}, gpu, options.plugin_paths)
-    if program.host is not None:
+    if program.target is not None or any(each.host is not None for each in program.kinds):
         raise LoadError(f"Part of {path} runs in PyTorch, so it needs torch2engine.load(path, model=the_model).")
     module = NumpyModule(gpu)
 
     def start(part: Part) -> Executor:
         return start_executor(part, module._memory, gpu, program.cuda_graphs, options.plugin_paths)
 
-    module._program, executors = Starter(path, gpu, options, start, module._run).start_all(program)
-    module._executors += executors
+    starter, kinds = Starter(path, gpu, options, start, module._run), []
+    for each in program.kinds:
+        started, executors = starter.start_all(each)
+        kinds.append(started)
+        module._executors += executors
+    starter.warn(stacklevel=3)
+    module._program = replace(kinds[0], others=kinds[1:], state=program.state)
+    module._signatures = [each.signature for each in kinds]
+    module.reset()
     return module
 
 
@@ -51,10 +62,12 @@ class NumpyModule:
     """Takes the model's own arguments, from any thread. Results are `GPUArray`s if an input is one, else NumPy's."""
 
     _program: Program
+    _signatures: Sequence[Signature]
 
     def __init__(self, gpu: int | None) -> None:
         self.backend = "onnxruntime" if gpu is None else "tensorrt"
         self._executors: list[Executor] = []
+        self._lock = threading.Lock()
         self._memory: Any = NumpyMemory()
         if gpu is not None:
             from .._runtime.pycuda_memory import PycudaMemory
@@ -64,23 +77,41 @@ class NumpyModule:
 
     @property
     def report(self) -> Report:
-        return self._program.report
+        return self._program.whole_report
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """Each has a `name`, a `dtype`, and a `shape` with names for its dynamic axes."""
-        return self._program.engine_spec.inputs
+        return self._program.inputs
 
     @property
     def engines(self) -> tuple[Engine, ...]:
-        return tuple(part.engine for part in self._program.parts if part.engine is not None)
+        return tuple(part.engine for each in self._program.kinds for part in each.parts if part.engine is not None)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether the calls are one stream, in which each depends on those before it."""
+        return self._program.state is not None
+
+    def reset(self) -> None:
+        """Returns to the state that the model had at its conversion. Without state, it does nothing."""
+        with self._lock:
+            self._carried = self._program.state and self._program.state.start(np.array)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        signature = self._program.signature
+        if (state := self._program.state) is None:
+            return self._call(args, kwargs)
+        with self._lock:
+            result, self._carried = self._call(args, {**kwargs, state.argument: self._carried})
+            return result
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        kind = kind_of(self._signatures, args, kwargs, self._memory.is_tensor)
+        signature = self._signatures[kind]
         # pycuda would need a CUDA compiler to take complex numbers apart, so those come as NumPy arrays only.
         is_tensor = NumpyMemory().is_tensor if signature.complex_parts else self._memory.is_tensor
         tensors = signature.flatten(args, kwargs, is_tensor)
-        return structure.assemble(signature.result, iter(self._run(self._executors[0], tensors)))
+        return structure.assemble(signature.result, iter(self._run(self._executors[kind], tensors)))
 
     def _run(self, executor: Executor, tensors: Sequence[Any]) -> list[Array]:
         with self._memory.call():

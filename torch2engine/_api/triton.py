@@ -93,6 +93,12 @@ def _objection(program: Program) -> str | None:
     part, engine_spec = program.parts[0], program.engine_spec
     edges = (*part.graph.skeleton.graph.input, *part.graph.skeleton.graph.output)
     types = {value.name: type_name(value.type.tensor_type.elem_type) for value in edges}
+    if program.target is not None:
+        return "it holds the parts of a program, which only that program can call. Convert one part by itself."
+    if program.state is not None:
+        return f"it keeps state in {', '.join(program.state.attributes)}. Pass the state in and out as arguments."
+    if program.others:
+        return f"it has {len(program.kinds)} kinds of call, and a served model has one. Convert each by itself."
     if program.host is not None:
         return "part of it runs in PyTorch."
     if part.engine is None:

@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> Result:
         module = convert(arguments.file, profiles={name: (shape,) * 3 for name, shape in given.items()})
     else:
         module = load(arguments.file)
+    module = getattr(module, "_kinds", [module])[0]  # The first kind of call, with its state as an input.
     engine_spec = module._program.engine_spec
     sizes = corner(engine_spec.profiles[0], 1)
     specs = {spec.name: spec for spec in engine_spec.inputs}

@@ -10,6 +10,7 @@ from typing import Any
 from .._core.gpu.devices import gpu_index
 from .._core.graph.graph import all_nodes
 from .._core.graph.onnx_files import read_onnx
+from .._core.report.program_report import ProgramReport
 from .._core.storage.archive import load_program
 from .._core.storage.files import as_path, is_plan, opened
 from .._runtime.plans import opened_plan
@@ -24,14 +25,15 @@ def run(arguments: argparse.Namespace) -> Result:
         data = _plan(path, plan)
     elif str(path).lower().endswith(".t2e") or zipfile.is_zipfile(as_path(path)):
         program = load_program(path, {})
-        engine_spec, report = program.engine_spec, f"\n\n{program.report}"
+        whole = program.whole_report if program.target is None else ProgramReport.from_dict(program.target["report"])
+        engine_spec, report = program.engine_spec, f"\n\n{whole}"
         data = {
             "kind": "t2e",
-            "inputs": [_tensor(spec.name, spec.dtype, spec.shape) for spec in engine_spec.inputs],
+            "inputs": [_tensor(spec.name, spec.dtype, spec.shape) for spec in program.inputs],
             "outputs": [_tensor(spec.name, spec.dtype, None) for spec in engine_spec.outputs],
             "profiles": list(engine_spec.profiles),
-            "engines": [repr(part.engine) for part in program.parts if part.engine],
-            "report": program.report.to_dict(),
+            "engines": [repr(part.engine) for each in program.kinds for part in each.parts if part.engine],
+            "report": whole.to_dict(),
         }
     else:
         graph = read_onnx(path)

@@ -18,6 +18,7 @@ from typing import Any
 from ..errors import brief
 from .paths import PACKAGE_ROOT
 from .storage.files import writing_temporary_files
+from .turns import letting_others_run
 
 Message = dict[str, Any]
 Send = Callable[[Message], None]
@@ -37,8 +38,10 @@ class ChildDiedError(Exception):
         self.timed_out = timed_out
 
 
-def run_in_child(module: str, job: Message, timeout: float, on_event: Send = lambda _: None) -> Message:
-    """Calls `module.work(job, send)` in a new process and gives its result. The process never outlives this call."""
+def run_in_child(
+    module: str, job: Message, timeout: float, on_event: Send = lambda _: None, stop: threading.Event | None = None
+) -> Message:
+    """Calls `module.work(job, send)` in a new process and gives its result. It ends with this call, or at `stop`."""
     request = {"path": [*map(os.path.abspath, sys.path), str(PACKAGE_ROOT.parent)], "module": module, "job": job}
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     with writing_temporary_files():
@@ -51,7 +54,8 @@ def run_in_child(module: str, job: Message, timeout: float, on_event: Send = lam
         try:
             reader.start()
             child.stdin.write(json.dumps(request).encode() + b"\n")
-            result = _listen(lines, timeout, on_event)
+            with letting_others_run():
+                result = _listen(lines, timeout, on_event, stop or threading.Event())
             if result is None:
                 child.wait(10)
         finally:
@@ -72,9 +76,9 @@ def _forward(pipe: Any, lines: queue.SimpleQueue[bytes]) -> None:
     lines.put(b"")
 
 
-def _listen(lines: queue.SimpleQueue[bytes], timeout: float, on_event: Send) -> Message | None:
+def _listen(lines: queue.SimpleQueue[bytes], timeout: float, on_event: Send, stop: threading.Event) -> Message | None:
     deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline and not stop.is_set():
         try:
             line = lines.get(timeout=0.1)  # Short waits let Ctrl-C through on Windows.
         except queue.Empty:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .arrays import Calls, StoredArray
+from .calls.kinds import State
 from .calls.signature import Signature
-from .calls.spec import EngineSpec
+from .calls.spec import EngineSpec, TensorSpec
 from .engine import Engine
 from .graph.graph import Graph
+from .options import Options
 from .report.report import Report
 
 
@@ -47,7 +49,9 @@ class Host:
 class Program:
     """`layout` has the type and shape of each of the model's tensors, where it can be refitted.
 
-    `checksum` identifies the file that the program came from.
+    `checksum` identifies the file that the program came from. `site` has the path of a module and the name of its
+    method, where that is not the model's own call. `others` are the programs for other kinds of call, or other sites.
+    `attributes` are the model's public ones. `target` and `reads` describe what `accelerate` was given.
     """
 
     parts: Sequence[Part]
@@ -56,6 +60,30 @@ class Program:
     host: Host | None = None
     layout: Mapping[str, str] | None = None
     checksum: str = ""
+    site: tuple[str, str] | None = None
+    others: Sequence[Program] = ()
+    state: State | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    target: Mapping[str, Any] | None = None
+    reads: Mapping[str, Any] | None = None
+
+    @property
+    def kinds(self) -> list[Program]:
+        """This program and the others, each by itself."""
+        return [replace(self, others=(), state=None, target=None), *self.others]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Those that a caller gives, for the first kind of call."""
+        specs = self.engine_spec.inputs
+        return tuple(s for s in specs if self.state is None or s.name.partition(".")[0] != self.state.argument)
+
+    @property
+    def whole_report(self) -> Report:
+        if not self.others and self.state is None:
+            return self.report
+        notes = [f"The state in {', '.join(self.state.attributes)} is carried from call to call."] if self.state else []
+        return Report.of_kinds({str(each.signature): each.report for each in self.kinds}, notes)
 
     @property
     def signature(self) -> Signature:
@@ -67,10 +95,19 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Constants:
+    """The attributes that the model read, checksums of them and of its variables, and the options to export it with."""
+
+    reads: frozenset[Any]
+    checksums: Mapping[str, int]
+    options: Options
+
+
+@dataclass(frozen=True)
 class Basis:
     """What a refit needs of the conversion: some of its samples, and how it was verified.
 
-    `exported` is a digest of the graph, where the whole model is one.
+    `exported` names the exporter and has a digest of its graph, where the whole model is one.
     """
 
     samples: Calls = ()
@@ -79,3 +116,4 @@ class Basis:
     on_cpu: tuple[str, ...] = ()
     plugins: tuple[str, ...] = ()
     exported: str = ""
+    constants: Constants | None = None

@@ -16,7 +16,7 @@ from torch import nn
 
 from .._core.arrays import Array
 from .._core.calls import structure
-from .._core.calls.axes import plan_axes
+from .._core.calls.axes import plan_axes, with_relations
 from .._core.calls.call import Call, collect_calls
 from .._core.calls.probes import synthetic_call
 from .._core.calls.signature import Signature
@@ -124,14 +124,23 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
     effects = _learn(reference, gpu, options)
     if reference.is_random:
         stack.enter_context(PrivateRandomness())
-    axes = plan_axes(reference.inputs, reference.calls, options.dynamic_axes, options.profiles)
-    engine_spec = replace(axes.engine_spec, outputs=reference.outputs)
     verifier = verifier_for(reference, reference.calls, len(reference.calls), options)
+    axes = with_relations(
+        plan_axes(
+            reference.inputs, reference.calls, options.dynamic_axes, options.profiles, False, options._is_lenient
+        ),
+        reference.calls,
+        options.dynamic_axes,
+        lambda spec, sizes: not isinstance(verifier.probe(spec, [sizes], ""), str),
+    )
+    engine_spec = replace(axes.engine_spec, outputs=reference.outputs)
     ways = exporters_for(options.exporter)
 
     def export(name: str, limit: float | None) -> Graph:
         tensors = reference.own.tensors(_call_to_trace(verifier, engine_spec))
-        job = ExportJob(model, reference.signature, engine_spec, tensors, options.opset or DEFAULT_OPSET)
+        job = ExportJob(
+            model, reference.signature, engine_spec, tensors, options.opset or DEFAULT_OPSET, options.refittable
+        )
         return run_exporter(name, ways[name], job, limit)
 
     exporters = {name: functools.partial(export, name) for name in ways}

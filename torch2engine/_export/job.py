@@ -32,6 +32,7 @@ class ExportJob:
     engine_spec: EngineSpec
     tensors: Sequence[torch.Tensor]
     opset: int
+    refittable: bool = False
 
 
 class NotApplicableError(ExportError):

@@ -34,7 +34,7 @@ class Lookup:
         code = frame.f_code
         named = [*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names), *code.co_consts]
         owners = [vars(each) for each in named if isinstance(getattr(each, "__dict__", None), dict)]
-        owners += [vars(type(each)) for each in named if isinstance(each, nn.Module)]
+        owners += [dict(vars(type(each))) for each in named if isinstance(each, nn.Module)]
         for _ in range(2):  # As in `self.config.table`.
             inner = [owner[name] for owner in owners for name in code.co_names if name in owner]
             named += inner

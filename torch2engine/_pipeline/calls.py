@@ -66,7 +66,7 @@ def convert_calls(model: Any, example: Any, samples: Iterable[Any] | None, optio
 
 def _convert_module(
     given: Any, calls: Iterable[Call], options: Options, budget: Budget
-) -> tuple[EngineModule, Sequence[str]]:
+) -> tuple[EngineModule, list[str]]:
     is_method = (owner := owner_of(given)) is not None
     owner = unwrapped(given if owner is None else owner)
     site = ("", _name_of(owner, underneath(given))) if is_method else None
@@ -95,9 +95,13 @@ def _convert_module(
 
 def _name_of(owner: nn.Module, method: Any) -> str:
     names = itertools.chain([method.__name__], vars(owner), dir(type(owner)))
-    found = (name for name in names if underneath(inspect.getattr_static(owner, name, None)) in (method, method.__func__))
+    found = (
+        name for name in names if underneath(inspect.getattr_static(owner, name, None)) in (method, method.__func__)
+    )
     if (name := next(found, None)) is None:
-        raise InputError(f"{method.__name__!r} is not a method of the model's own class. Pass one such as model.decode.")
+        raise InputError(
+            f"{method.__name__!r} is not a method of the model's own class. Pass one such as model.decode."
+        )
     return name
 
 
@@ -114,7 +118,9 @@ def _convert_kind(model: nn.Module, kind: Kind, options: Options, budget: Budget
     Integers steer more often than floats, so they are fixed first.
     """
     floats = tuple(name for name, dtype in kind.varying.items() if dtype != "int64")
-    choices = [each for each in dict.fromkeys([tuple(kind.varying), floats, ()]) if len(kind.groups(each)) <= MOST_KINDS]
+    choices = [
+        each for each in dict.fromkeys([tuple(kind.varying), floats, ()]) if len(kind.groups(each)) <= MOST_KINDS
+    ]
 
     def convert(inputs: Sequence[str], options: Options) -> list[Made]:
         groups = [functools.partial(kind.calls, indices, inputs) for indices in kind.groups(inputs)]

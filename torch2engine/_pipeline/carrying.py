@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .._core.arrays import StoredArray
+from .._core.calls.axes import furthest
 from .._core.calls.call import Call
 from .._core.calls.kinds import LAYOUT, MOST_KINDS, State
-from .._core.calls.axes import furthest
 from .._core.options import Options
 from .._runtime.pytorch.memory import is_tensor, to_numpy
 from .._runtime.pytorch.model_state import ModelChangesStateError, WriteGuard, owned_tensors, preserve_state
@@ -140,7 +140,7 @@ def carried(model: nn.Module, attributes: Sequence[Attribute], stream: Stream, o
                     add(call, before, step[1])
         initial = carrier.packed(run.initial, torch.device("cpu"))
     stored = {name: StoredArray.of(to_numpy(tensor), None) for name, tensor in initial.items() if name != LAYOUT}
-    profiles = [options.profiles or {}] if not isinstance(options.profiles, (list, tuple)) else options.profiles
+    profiles: Any = [options.profiles or {}] if not isinstance(options.profiles, (list, tuple)) else options.profiles
     options = replace(options, profiles=[{**ranges, **each} for each in profiles]) if ranges else options
     return Carried(wrap(model), wrap, with_state, State(argument, list(map(str, attributes)), stored), options)
 
@@ -171,7 +171,7 @@ class _Run:
                 raise
             except Exception as error:
                 raise InputError(
-                    f"The model keeps state, so the samples are one stream, and it fails on call {number}: {brief(error)}"
+                    f"The model keeps state, so the samples are one stream. It fails on call {number}: {brief(error)}"
                 ) from error
             yield call, before, values
         seen, settled = [before], 0
@@ -179,10 +179,12 @@ class _Run:
             names = _flat(values).keys()
             settled = settled + 1 if any(fits(_flat(each), _flat(values), names, False) for each in seen) else 0
             if len(seen) > MOST_KINDS:
-                odd = next(each for each in values if differing(_flat({each: values[each]}), _flat({each: step[1][each]})))
+                odd = next(
+                    each for each in values if differing(_flat({each: values[each]}), _flat({each: step[1][each]}))
+                )
                 raise ModelChangesStateError(
-                    f"The model's state in {str(odd)!r} takes a new form at every call, as a list that grows does, so it "
-                    "cannot be carried. Keep it in one tensor, or in a list of bounded length."
+                    f"The model's state in {str(odd)!r} takes a new form at every call, as a list that grows does, "
+                    "so it cannot be carried. Keep it in one tensor, or in a list of bounded length."
                 )
             seen.append(values)
             yield call, values, step[1]

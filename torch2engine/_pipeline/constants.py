@@ -35,12 +35,11 @@ def exports_the_same(model: nn.Module, calls: Sequence[Call], options: Options, 
 def constants_of(source: Source, options: Options) -> Constants:
     reference = source.torch_reference
     model = reference.model
-    with attribute_reads(model) as reads:
-        reference.own.call(source.verifier.calls[0])
-    reference.own.restore()
-    specs = source.engine_spec.inputs
-    axes = {spec.name: {a: name for a, name in enumerate(spec.shape) if isinstance(name, str)} for spec in specs}
-    pinned = replace(options, dynamic_axes=axes, profiles=list(source.engine_spec.profiles))
+    runner = reference.gpu_copy or reference.own
+    with attribute_reads(runner.model) as reads:
+        runner.call(source.verifier.calls[0])
+    runner.restore()
+    pinned = replace(options, dynamic_axes=source.engine_spec.dynamic_axes, profiles=list(source.engine_spec.profiles))
     return Constants(frozenset(reads), AttributeSnapshot(model, reads, own_forward(model)).checksums(model), pinned)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from .._build.builder.choice import choose_variant
 from .._build.builder.diagnosis import removing_unreported_reproducers
+from .._core.calls.call import Call, collect_calls
 from .._core.gpu.tensorrt import RTX
 from .._core.options import Options
 from .._core.program import Basis, Program
@@ -24,6 +25,7 @@ from .._runtime.pytorch.model_state import layout_of
 from ..errors import BuildError, ConversionWarning, ExportError, VerificationError
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
+from .constants import constants_of
 from .parts.fallback import convert_in_parts
 from .raw_plans import with_raw_plan
 from .results import Converted, Target
@@ -34,12 +36,24 @@ _SAMPLES_FOR_REFITS = 4
 
 
 def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> EngineModule:
-    budget = Budget(options.time_budget)
+    """For calls of one kind, without state."""
+    module, shortfalls = convert_kind(model, collect_calls(example, samples), options, Budget(options.time_budget))
+    if shortfalls:
+        warnings.warn(" ".join(shortfalls), ConversionWarning, stacklevel=3)
+    return module
+
+
+def convert_kind(
+    model: Any, calls: Iterable[Call], options: Options, budget: Budget, check: Callable[[Source], None] | None = None
+) -> tuple[EngineModule, list[str]]:
+    """The module, and a sentence for each way in which it falls short. `check` may refuse the model before that."""
     with (
         removing_unreported_reproducers(),
         progress_display(options.progress) as display,
-        described(model, example, samples, options, clock := Clock(display)) as source,
+        described(model, None, calls, options, clock := Clock(display)) as source,
     ):
+        if check is not None:
+            check(source)
         target = Target(source.gpu, None if options.backend == "onnxruntime" else choose_variant(source.gpu))
         convert_part = functools.partial(convert_whole, target=target, budget=budget, clock=clock)
         try:
@@ -54,15 +68,13 @@ def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options
             with clock("measure"):
                 if times := time_both(module, source):
                     _add_to_report(module, milliseconds=times, speedup=times["PyTorch"] / times["converted"])
-        warning = " ".join(filter(None, [*_shortfalls(module, target, options), slowdown(module, source)]))
+        shortfalls = list(filter(None, [*_shortfalls(module, target, options), slowdown(module, source)]))
         if options.check_new_shapes:
             original = None if source.model is None else private_copy(source.model, module.device)
             on_cpu = () if original is None else source.torch_reference.inputs_on_cpu
             module._check_new_shapes(options, original, on_cpu)
         _add_to_report(module, seconds=clock.seconds, attempts=clock.attempts)
-    if warning:
-        warnings.warn(warning, ConversionWarning, stacklevel=3)
-    return module
+    return module, shortfalls
 
 
 def convert_whole(source: Source, options: Options, *, target: Target, budget: Budget, clock: Clock) -> Converted:
@@ -94,7 +106,8 @@ def convert_whole(source: Source, options: Options, *, target: Target, budget: B
         converted.report.tolerance,
         lambda part: on_arrays(executor_for(part, target.gpu, False, options.plugin_paths)),
     )
-    return replace(converted, part=part, exported=graph_digest(stages.export(found.strategy.exporter), source))
+    exporter = found.strategy.exporter
+    return replace(converted, part=part, exported=f"{exporter}:{graph_digest(stages.export(exporter), source)}")
 
 
 def _as_module(whole: Converted, source: Source, options: Options) -> EngineModule:
@@ -123,6 +136,7 @@ def _allow_refits(module: EngineModule, source: Source, options: Options) -> Non
         tolerance=options.tolerance,
         on_cpu=reference.inputs_on_cpu,
         plugins=options.plugin_paths,
+        constants=constants_of(source, options),
     )
 
 

@@ -109,7 +109,9 @@ class Stream:
         for call in calls:
             self.add(call)
 
-    def add(self, call: Call, wanted: Callable[[Kind, Sequence[torch.Size], Sequence[Number]], bool] | None = None) -> None:
+    def add(
+        self, call: Call, wanted: Callable[[Kind, Sequence[torch.Size], Sequence[Number]], bool] | None = None
+    ) -> None:
         """Keeps a copy of the call, if it is `wanted`."""
         kind, parts = next(((kind, parts) for kind in self.kinds if (parts := kind.parts_of(call))), (None, None))
         if kind is None:

@@ -18,7 +18,6 @@ from .._core.engine import Engine
 from .._core.program import Program
 from .._core.report.report import Report
 from .._core.storage.files import PathLike
-from .._export.describe import unwrapped
 from .._runtime.pending import LastCall
 from .._runtime.profile import LayerTime
 from .._runtime.pytorch.memory import from_numpy, is_tensor
@@ -44,7 +43,7 @@ class KindsModule(EngineModule):
         self._kinds, self._state, self._wrap = list(kinds), state, wrap
         self._signatures = [kind._program.signature for kind in kinds]
         self._last_call, self._lock = LastCall(), threading.Lock()
-        self._initial = state and state.start(lambda array: from_numpy(array).to(self.device))
+        self._initial = None if state is None else state.start(lambda array: from_numpy(array).to(self.device))
         self._carried = self._initial
 
     @property
@@ -108,6 +107,8 @@ class KindsModule(EngineModule):
         super().save(path, graph=graph)
 
     def refit(self, model: nn.Module, *, samples: Iterable[Any] | None = None) -> None:
+        from .._export.describe import unwrapped  # Running an engine needs none of that.
+
         if self._state is not None and (self._wrap is None or samples is not None):
             raise InputError("A model with state is refitted on its conversion's samples, and not after load.")
         model, site = unwrapped(model), self._kinds[0]._program.site

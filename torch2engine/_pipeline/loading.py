@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._core.arrays import Array
+from .._core.calls.signature import Signature
 from .._core.gpu.tensorrt import VARIANTS
 from .._core.graph.graph import Graph
 from .._core.graph.overlap import racing_operands
@@ -24,7 +26,7 @@ from ..errors import BuildError, ConversionWarning, LoadError
 from .raw_plans import Start, with_raw_plan
 
 
-@dataclass(frozen=True)
+@dataclass
 class Starter:
     """`start` makes a part's executor on `gpu`, and `run` calls one with NumPy arrays."""
 
@@ -33,19 +35,24 @@ class Starter:
     options: Options
     start: Callable[[Part], Executor]
     run: Callable[[Executor, Sequence[Array]], Sequence[Array]]
+    _rebuilt_because: list[str] = field(default_factory=list)
 
     def start_all(self, program: Program, start_raw: Start | None = None) -> tuple[Program, list[Executor]]:
         """`start_raw` is for checking a raw plan that is built later."""
         started = [self._start(program, number) for number in range(len(program.parts))]
-        if rebuilt := next((reason for _, _, reason in started if reason), None):
-            warnings.warn(f"{rebuilt} It was rebuilt from the graph in {self.path}.", ConversionWarning, 3)
-        if self.gpu is None and self.options.backend == "auto":
-            warnings.warn(
-                "No GPU was found, so calls run the graph on ONNX Runtime's CPU provider.", ConversionWarning, 3
-            )
+        self._rebuilt_because += [reason for _, _, reason in started if reason]
         tolerance = program.report.tolerance
         parts = [with_raw_plan(part, self.gpu, self.options, tolerance, start_raw) for part, _, _ in started]
         return replace(program, parts=parts), [executor for _, executor, _ in started]
+
+    def warn(self, stacklevel: int) -> None:
+        """Once for a file, however many engines it holds."""
+        if self._rebuilt_because:
+            message = f"{self._rebuilt_because[0]} It was rebuilt from the graph in {self.path}."
+            warnings.warn(message, ConversionWarning, stacklevel)
+        if self.gpu is None and self.options.backend == "auto":
+            message = "No GPU was found, so calls run the graph on ONNX Runtime's CPU provider."
+            warnings.warn(message, ConversionWarning, stacklevel)
 
     def _start(self, program: Program, number: int) -> tuple[Part, Executor, str | None]:
         """The part, what runs it, and why it had to be rebuilt, if it had."""
@@ -118,3 +125,17 @@ def read_program(path: PathLike, known: Mapping[str, Any], gpu: int | None, plug
     with opened(path) as file:
         plan = file.read() if is_plan(file) else None
     return load_program(path, known) if plan is None else program_of_plan(path, plan, gpu, plugins)
+
+
+def with_imported_classes(program: Program, known: Mapping[str, Any]) -> Program:
+    """A model's own code has imported the classes of its arguments and results. Nothing is imported here."""
+    signature, found = program.signature, dict(known)
+    for tree in (tree for top in (*signature.arguments.values(), signature.result) for tree in top.walk()):
+        home, _, name = tree.class_name.rpartition(".")
+        cls = getattr(sys.modules.get(home), "__dict__", {}).get(name)
+        wanted = {"mapping": Mapping, "sequence": (tuple, list)}.get(tree.kind, object)
+        if isinstance(cls, type) and issubclass(cls, wanted):  # type: ignore[arg-type]
+            found[tree.class_name] = cls
+    return replace(
+        program, parts=[replace(program.parts[0], signature=Signature.from_json(signature.to_json(), found))]
+    )

@@ -23,6 +23,7 @@ from .._core.storage.spool import Bytes, Deferred, Spool, spooled
 from .._export.describe import unwrapped, verifier_for
 from .._runtime.executor import Executor
 from .._runtime.on_tensorrt import TensorRTExecutor
+from .._runtime.pytorch.calls import input_tensors
 from .._runtime.pytorch.executors import executor_for, torch_device
 from .._runtime.pytorch.hybrid import private_copy, stored_state
 from .._runtime.pytorch.memory import from_numpy, is_tensor, to_numpy
@@ -31,6 +32,7 @@ from .._verify.reference import ReferenceFailedError
 from .._verify.torch_reference import TorchReference
 from .._verify.verifier import Findings, MismatchError
 from ..errors import InputError, VerificationError
+from .constants import require_same_constants
 from .rebuild import rebuild
 from .weights import derive_weights
 
@@ -49,6 +51,7 @@ def refit(
     *,
     is_shared: bool,
     has_fallback: bool,
+    compares_constants: bool,
 ) -> tuple[Program, list[Executor], nn.Module | None]:
     """The program with the model's weights, its executors and, with `has_fallback`, a copy of the model.
 
@@ -56,6 +59,8 @@ def refit(
     """
     start, model, device = time.perf_counter(), unwrapped(model), torch_device(gpu)
     _require_same_architecture(program, model)
+    if compares_constants:
+        require_same_constants(model, program, basis)
     with preserve_state(model), contextlib.ExitStack() as undo:
         parts, executors = [], []
         for part, executor in zip(program.parts, running, strict=True):
@@ -153,7 +158,7 @@ def _verify(
     signature, engine_spec, test_case = program.signature, program.engine_spec, program.parts[0].test_case
     calls: Sequence[Sequence[Array]] = basis.samples
     if samples is not None:
-        flat = (signature.flatten(call.args, call.kwargs, is_tensor) for call in collect_calls(None, samples))
+        flat = (input_tensors(signature, call.args, call.kwargs) for call in collect_calls(None, samples))
         calls = [[to_numpy(tensor) for tensor in tensors] for tensors in flat]
     if not calls and test_case is not None and program.host is None:
         calls = [[stored.read() for stored in test_case.inputs]]

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._build.optimizations.catalog import OPTIMIZATIONS
 from .._core.progress import log
@@ -81,13 +83,22 @@ def time_both(module: EngineModule, source: Source) -> dict[str, float]:
         is_there = runner.device.type == "cuda"
         model = runner.model if is_there else private_copy(runner.model, device)
         call = source.signature.call(tensors if is_there else [tensor.to(device) for tensor in tensors])
-        theirs = milliseconds(lambda: model(*call.args, **call.kwargs), runner.device if is_there else device)
+        with _at_full_speed(reference.is_random, device):
+            theirs = milliseconds(lambda: model(*call.args, **call.kwargs), runner.device if is_there else device)
     except (RuntimeError, TypeError, Error) as error:
         log.info("The original was not timed: %s", brief(error))
         return {}
     finally:
         reference.own.restore()
-    return {"PyTorch": theirs, "converted": milliseconds(lambda: module(*call.args, **call.kwargs), device)}
+    with _at_full_speed(reference.is_random, device):
+        return {"PyTorch": theirs, "converted": milliseconds(lambda: module(*call.args, **call.kwargs), device)}
+
+
+@contextmanager
+def _at_full_speed(is_random: bool, device: torch.device) -> Iterator[None]:
+    """Private generators slow every operator, so a random model is timed on torch's own, which are then set back."""
+    with _disable_current_modes(), torch.random.fork_rng([device], enabled=is_random):
+        yield
 
 
 def slowdown(module: EngineModule, source: Source) -> str:

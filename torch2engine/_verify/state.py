@@ -98,7 +98,7 @@ class Experiment:
                 given = {**{each: each.get(self._model) for each in self.in_place}, **values}
                 for attribute, value in given.items():
                     attribute.set(self._model, mapped(value, "", lambda _, leaf: _cloned(leaf)))
-                with fresh_generators():
+                with fresh_generators(seed=0):
                     result = self._protected.call(arrays)
                 changed = self._snapshot.changed()
                 return _outputs(result), {each: mapped(each.get(self._model), "", _plain) for each in changed}

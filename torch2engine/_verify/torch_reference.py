@@ -24,6 +24,7 @@ from .._core.comparison import compare_arrays
 from .._core.graph.origin import Origin
 from .._core.graph.ranges import RecordedRanges
 from .._core.progress import log
+from .._runtime.pytorch.calls import input_tensors
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.memory import dtype_name, is_tensor, to_numpy
 from .._runtime.pytorch.model_state import ModelChangesStateError, owned_tensors
@@ -71,7 +72,7 @@ class TorchReference(Reference):
     def of(cls, model: nn.Module, example: Call, samples: Iterable[Call]) -> TorchReference:
         """Stores the calls. `learn` must follow."""
         signature = Signature.of(model.forward, example, is_tensor)
-        tensors = signature.flatten(example.args, example.kwargs, is_tensor)
+        tensors = input_tensors(signature, example.args, example.kwargs)
         if not tensors:
             raise InputError("The example holds no torch tensor. Pass the model's inputs as tensors.")
         self = cls(model, signature, _specs(signature.tensor_names, tensors, InputError), [t.device for t in tensors])
@@ -93,7 +94,7 @@ class TorchReference(Reference):
 
     def _flatten(self, call: Call, number: int) -> Sequence[torch.Tensor]:
         try:
-            tensors = self.signature.flatten(call.args, call.kwargs, is_tensor)
+            tensors = input_tensors(self.signature, call.args, call.kwargs)
         except InputError as error:
             raise InputError(
                 f"Call {number} differs from the example: {error} Only tensors may vary between calls.{list_hint(call)}"

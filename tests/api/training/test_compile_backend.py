@@ -3,7 +3,6 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._api.training import tracked_engine
 
 from ...helpers import DEVICE, assert_same, module, randomize
 

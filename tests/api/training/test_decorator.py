@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._api.training import tracked_engine
-from torch2engine._api.training.fingerprint import Fingerprint
+from torch2engine._runtime.pytorch.tracking.fingerprint import Fingerprint
 
 from ...helpers import DEVICE, ROOT, assert_same, module, python, small_cnn
 

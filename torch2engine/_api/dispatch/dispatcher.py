@@ -28,7 +28,9 @@ IN_PYTORCH: Any = object()
 
 def is_being_traced(model: nn.Module) -> bool:
     """Whether the call is made to be recorded or converted, or is a replica's. PyTorch answers those silently."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or IS_UNDECORATED.get() or "_is_replica" in vars(model)
+    return (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or IS_UNDECORATED.get() or "_is_replica" in vars(model)
+    )
 
 
 class Dispatcher:
@@ -80,7 +82,9 @@ class Dispatcher:
             except InputError as refusal:
                 return self._on_refusal(model, tracked, call, refusal)
             self.served += 1
-            return tracked.as_pytorch_gives(started[0], functools.partial(view_of, model, self.function), given, tensors)
+            return tracked.as_pytorch_gives(
+                started[0], functools.partial(view_of, model, self.function), given, tensors
+            )
 
     def _find(self, call: Call) -> tuple[TrackedEngine | None, Sequence[Tensor]]:
         for index, tracked in enumerate(self.tracked):

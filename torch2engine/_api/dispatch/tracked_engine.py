@@ -105,7 +105,9 @@ class TrackedEngine:
 
     def _refit(self, model: nn.Module, function: Function, call: Call | None, has_same_attributes: bool) -> str:
         view, module = view_of(model, function), self.module
-        if not has_same_attributes and not (self.options and exports_the_same(view, self.calls, self.options, module._basis)):
+        if not has_same_attributes and not (
+            self.options and exports_the_same(view, self.calls, self.options, module._basis)
+        ):
             name = first_difference(self.reading.checksums, self.reading.attributes.checksums(model))
             return f"{repr(name) if name else 'one of its submodules'} has changed"
         home = next((tensor.device for tensor in owned_tensors(view).values() if tensor.is_cuda), module.device)

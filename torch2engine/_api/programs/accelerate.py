@@ -69,7 +69,7 @@ def accelerate(target: Any, run: Callable[[], Any], **options: Any) -> Engines:
             engines = Engines(search.modules, search.parts)
             try:
                 outcome = _compare(expected, seeded(run), engines, chosen)
-                after = _time_and_drop_slower(run, sites, engines, before, search.left)
+                after = _time_and_drop_useless(run, sites, engines, before, search.left)
             except BaseException:
                 engines.remove()
                 raise
@@ -94,7 +94,12 @@ class _Search(PartSearch[Dispatcher]):
         self._options = replace(options, fallback="error", verify=bool(options.verify))
 
     def record(self, recorder: Recorder) -> None:
-        with self._display.showing(stage="Recording calls"), undecorated(), recorder.watching(self._sites) as meter, meter:
+        with (
+            self._display.showing(stage="Recording calls"),
+            undecorated(),
+            recorder.watching(self._sites) as meter,
+            meter,
+        ):
             self._run()
 
     def declines(self, module: nn.Module, call: Call) -> str:
@@ -136,7 +141,9 @@ class _Search(PartSearch[Dispatcher]):
 
 def _refuse_side_effects(source: Source) -> None:
     if evolving := source.effects.evolving:
-        raise ExportError(f"Each call sets {str(evolving[0])!r}, which other code may read. An engine would not set it.")
+        raise ExportError(
+            f"Each call sets {str(evolving[0])!r}, which other code may read. An engine would not set it."
+        )
 
 
 def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> str:
@@ -151,7 +158,7 @@ def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> 
     if any(part.graph.is_random for module in modules for part in module._program.parts):
         return "not compared, as an engine draws random numbers of its own"
     tolerance = _ACCUMULATION * max(module.report.tolerance or 0 for module in modules)
-    steady: Leaves = repeatable(*expected, tolerance)
+    steady: Leaves = repeatable(expected[0], expected[1], tolerance)
     if not steady:
         return "not compared, as `run` returns nothing that is the same in two runs"
     error, problem = compare_results(steady, leaves_of(result), tolerance)
@@ -168,21 +175,27 @@ def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> 
     return message
 
 
-def _time_and_drop_slower(
+def _time_and_drop_useless(
     run: Callable[[], Any], sites: Mapping[Site, nn.Module], engines: Engines, before: Times, left: list[dict[str, str]]
 ) -> Times:
     on_gpu = [site for site, each in engines._dispatchers.items() if each.module and each.module.backend == "tensorrt"]
     for _ in range(2 if on_gpu else 0):  # Kernels are compiled, and then CUDA graphs captured.
         run()
     after = timed(run, sites)
-    for site in on_gpu:
+    for site, dispatcher in list(engines._dispatchers.items()):
+        if dispatcher.missed and not dispatcher.served:  # As where each call brings a new callback.
+            engines._drop(site)
+            left.append(
+                {"submodule": str(site), "reason": f"Later runs missed it, as {next(iter(dispatcher.missed))}."}
+            )
+    for site in (site for site in on_gpu if site in engines._dispatchers):
         calls, theirs, ours = max(after.calls[site], 1), before.parts[site], after.parts[site]
         if ours > _SLOWER * theirs and ours - theirs > calls * _NOTICEABLE_SECONDS:
             engines._drop(site)
             reason = f"Its engine is slower: {1000 * ours / calls:.3g} ms a call against {1000 * theirs / calls:.3g}."
             left.append({"submodule": str(site), "reason": reason})
     if not engines._dispatchers:
-        raise ExportError(f"No engine is as fast as PyTorch here, so the program is unchanged. {left[-1]['reason']}")
+        raise ExportError(f"No engine is of use to the program, so it is unchanged. {left[-1]['reason']}")
     return after if len(engines._dispatchers) == len(sites) else timed(run, sites)
 
 

@@ -38,7 +38,7 @@ def _answer(dispatcher: Dispatcher, module: nn.Module, own_call: Any, /, *args: 
 
 
 class Engines:
-    """What `accelerate` has installed in a program. The program uses them for as long as it lives, or until `remove`."""
+    """What `accelerate` has installed in a program. They stay there until `remove`, even if this is freed."""
 
     _report: ProgramReport
 
@@ -89,7 +89,9 @@ class Engines:
             module = self._modules[site.path]
             for tracked in dispatcher.tracked:
                 if not tracked.is_current(module) and (reason := tracked.catch_up(module, dispatcher.function, None)):
-                    raise InputError(f"The engine of {site} no longer fits the model, as {reason}. Accelerate it again.")
+                    raise InputError(
+                        f"The engine of {site} no longer fits the model, as {reason}. Accelerate it again."
+                    )
                 reading = tracked.reading
                 reads = {"attributes": sorted(reading.reads), "checksums": reading.attributes.checksums(module, True)}
                 programs.append(replace(tracked.module._program, site=site, reads=reads))

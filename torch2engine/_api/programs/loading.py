@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +10,11 @@ from torch import nn
 
 from ..._core.calls.call import Call
 from ..._core.calls.probes import synthetic_call
-from ..._core.calls.signature import Signature
 from ..._core.calls.spec import corner
 from ..._core.program import Program
 from ..._core.report.program_report import ProgramReport
 from ..._core.storage.files import PathLike
+from ..._pipeline.loading import with_imported_classes
 from ..._runtime.pytorch.interception import Site
 from ..._runtime.pytorch.memory import from_numpy
 from ..._runtime.pytorch.snapshot import Attribute
@@ -42,21 +40,22 @@ def install(
         _require_same(path, what, whole.target[saved], found(modules))
     dispatchers: dict[Site, Dispatcher] = {}
     readings = []
-    for program in (whole, *whole.others):
+    for program in whole.kinds:
         assert program.site is not None and program.reads is not None
-        site, program = Site(*program.site), _with_classes(program, known)
+        saved_checksums = program.reads["checksums"]
+        site, program = Site(*program.site), with_imported_classes(program, known)
         module = modules[site.path]
         if not callable(getattr(module, site.method, None)):
             raise LoadError(f"model= is not the program that {path} was saved from: it has no method {site}.")
         dispatcher = dispatchers.setdefault(site, dispatcher_for(site, module))
         reading = _reading(module, dispatcher, program)
         checksums = reading.attributes.checksums(module, lenient=True)
-        if name := first_difference(program.reads["checksums"], {key: checksums.get(key) for key in program.reads["checksums"]}):
+        if name := first_difference(saved_checksums, {key: checksums.get(key) for key in saved_checksums}):
             owner = f" of {site.path!r}" * bool(site.path)
             raise LoadError(f"model= is not the program that {path} was saved from: {name!r}{owner} has another value.")
         readings.append((dispatcher, program, reading))
     for dispatcher, program, reading in readings:
-        dispatcher.tracked.append(TrackedEngine(start(replace(program, others=(), target=None)), reading, (), None))
+        dispatcher.tracked.append(TrackedEngine(start(program), reading, (), None))
     engines = Engines(modules, dispatchers)
     engines._report = ProgramReport.from_dict(whole.target["report"])
     return engines
@@ -83,15 +82,3 @@ def _reading(module: nn.Module, dispatcher: Dispatcher, program: Program) -> Rea
         return Reading(module, dispatcher.function, calls, reads, skips_written=True)
     except Exception:
         return Reading(module, dispatcher.function, (), reads)
-
-
-def _with_classes(program: Program, known: Mapping[str, Any]) -> Program:
-    """The target's own code has imported the classes of its arguments and results. Nothing is imported here."""
-    signature, found = program.signature, dict(known)
-    for tree in (tree for top in (*signature.arguments.values(), signature.result) for tree in top.walk()):
-        home, _, name = tree.class_name.rpartition(".")
-        cls = getattr(sys.modules.get(home), "__dict__", {}).get(name)
-        wanted = {"mapping": Mapping, "sequence": (tuple, list)}.get(tree.kind, object)
-        if isinstance(cls, type) and issubclass(cls, wanted):  # type: ignore[arg-type]
-            found[tree.class_name] = cls
-    return replace(program, parts=[replace(program.parts[0], signature=Signature.from_json(signature.to_json(), found))])

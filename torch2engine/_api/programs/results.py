@@ -17,8 +17,8 @@ Leaves = Mapping[str, Array | str]
 
 
 def seeded(run: Callable[[], Any]) -> Any:
-    """Runs with the random numbers that torch would draw next, and leaves those to be drawn again."""
-    with fresh_generators(), PrivateRandomness():
+    """Runs with the same random numbers each time, and leaves torch's own generators alone."""
+    with fresh_generators(seed=0), PrivateRandomness():
         return run()
 
 

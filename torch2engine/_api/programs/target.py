@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -35,7 +34,9 @@ def modules_of(target: Any) -> dict[str, nn.Module]:
         owners = [(path, value)]
         if isinstance(value, nn.Module):
             owners = [(name, each) for name, each in value.named_modules(prefix=path) if id(each) not in seen]
-            found.update((n, each) for n, each in owners if not isinstance(each, (EngineModule, torch.jit.ScriptModule)))
+            found.update(
+                (n, each) for n, each in owners if not isinstance(each, (EngineModule, torch.jit.ScriptModule))
+            )
         seen.update(id(owner) for _, owner in owners)
         for name, owner in owners if depth else ():
             pending += [(f"{name}.{key}".lstrip("."), item, depth - 1) for key, item in _items(owner)]
@@ -54,7 +55,6 @@ def _items(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((key, item) for key, item in dict(items).items() if not isinstance(item, (str, int, float, Tensor)))
 
 
-@functools.lru_cache(maxsize=1024)
 def _methods(kind: type) -> list[str]:
     own = (name for base in kind.__mro__ if not base.__module__.startswith("torch.") for name in vars(base))
     names = dict.fromkeys(name for name in own if not name.startswith("__") and not hasattr(nn.Module, name))

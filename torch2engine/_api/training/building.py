@@ -90,7 +90,9 @@ class BuildingDispatcher(Dispatcher):
     def _on_stale(self, model: nn.Module, tracked: TrackedEngine, call: Call, reason: str) -> Any:
         log.info("Converting again, as %s", reason)
         options, is_covered = tracked.options or self._options, tracked.covers(call)
-        return self._order(model, call, tracked, lambda kept: Order([*tracked.calls, *[kept] * is_covered], options, exact=True))
+        return self._order(
+            model, call, tracked, lambda kept: Order([*tracked.calls, *[kept] * is_covered], options, exact=True)
+        )
 
     def _on_refusal(self, model: nn.Module, tracked: TrackedEngine, call: Call, refusal: InputError) -> Any:
         if _is_empty(call):
@@ -128,7 +130,7 @@ class BuildingDispatcher(Dispatcher):
         order, reading, replaced = pending.order, pending.reading, pending.replaced
         try:
             try:
-                made = pending.job and pending.job.result(view)
+                made = None if pending.job is None else pending.job.result(view)
             except NotPortableError as error:
                 log.info("The model is converted in this process: %s", error)
                 made = None

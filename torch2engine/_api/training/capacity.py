@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import nn
@@ -20,7 +20,7 @@ _GROWTH_OF_SEVERAL = 2
 def with_spare_capacity(
     model: nn.Module, calls: Sequence[Call], options: Options, earlier: EngineSpec | None
 ) -> Options:
-    """`earlier` is the contract that has proved too narrow. Without one, only shorter batches are foreseen."""
+    """`earlier` is the spec that has proved too narrow. Without one, only shorter batches are foreseen."""
     with described(model, None, calls, options) as source:
         engine_spec = source.engine_spec
         varying = list(engine_spec.profiles[0])
@@ -44,8 +44,7 @@ def with_spare_capacity(
             # The conversion goes on down to 1 where that works. Here, a size that TensorRT refuses would be final.
             low = furthest(low, -(-low // _GROWTH_OF_ONE_AXIS), lambda size, axis=axis: takes({axis: size}))  # type: ignore[misc]
             profile[axis] = (min(low, before[0]), opt, max(high, before[2])) if before else (low, opt, high)
-    axes = {s.name: {a: name for a, name in enumerate(s.shape) if isinstance(name, str)} for s in engine_spec.inputs}
-    return replace(options, dynamic_axes=axes, profiles=profile, _tries_size_one=True)
+    return replace(options, dynamic_axes=engine_spec.dynamic_axes, profiles=profile, _tries_size_one=True)
 
 
 def _with_batch(engine_spec: EngineSpec) -> EngineSpec:
@@ -64,6 +63,6 @@ def _range_in(earlier: EngineSpec | None, engine_spec: EngineSpec, axis: str) ->
     """Axes change their names as they come apart, so they are matched by position."""
     for old, new in zip(earlier.inputs if earlier else (), engine_spec.inputs, strict=False):
         for before, now in zip(old.shape, new.shape, strict=True):
-            if earlier is not None and now == axis and isinstance(before, str):
+            if earlier is not None and now == axis and isinstance(before, str) and before in earlier.profiles[0]:
                 return earlier.profiles[0][before]
     return None

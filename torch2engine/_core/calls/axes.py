@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -12,10 +13,12 @@ import numpy as np
 
 from ...errors import InputError
 from ..arrays import Array, Shape
-from .spec import EngineSpec, Profile, Range, TensorSpec, ValueRange
+from .relations import follows_from, formulas_for, size_of
+from .spec import EngineSpec, Profile, Range, TensorSpec, ValueRange, corner
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 Profiles = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Sizes = Mapping[str, int]
 Position = tuple[str, int]
 
 _LONGEST_SHAPE_INPUT = 64  # TensorRT's limit on the elements of a shape tensor.
@@ -36,8 +39,12 @@ def plan_axes(
     dynamic_axes: DynamicAxes | None,
     profiles: Profiles | None,
     declared: bool = False,
+    lenient: bool = False,
 ) -> Axes:
-    """`inputs` has the example's shapes, or those `declared` by an ONNX graph, with "" for an unnamed dynamic axis."""
+    """`inputs` has the example's shapes, or those `declared` by an ONNX graph, with "" for an unnamed dynamic axis.
+
+    With `lenient`, the options may name what only other kinds of call have, and need not name every axis that varies.
+    """
     _check_calls_agree(inputs, calls)
     requests = _as_list(profiles)
     by_name = {spec.name: spec for spec in inputs}
@@ -58,7 +65,12 @@ def plan_axes(
                 else:
                     ranges.update(_axis_ranges(by_name[key], triple))
 
-    names = _name_axes(inputs, seen, asked, dynamic_axes)
+    if lenient and isinstance(dynamic_axes, Mapping):
+        dynamic_axes = {name: axes for name, axes in dynamic_axes.items() if name in by_name}
+    names = _name_axes(inputs, seen, asked, dynamic_axes, lenient)
+    if lenient:
+        known = {*by_name, *names.values()}
+        requests = [{key: entry for key, entry in request.items() if key in known} for request in requests]
     for spec in inputs if declared else ():
         for axis, size in enumerate(spec.shape):
             if isinstance(size, int) and (spec.name, axis) in names:
@@ -74,13 +86,61 @@ def plan_axes(
     sizes = [bare.sizes_of(call) for call in calls]
     given = [_given_ranges(request, ranges, names, by_name) for request, ranges in zip(requests, asked, strict=True)]
     axes = list(dict.fromkeys(size for spec in specs for size in spec.shape if isinstance(size, str)))
+    if not declared:
+        own = [axis for axis in axes if not follows_from(axis, axes) or any(axis in ranges for ranges in given)]
+        axes = [axis for axis in axes if axis in own or not follows_from(axis, own)]
     complete = tuple(
         {axis: ranges.get(axis) or _default_range(axis, specs, sizes) for axis in axes} for ranges in given
     )
     engine_spec = EngineSpec(specs, (), complete, values)
-    for call_sizes in sizes:
-        engine_spec.choose_profile(call_sizes)
+    for call in calls:
+        engine_spec.choose_profile(engine_spec.sizes_of(call))
+    for formula, profile in itertools.product(engine_spec.related, complete):
+        if size_of(formula, corner(profile, 0)) < 0:
+            raise InputError(f"The axis {formula!r} would be negative at the profile's minimum. Raise that minimum.")
     return Axes(engine_spec, tuple(axis for axis in axes if not any(axis in ranges for ranges in given)))
+
+
+def with_relations(
+    axes: Axes, calls: Sequence[Sequence[Array]], named: DynamicAxes | None, takes: Callable[[EngineSpec, Sizes], bool]
+) -> Axes:
+    """Turns each axis that the user has not `named` into a formula of others, if the model takes no other size for it.
+
+    The calls alone would not do, as two samples may differ by a constant or a factor just by chance.
+    """
+    engine_spec = axes.engine_spec
+    taken = {name for each in (named or {}).values() if isinstance(each, Mapping) for name in each.values()}
+    for axis in reversed([axis for axis in axes.open_minimum if axis not in taken]):
+        seen = [engine_spec.sizes_of(call) for call in calls]
+        is_a_base = any(not follows_from(formula, set(seen[0]) - {axis}) for formula in engine_spec.related)
+        for formula in () if is_a_base or len({each[axis] for each in seen}) < 2 else formulas_for(axis, seen):
+            least = min(seen, key=lambda each: sum(each.values()))
+            bases = [name for name in least if not follows_from(formula, set(least) - {name}) and name != formula]
+            sizes = {**least, **{name: least[name] + 1 + index for index, name in enumerate(bases)}}
+            size = size_of(formula, sizes)
+            if all(takes(engine_spec, {**sizes, axis: size + step}) == (step == 0) for step in (1, -1, 0)):
+                engine_spec = _renamed(engine_spec, axis, formula)
+                break
+    return Axes(engine_spec, tuple(axis for axis in axes.open_minimum if axis in engine_spec.profiles[0]))
+
+
+def _renamed(engine_spec: EngineSpec, axis: str, formula: str) -> EngineSpec:
+    inputs = (
+        replace(s, shape=tuple(formula if size == axis else size for size in s.shape)) for s in engine_spec.inputs
+    )
+    profiles = ({name: sizes for name, sizes in each.items() if name != axis} for each in engine_spec.profiles)
+    return replace(engine_spec, inputs=tuple(inputs), profiles=tuple(profiles))
+
+
+def require_all_used(dynamic_axes: DynamicAxes | None, profiles: Profiles | None, specs: Sequence[EngineSpec]) -> None:
+    """After lenient planning, each name in the options must have met an input or an axis of some kind of call."""
+    inputs = list(dict.fromkeys(each.name for spec in specs for each in spec.inputs))
+    axes = list(dict.fromkeys(axis for spec in specs for axis in spec.profiles[0]))
+    odd = [name for name in dynamic_axes or () if name not in inputs]
+    if odd := odd + [key for request in _as_list(profiles) for key in request if key not in (*inputs, *axes)]:
+        raise InputError(
+            f"dynamic_axes or profiles names {odd[0]!r}, but the inputs are {inputs}, with the axes {axes}."
+        )
 
 
 def _check_calls_agree(inputs: Sequence[TensorSpec], calls: Sequence[Sequence[Array]]) -> None:
@@ -167,6 +227,7 @@ def _name_axes(
     seen: Mapping[Position, Shape],
     asked: Sequence[Mapping[Position, Range]],
     dynamic_axes: DynamicAxes | None,
+    lenient: bool,
 ) -> dict[Position, str]:
     names = _declared_axes(inputs, dynamic_axes or {})
     shared: dict[object, str] = {}
@@ -179,7 +240,7 @@ def _name_axes(
                 continue
             if isinstance(size, str):
                 names[position] = size or f"{spec.name}_{axis}"
-            elif varies and dynamic_axes is not None:
+            elif varies and dynamic_axes is not None and not lenient:
                 raise InputError(
                     f"Axis {axis} of {spec.name!r} has sizes {sorted(set(seen[position]))} among the calls, "
                     "but dynamic_axes leaves it fixed. Add it there, or leave dynamic_axes out."

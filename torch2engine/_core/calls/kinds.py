@@ -30,7 +30,9 @@ class State:
         return {LAYOUT: 0, **{name: make(stored.read()) for name, stored in self.initial.items()}}
 
 
-def kind_of(signatures: Sequence[Signature], args: Sequence[Any], kwargs: Mapping[str, Any], is_tensor: IsTensor) -> int:
+def kind_of(
+    signatures: Sequence[Signature], args: Sequence[Any], kwargs: Mapping[str, Any], is_tensor: IsTensor
+) -> int:
     """The first that a call fits. With one kind, its own `flatten` says what is wrong."""
     if len(signatures) == 1:
         return 0

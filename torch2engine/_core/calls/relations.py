@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
 
 _TERM = re.compile(r"([+-])\s*(?:(\d{1,9})\s*\*\s*)?([^\s+*-]+)(?:\s*\*\s*(\d{1,9}))?\s*")
 
@@ -39,13 +40,29 @@ def size_of(name: str, sizes: Mapping[str, int]) -> int:
     return sum(factor * sizes[axis] for axis, factor in terms[0].items()) + terms[1]
 
 
+def expanded(expression: Any, related: Container[str]) -> Any:
+    """A condition's expression, with the formulas written out."""
+    if isinstance(expression, list):
+        return [expression[0], *(expanded(operand, related) for operand in expression[1:])]
+    if not isinstance(expression, str) or expression not in related or (terms := _terms(expression)) is None:
+        return expression
+    return ["+", terms[1], *(["*", factor, axis] for axis, factor in terms[0].items())]
+
+
 def formulas_for(axis: str, calls: Sequence[Mapping[str, int]]) -> Iterator[str]:
     """Those of other axes that give this one's size in every call, the simplest first."""
     first, others = calls[0], [name for name in calls[0] if name != axis and len({each[name] for each in calls}) > 1]
     bases = [*others, *(f"{a} + {b}" for a, b in itertools.combinations(others, 2))]
-    bases += [f"{first[axis] // first[name]}*{name}" for name in others if first[name] and first[axis] >= 2 * first[name]]
+    bases += [
+        f"{first[axis] // first[name]}*{name}" for name in others if first[name] and first[axis] >= 2 * first[name]
+    ]
     offsets = {base: first[axis] - size_of(base, first) for base in bases if follows_from(base, first) or base in first}
     for base, offset in sorted(offsets.items(), key=lambda each: each[1] != 0):
         formula = f"{base} + {offset}" if offset else base
-        if offset >= 0 and formula not in first and all(size_of(formula, each) == each[axis] for each in calls):
+        if (
+            offset >= 0
+            and formula not in first
+            and _terms(formula)
+            and all(size_of(formula, each) == each[axis] for each in calls)
+        ):
             yield formula

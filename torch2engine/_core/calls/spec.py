@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ...errors import InputError
 from ..arrays import DTYPES, Array, Shape, is_shape
 from .conditions import Condition
+from .relations import follows_from, size_of
 
 Range = tuple[int, int, int]
 Profile = Mapping[str, Range]
@@ -29,14 +31,14 @@ SEED_PRIME = 2**24 - 3
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor as the user sees it. A string in `shape` names a dynamic axis."""
+    """A tensor as the user sees it. A string in `shape` names a dynamic axis, or is a formula of such names."""
 
     name: str
     dtype: str
     shape: tuple[int | str, ...] = ()
 
     def sized(self, sizes: Mapping[str, int]) -> Shape:
-        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+        return tuple(size_of(size, sizes) if isinstance(size, str) else size for size in self.shape)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -99,6 +101,18 @@ class EngineSpec:
     def plan_profiles(self) -> list[Profile]:
         return [*self.profiles, *({axis: (size,) * 3 for axis, size in sizes.items()} for sizes in self.pinned)]
 
+    @cached_property
+    def related(self) -> list[str]:
+        """The axes whose sizes follow from others. They have no range of their own."""
+        axes = dict.fromkeys(size for spec in self.inputs for size in spec.shape if isinstance(size, str))
+        own = {axis for axis in axes if axis in self.profiles[0]}
+        return [axis for axis in axes if axis not in own and follows_from(axis, own)]
+
+    @property
+    def dynamic_axes(self) -> dict[str, dict[int, str]]:
+        """As `convert` takes them."""
+        return {s.name: {a: name for a, name in enumerate(s.shape) if isinstance(name, str)} for s in self.inputs}
+
     def sizes(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> dict[str, int]:
         """The size of each dynamic axis in a call."""
         sizes: dict[str, int] = {}
@@ -122,6 +136,12 @@ class EngineSpec:
                         f"{came}, but its axis {axis} is fixed at {wanted} ({spec}). "
                         "To let it vary, convert with samples that differ there, or with dynamic_axes."
                     )
+        for formula in self.related:
+            if (size := sizes.pop(formula)) != size_of(formula, sizes):
+                raise InputError(
+                    f"The size of {owners[formula]} is {size}, but must be {formula}, "
+                    f"which is {size_of(formula, sizes)} in this call."
+                )
         return sizes
 
     def sizes_of(self, arrays: Sequence[Array]) -> dict[str, int]:

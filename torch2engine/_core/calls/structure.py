@@ -109,7 +109,14 @@ def describe(value: Any, path: str, is_tensor: IsTensor, _inside: tuple[int, ...
     return Tree(kind, path, None, tuple(items), children, type(value), class_name(type(value)))
 
 
+def _is_generator(value: Any) -> bool:
+    """Any will do for another, as a model that draws from one that it is given does not convert."""
+    return class_name(type(value)) == "torch._C.Generator"
+
+
 def _text(value: Any) -> str:
+    if _is_generator(value):
+        return "a torch.Generator"
     return repr(value.tolist() if isinstance(value, np.ndarray) else value)
 
 
@@ -120,7 +127,8 @@ def _same(expected: Any, actual: Any) -> bool:
         return expected.text == _text(actual)
     if isinstance(expected, np.ndarray):
         return isinstance(actual, np.ndarray) and np.array_equal(expected, actual)
-    if type(expected).__name__ == "device":  # Objects such as key-value caches note where their tensors are.
+    # Objects such as key-value caches note where their tensors are.
+    if type(expected).__name__ == "device" or _is_generator(expected):
         return type(actual) is type(expected)
     numbers = type(expected) in (int, float) and type(actual) in (int, float)
     return (numbers or type(expected) is type(actual)) and bool(expected == actual)

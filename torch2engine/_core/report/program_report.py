@@ -25,8 +25,8 @@ class PartReport:
     def __str__(self) -> str:
         engines, calls = len(self.engines), self.calls
         return (
-            f"{self.name or 'forward'}: {self.share_before:.0%} of the time before ({self.milliseconds_before:.3g} ms), "
-            f"{self.share_after:.0%} after ({self.milliseconds_after:.3g} ms); "
+            f"{self.name or 'forward'}: {self.share_before:.0%} of the time before "
+            f"({self.milliseconds_before:.3g} ms), {self.share_after:.0%} after ({self.milliseconds_after:.3g} ms); "
             f"{calls} call{'s' * (calls != 1)}, {engines} engine{'s' * (engines != 1)}"
         )
 
@@ -62,7 +62,9 @@ class ProgramReport:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ProgramReport:
-        parts = [PartReport(**{**each, "engines": list(map(Report.from_dict, each["engines"]))}) for each in data["parts"]]
+        parts = [
+            PartReport(**{**each, "engines": list(map(Report.from_dict, each["engines"]))}) for each in data["parts"]
+        ]
         return cls(**{**{item.name: data[item.name] for item in fields(cls) if item.name in data}, "parts": parts})
 
     def __str__(self) -> str:
@@ -72,7 +74,9 @@ class ProgramReport:
         missed = [f"{each['submodule'] or 'forward'}: {each['calls']}, as {each['reason']}" for each in self.missed]
         return as_rows(
             {
-                "run": [f"{before:.4g} ms before, {after:.4g} ms after ({self.speedup:.2f} times), on {self.measured_on}"],
+                "run": [
+                    f"{before:.4g} ms before, {after:.4g} ms after ({self.speedup:.2f} times), on {self.measured_on}"
+                ],
                 "on engines": shortened(list(map(str, sorted(self.parts, key=lambda part: -part.share_before))), 12),
                 "elsewhere": [f"{1 - self.engine_share:.0%} of the time before, {outside:.0%} after"],
                 "in PyTorch": shortened(left),

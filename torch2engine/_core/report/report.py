@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from ...errors import brief
@@ -53,6 +53,23 @@ class Report:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
         return cls(**{item.name: data[item.name] for item in fields(cls) if item.name in data})
+
+    @classmethod
+    def of_kinds(cls, reports: Mapping[str, Report], notes: Sequence[str]) -> Report:
+        """One report for several kinds of call. Its inputs, profiles and speed are those of the first."""
+        every = list(reports.values())
+        lists = ("conditions", "checked", "unchecked", "notes", "left_in_torch", "kept_in_float32", "attempts")
+        joined: dict[str, Any] = {name: [] for name in lists}
+        for name in lists:
+            for item in (item for each in every for item in getattr(each, name)):
+                joined[name] += [item] * (item not in joined[name])
+        kinds = [f"Kind {number} of {len(every)}: {signature}" for number, signature in enumerate(reports, 1)]
+        joined["notes"] = [*notes, *kinds * (len(every) > 1), *joined["notes"]]
+        for name, combine in (("errors", max), ("seconds", sum), ("rewrites", sum)):
+            tables = [getattr(each, name) for each in every]
+            joined[name] = {key: combine(t[key] for t in tables if key in t) for table in tables for key in table}  # type: ignore[operator]
+        share, cached = min(each.engine_share for each in every), all(each.from_cache for each in every)
+        return replace(every[0], **joined, engine_share=share, from_cache=cached)
 
     def __str__(self) -> str:
         proof = f"against {self.verified_against}, on {self.verified_on}, tolerance {self.tolerance or 0:g}"

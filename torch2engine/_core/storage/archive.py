@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,27 +19,31 @@ import onnx
 from ... import __version__
 from ...errors import EnvironmentProblem, InputError, LoadError, brief
 from ..arrays import DTYPES, StoredArray, is_shape, numpy_dtype
+from ..calls import structure
+from ..calls.kinds import State
 from ..calls.signature import Signature
 from ..calls.spec import SEED, EngineSpec
 from ..engine import Engine
 from ..gpu.tensorrt import VARIANTS
 from ..graph.graph import Graph, all_graphs, all_nodes
 from ..program import Host, Part, Program, StoredTestCase
+from ..report.program_report import ProgramReport
 from ..report.report import Report
 from .files import PathLike, explain_file, opened, replacing
 from .spool import Chunk, Spool, blocks
 
-FORMAT = 2
+FORMAT = 3
 _MARK = "torch2engine"  # An empty first member, so that a file's kind shows in its first bytes.
 _MANIFEST = "torch2engine.json"
 _MANIFEST_CHECKSUM = "torch2engine.sha256"
 _LARGEST_MANIFEST = 64 << 20
-_MEMBER = re.compile(r"torch2engine|state|engines/\d+/[a-z-]+(\.onnx)?")
+_MEMBER = re.compile(r"torch2engine|initial-state|(others/\d+/)?(state|engines/\d+/[a-z-]+(\.onnx)?)")
 _READERS = 4
+_MOST_ITEMS = 50_000  # In one attribute. A larger one is not saved.
 
 
 def save_program(program: Program, path: PathLike, graphs: bool = True) -> None:
-    if not graphs and any(part.engine is None for part in program.parts):
+    if not graphs and any(part.engine is None for each in program.kinds for part in each.parts):
         raise InputError("No engine was built, so without its graph the file would hold nothing. Leave graph= out.")
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         writer = _Writer(archive)
@@ -46,16 +51,38 @@ def save_program(program: Program, path: PathLike, graphs: bool = True) -> None:
         manifest = {
             "format": FORMAT,
             "written_by": __version__,
-            "report": program.report.to_dict(),
-            "cuda_graphs": program.cuda_graphs,
-            "layout": program.layout,
-            "host": program.host and writer.host(program.host),
-            "engines": [writer.part(f"engines/{number}", part, graphs) for number, part in enumerate(program.parts)],
+            **writer.program("", program, graphs),
+            "others": [writer.program(f"others/{n}/", other, graphs) for n, other in enumerate(program.others)],
+            "carried": program.state and writer.state(program.state),
+            "attributes": _plain_attributes(program.attributes),
+            "target": program.target,
             "checksums": writer.checksums,
         }
         text = json.dumps(manifest, indent=1).encode()
         archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
         archive.writestr(zipfile.ZipInfo(_MANIFEST_CHECKSUM), hashlib.sha256(text).hexdigest())
+
+
+def _plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are plain data, or objects of plain data, without their private fields."""
+
+    def public(tree: structure.Tree) -> structure.Tree:
+        kept = [(k, c) for k, c in zip(tree.keys, tree.children, strict=True) if tree.kind != "object" or k[0] != "_"]
+        return replace(tree, keys=tuple(key for key, _ in kept), children=tuple(public(child) for _, child in kept))
+
+    found = {}
+    for name, value in attributes.items():
+        tree = public(structure.describe(value, name, lambda _: False))
+        leaves = [each.value for each in tree.walk() if each.kind == "value"]
+        if len(leaves) <= _MOST_ITEMS and all(map(_is_plain, leaves)):
+            found[name] = structure.to_json(tree)
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    is_path = isinstance(value, str) and os.path.isabs(value) and os.path.exists(value) and len(value) > 1
+    is_dtype = type(value).__name__ == "dtype" or isinstance(value, structure.Text)
+    return is_dtype or (type(value) in (type(None), bool, int, float, str) and not is_path)
 
 
 class _Writer:
@@ -81,12 +108,27 @@ class _Writer:
     def model(self, name: str, model: onnx.ModelProto | None) -> str | None:
         return model and self.member(name, [model.SerializeToString()])
 
-    def host(self, host: Host) -> dict[str, Any]:
+    def program(self, folder: str, program: Program, graphs: bool) -> dict[str, Any]:
+        return {
+            "report": program.report.to_dict(),
+            "cuda_graphs": program.cuda_graphs,
+            "layout": program.layout,
+            "host": program.host and self.host(folder, program.host),
+            "engines": [self.part(f"{folder}engines/{n}", part, graphs) for n, part in enumerate(program.parts)],
+            "site": program.site,
+            "reads": program.reads,
+        }
+
+    def state(self, state: State) -> dict[str, Any]:
+        initial = self.arrays("initial-state", state.initial)
+        return {"argument": state.argument, "attributes": state.attributes, "initial": initial}
+
+    def host(self, folder: str, host: Host) -> dict[str, Any]:
         return {
             "signature": host.signature.to_json(),
             "contract": host.engine_spec.to_json(),
             "on_cpu": host.on_cpu,
-            "state": self.arrays("state", host.state),
+            "state": self.arrays(f"{folder}state", host.state),
         }
 
     def part(self, folder: str, part: Part, with_graph: bool) -> dict[str, Any]:
@@ -250,22 +292,65 @@ class _Reader:
         _require_consistent(part)
         return part
 
-    def report(self) -> Report:
-        report = Report.from_dict(self._manifest["report"])
+    def report(self, entry: Mapping[str, Any] | None = None) -> Report:
+        report = Report.from_dict((entry or self._manifest)["report"])
         str(report)  # Raises if a field has the wrong type.
         return report
 
     def program(self) -> Program:
+        """Formats 1 and 2 lack the keys that are read with `get`."""
         self.read_members()
-        manifest = self._manifest
-        parts = [self.part(entry) for entry in manifest["engines"]]
+        manifest, state = self._manifest, None
+        if entry := manifest.get("carried"):
+            state = State(entry["argument"], list(map(str, entry["attributes"])), self.arrays(entry["initial"]))
+        trees = {name: structure.from_json(data, self._known) for name, data in manifest.get("attributes", {}).items()}
+        whole = replace(
+            self._one_program(manifest, self._checksum),
+            others=[
+                self._one_program(each, f"{self._checksum}/{n}") for n, each in enumerate(manifest.get("others", ()))
+            ],
+            state=state,
+            attributes={name: structure.assemble(tree, iter(())) for name, tree in trees.items()},
+            target=manifest.get("target"),
+        )
+        _require_whole(whole)
+        return whole
+
+    def _one_program(self, entry: Mapping[str, Any], checksum: str) -> Program:
+        parts = [self.part(each) for each in entry["engines"]]
         if not parts:
             raise ValueError("it lists no engine")
-        host = None
-        if entry := manifest["host"]:
-            call = Signature.from_json(entry["signature"], self._known), EngineSpec.from_json(entry["contract"])
-            host = Host(*call, tuple(entry["on_cpu"]), self.arrays(entry["state"]))
-        return Program(parts, self.report(), manifest["cuda_graphs"], host, manifest.get("layout"), self._checksum)
+        host = site = None
+        if given := entry["host"]:
+            call = Signature.from_json(given["signature"], self._known), EngineSpec.from_json(given["contract"])
+            host = Host(*call, tuple(given["on_cpu"]), self.arrays(given["state"]))
+        if given := entry.get("site"):
+            path, method = given
+            site = path + "", method + ""
+        program = Program(parts, self.report(entry), entry["cuda_graphs"], host, entry.get("layout"), checksum, site)
+        return replace(program, reads=entry.get("reads"))
+
+
+def _require_whole(whole: Program) -> None:
+    if (state := whole.state) is not None:
+        results = (each.signature.result for each in whole.kinds)
+        if not all(tree.kind == "sequence" and len(tree.children) == 2 for tree in results):
+            raise ValueError("its results hold no state")
+        if not all(state.argument in each.signature.arguments for each in whole.kinds):
+            raise ValueError("its calls take no state")
+    if (target := whole.target) is not None:
+        str(ProgramReport.from_dict(target["report"]))
+        texts = [*target["layers"].values(), *target["weights"].values()]
+        for each in whole.kinds:
+            if each.reads is None or each.site is None:
+                raise ValueError("one of its engines belongs nowhere")
+            texts += [
+                *each.reads["checksums"].keys(),
+                *(t for path, name in each.reads["attributes"] for t in (path, name)),
+            ]
+            texts.append(target["layers"][each.site[0]])
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("its description of the program is malformed")
 
 
 def _require_consistent(part: Part) -> None:

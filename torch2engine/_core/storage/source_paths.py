@@ -29,7 +29,11 @@ def without_folder_names(program: Program) -> Program:
     """Changes only what is there for people to read: messages, the report, and the graphs' notes on their nodes."""
     report = Report.from_dict(_relative_throughout(program.report.to_dict()))
     host = program.host and replace(program.host, engine_spec=_spec(program.host.engine_spec))
-    return replace(program, parts=list(map(_part, program.parts)), report=report, host=host)
+    others, target = list(map(without_folder_names, program.others)), program.target
+    target = target and {**target, "report": _relative_throughout(target["report"])}
+    return replace(
+        program, parts=list(map(_part, program.parts)), report=report, host=host, others=others, target=target
+    )
 
 
 def _relative_throughout(data: Any) -> Any:

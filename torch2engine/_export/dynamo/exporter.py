@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,8 @@ import torch.fx.experimental._config as symbolic_config
 from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 
+from ..._core.calls.relations import expanded, size_of
+from ..._core.calls.spec import corner
 from ..._core.graph.graph import Graph
 from ..decomposing import Decomposing, patched
 from ..decompositions.form import held_by
@@ -49,6 +51,8 @@ def export(job: ExportJob) -> Graph:
         model = _to_onnx(program, assumptions, max(job.opset, OLDEST_OPSET))
     write_origins(model)
     conditions, guards = assumptions.resolve(model)
+    related = job.engine_spec.related
+    conditions = tuple(replace(each, expression=expanded(each.expression, related)) for each in conditions)
     with keeping_origins(model):
         ir.passes.common.InlinePass()(model)
     state = {**dict(flat.named_buffers(remove_duplicate=False)), **dict(flat.named_parameters(remove_duplicate=False))}
@@ -78,6 +82,9 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
                 if isinstance(axis, str) and isinstance(size, torch.SymInt):
                     axes[size.node.expr] = axis
                     torch._check(first.setdefault(axis, size) == size)  # Every call is held to this already.
+        for formula in (each for each in job.engine_spec.related if each in first):
+            with suppress(KeyError):  # torch has fixed one of its axes.
+                torch._check(first[formula] == size_of(formula, {k: v for k, v in first.items() if k != formula}))
         faking: Any = detect_fake_mode()
         mode = Decomposing(_DECOMPOSITIONS)
         patches = [
@@ -109,7 +116,7 @@ def _dimension(job: ExportJob, axis: str) -> Any:
     It would drop, unrecorded, every test that the range decides. But the minimum is later lowered to 1, and an ONNX
     file has no maximum.
     """
-    return Dim.AUTO(min=min(1, *(profile[axis][0] for profile in job.engine_spec.profiles)))
+    return Dim.AUTO(min=min(1, *(size_of(axis, corner(profile, 0)) for profile in job.engine_spec.profiles)))
 
 
 def _to_onnx(program: ExportedProgram, assumptions: Assumptions, opset: int) -> ir.Model:

@@ -57,6 +57,9 @@ def export_keeping_numbers(job: ExportJob) -> Graph:
 
 
 def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, Scopes]:
+    for module in job.model.modules() if job.refittable else ():  # The tracer makes constants of all other tensors.
+        floats = {name for name, each in module._buffers.items() if each is not None and each.is_floating_point()}
+        module._non_persistent_buffers_set.difference_update(floats)
     with captured_warnings() as log:
         recorder = GuardRecorder(job.model, log)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -27,9 +27,8 @@ from ..._runtime.pytorch.hybrid import private_copy, run_path, stored_state, sub
 from ..._runtime.pytorch.interception import Site
 from ..._runtime.pytorch.memory import is_tensor
 from ..._verify.reference import ReferenceFailedError
-from ..._verify.torch_reference import TorchReference
 from ..._verify.verifier import Findings, MismatchError
-from ...errors import BuildError, Error, ExportError, InputError, VerificationError, brief
+from ...errors import BuildError, Error, VerificationError, brief
 from ...runtime import EngineModule
 from ..results import Converted, Target, with_findings
 from .inner_axes import inner_axes
@@ -82,7 +81,9 @@ def _assembled(source: Source, target: Target, engine_spec: EngineSpec, search: 
     reference, options = source.torch_reference, search.options
     twin = private_copy(reference.model, torch_device(target.gpu))
     host = Host(source.signature, engine_spec, reference.inputs_on_cpu, stored_state(twin))
-    program = Program([each.part for each in search.parts.values()], _merged(search, engine_spec), options.cuda_graphs, host)
+    program = Program(
+        [each.part for each in search.parts.values()], _merged(search, engine_spec), options.cuda_graphs, host
+    )
     executors, findings = [each.executor for each in search.parts.values()], None
     if options.verify:
         with search.clock("verify"):
@@ -139,7 +140,9 @@ class _Search(PartSearch[Converted]):
         for arrays in self._calls:
             runs = [path for path in self._runs if Site(path) not in self._opened]
             try:
-                with recorder.watching({Site(path): submodule(model, path) for path in (*self.modules, *runs)}) as meter:
+                with recorder.watching(
+                    {Site(path): submodule(model, path) for path in (*self.modules, *runs)}
+                ) as meter:
                     runner.call(arrays, meter)
             except ReferenceFailedError:
                 continue
@@ -188,8 +191,7 @@ def _samples_path(source: Source, search: _Search, failure: Error) -> Converted 
 
 def _one_path(source: Source, search: _Search) -> Converted | None:
     """The whole model for the example alone: across the profile if its data picks the path, else at its shapes."""
-    specs, options = source.engine_spec.inputs, search.options
-    axes = {spec.name: {a: s for a, s in enumerate(spec.shape) if isinstance(s, str)} for spec in specs}
+    axes, options = source.engine_spec.dynamic_axes, search.options
     choices = [replace(options, dynamic_axes=axes, profiles=list(_down_to_one(source).profiles))]
     choices += [replace(options, dynamic_axes=None, profiles=None)] * bool(source.engine_spec.profiles[0])
     return next(filter(None, (_whole_again(source, source.verifier.calls[:1], search, each) for each in choices)), None)

@@ -28,9 +28,8 @@ def inner_axes(module: nn.Module, calls: Sequence[Call], recording: Recording, o
         except Error:
             pass  # The plain attempt fails in the same way, and reports it.
         else:
-            axes = {s.name: {a: n for a, n in enumerate(s.shape) if isinstance(n, str)} for s in engine_spec.inputs}
             if engine_spec != source.engine_spec:
-                yield replace(options, dynamic_axes=axes, profiles=engine_spec.profiles[0])
+                yield replace(options, dynamic_axes=engine_spec.dynamic_axes, profiles=engine_spec.profiles[0])
     yield options
 
 
@@ -42,6 +41,7 @@ def _suspect_sizes(engine_spec: EngineSpec, recording: Recording) -> list[int | 
             size
             for spec in engine_spec.inputs
             for axis, size in enumerate(spec.shape)
+            if not engine_spec.related
             if axis == 0 or recording.data_sizes & set(profile[size] if isinstance(size, str) else [size]) - {1}
         )
     )

@@ -62,7 +62,9 @@ def side_by_side(jobs: Sequence[Callable[[], _Result]], sizes: Sequence[int]) ->
         errors.insert(0, error)
     for thread, finished in zip(threads, events, strict=True):
         if thread.ident is not None and not finished.is_set():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt)
+            )
     for thread in threads:
         if thread.ident is not None:
             thread.join()

@@ -21,7 +21,7 @@ from ..._core.storage.spool import Spool
 from ...errors import ExportError, InputError, LoadError, brief
 from .calls import input_tensors
 from .interception import CALL, intercept
-from .memory import dtype_name, is_tensor, to_numpy
+from .memory import dtype_name, to_numpy
 from .model_state import owned_tensors, undecorated
 
 # While this holds a list, each call of an engine is added to it.

@@ -24,7 +24,7 @@ class Site(NamedTuple):
 
 
 class Interception:
-    """An attribute of a module that hides one of its methods. `earlier` is what the instance held there, if anything."""
+    """An attribute of a module that hides one of its methods. `earlier` is what the instance held there, or None."""
 
     earlier: Callable[..., Any] | None
 

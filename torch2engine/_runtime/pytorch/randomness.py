@@ -14,13 +14,30 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_generators: ContextVar[dict[torch.device, torch.Generator] | None] = ContextVar("generators", default=None)
+
+class _Generators(dict[torch.device, torch.Generator]):
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed = seed
+
+    def __missing__(self, device: torch.device) -> torch.Generator:
+        own = self[device] = torch.Generator(device)
+        return own.set_state(_shared(device).get_state()) if self._seed is None else own.manual_seed(self._seed)
+
+
+def _shared(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+
+
+_generators: ContextVar[_Generators | None] = ContextVar("generators", default=None)
 
 
 @contextmanager
-def fresh_generators() -> Iterator[None]:
-    """Inside the block, every `PrivateRandomness` of this thread draws from one set, which starts as torch's is."""
-    token = _generators.set({})
+def fresh_generators(seed: int | None = None) -> Iterator[None]:
+    """Inside the block, every `PrivateRandomness` of this thread draws from one set of generators.
+
+    Without a seed, they start as torch's own are.
+    """
+    token = _generators.set(_Generators(seed))
     try:
         yield
     finally:
@@ -33,7 +50,7 @@ class PrivateRandomness(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.drew = False
-        self._generators = {} if (shared := _generators.get()) is None else shared
+        self._generators = _Generators() if (shared := _generators.get()) is None else shared
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -45,16 +62,13 @@ class PrivateRandomness(TorchDispatchMode):
         device = _device_of(given)
         if is_off or given.get("generator") is not None or device.type not in ("cpu", "cuda"):
             return func(*args, **kwargs)
-        shared = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
-        if device not in self._generators:
-            self._generators[device] = torch.Generator(device).set_state(shared.get_state())
         own = self._generators[device]
         before = own.get_state()
         if (overload := _with_generator(func)) is not None:
             leading = args[: list(given).index("generator")] if "generator" in given else args
             result = overload(*leading, **{**kwargs, "generator": own})
         else:
-            with _in_place_of(shared, own):
+            with _in_place_of(_shared(device), own):
                 result = func(*args, **kwargs)
         self.drew = self.drew or not torch.equal(before, own.get_state())
         return result

@@ -28,7 +28,9 @@ def view_of(model: nn.Module, function: Function, signature: inspect.Signature |
     own.update({name: OrderedDict() for name in _HOOKS}, _compiled_call_impl=None)
     own.pop("forward", None)
     if function is not type(model).forward:
-        own["forward"] = _Entry(view, function, signature or inspect.signature(types.MethodType(function, view)), hidden)
+        own["forward"] = _Entry(
+            view, function, signature or inspect.signature(types.MethodType(function, view)), hidden
+        )
     return view
 
 
@@ -89,6 +91,8 @@ class _Entry:
         try:
             return self.function(inner, *args, **kwargs)
         finally:
-            outer.update({name: value for name, value in own.items() if name not in before or before[name] is not value})
+            outer.update(
+                {name: value for name, value in own.items() if name not in before or before[name] is not value}
+            )
             for name in before.keys() - own.keys():
                 del outer[name]

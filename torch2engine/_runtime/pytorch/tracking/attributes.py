@@ -75,13 +75,22 @@ class AttributeSnapshot:
         inner = [vars(module) for module in modules.values()][1:]
         self._reads = sorted(each for each in reads if each.path in modules and each != ("", "forward"))
         self._own_names = [each.name for each in self._reads if not each.path]
-        watched = [each for each in self._reads if each.path] + [Attribute(path, "training") for path in modules if path]
+        watched = [each for each in self._reads if each.path] + [
+            Attribute(path, "training") for path in modules if path
+        ]
         self._owners, self._names = [vars(modules[each.path]) for each in watched], [each.name for each in watched]
         of_classes = dict.fromkeys((type(modules[path]), name) for path, name in self._reads)
         # Class methods are made anew at each look.
         self._of_classes = [key for key in of_classes if getattr(*key, None) is getattr(*key, None)]
         self._weight_tables = [own[name] for own in inner for name in ("_parameters", "_buffers")]
         self._tables = [own[name] for own in inner for name in ("_modules", "_forward_hooks", "_forward_pre_hooks")]
+        # An engine has these built in, though they are buffers.
+        self._built_in = [
+            (module._buffers, name)
+            for module in modules.values()
+            for name in sorted(module._non_persistent_buffers_set)
+            if (buffer := module._buffers.get(name)) is not None and not buffer.is_floating_point()
+        ]
         self._own = set(map(id, modules.values()))
         self._contents = Contents(self._own)
         roots = [function, *self._attribute_values(model), *(getattr(*key, None) for key in of_classes)]
@@ -124,6 +133,7 @@ class AttributeSnapshot:
         if others:
             known = set(map(id, weights))
             others = [tensor for tensor in others if id(tensor) not in known]
+        others += [tensor for table, name in self._built_in if (tensor := table.get(name)) is not None]
         return (self._frozen, contents, self._of_others(others)), self._of_weights(weights)
 
     def checksums(self, model: nn.Module, lenient: bool = False) -> dict[str, int]:
