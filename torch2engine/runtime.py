@@ -180,7 +180,9 @@ class EngineModule(nn.Module):
                 outputs, guards = self._executors[0].start(tensors)
                 return structure.assemble(self._signature.result, iter(outputs)), guards
             except (BuildError, InputError) as error:  # Data that takes another branch can stop a run before its guard.
-                is_final = isinstance(error, BrokenAssumption) and (error.guard is None or error.guard.kind == "bound")
+                is_final = (
+                    isinstance(error, BrokenAssumption) and error.guard is not None and error.guard.kind == "bound"
+                )
                 if is_final or self._hybrid is None or self._program.host is not None:
                     raise
             return self._hybrid(tensors), None

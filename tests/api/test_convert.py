@@ -1,9 +1,8 @@
-import random
-
 """What `convert` takes, what it leaves alone, and what it says."""
 
 import copy
 import json
+import random
 import warnings
 
 import pytest

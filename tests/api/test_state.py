@@ -42,6 +42,14 @@ def delay_in_a_deque():
     return net(forward, line=collections.deque([torch.zeros(1, 1, 4, device=DEVICE)] * 5, maxlen=5))
 
 
+def delay_through_attributes():
+    def forward(self, x):
+        y, self.d, self.c, self.b, self.a = self.d, self.c, self.b, self.a, x
+        return x + y
+
+    return net(forward, **dict.fromkeys("abcd", silence()))
+
+
 def tail_that_starts_as_none():
     def forward(self, x):
         joined = torch.cat([x.new_zeros(1, 1, 2) if self.tail is None else self.tail, x], 2)
@@ -81,6 +89,7 @@ STATEFUL = {
     warming_up: "calls",
     frames_in_a_list: "frames",
     delay_in_a_deque: "line",
+    delay_through_attributes: "a, b, c, d",
     tail_that_starts_as_none: "tail",
     buffer_written_in_place: "mean",
     position_in_an_object: "position",
@@ -110,7 +119,7 @@ def test_state_is_found_on_silence_and_carried(make):
 
 @pytest.mark.parametrize("make", STATEFUL)
 def test_one_graph_cannot_hold_state(make):
-    with pytest.raises(t2e.ExportError, match=f"keeps state in '{STATEFUL[make]}':"):
+    with pytest.raises(t2e.ExportError, match=f"keeps state in '{STATEFUL[make].partition(',')[0]}'"):
         t2e.export_onnx(make().to(DEVICE), silence())
 
 

@@ -15,7 +15,7 @@ from .._export.stages import exported
 from .._runtime.pytorch.model_state import preserve_state
 from .._runtime.pytorch.tracking.attributes import AttributeSnapshot, attribute_reads, first_difference
 from .._runtime.pytorch.view import own_forward
-from .._verify.model_runner import ModelRunner, home_of
+from .._verify.torch_reference import TorchReference
 from ..errors import Error, InputError
 from .caching import graph_digest
 
@@ -54,8 +54,7 @@ def require_same_constants(model: nn.Module, program: Program, basis: Basis) -> 
     name = first_difference(*({k: v for k, v in each.items() if k not in given} for each in (constants.checksums, now)))
     if name is None:
         return
-    devices = ["cpu" if s.name in basis.on_cpu else home_of(model) or "cpu" for s in program.engine_spec.inputs]
-    runner = ModelRunner(model, program.signature, devices)  # type: ignore[arg-type]
+    runner = TorchReference.like(model, program.signature, program.engine_spec, basis.on_cpu, False).own
     calls = [program.signature.call(runner.tensors(arrays)) for arrays in basis.samples]
     if not exports_the_same(model, calls, constants.options, basis):
         raise InputError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 from .._build.builder.choice import choose_variant
 from .._build.builder.diagnosis import removing_unreported_reproducers
 from .._core.calls.call import Call, collect_calls
+from .._core.calls.spec import corner
 from .._core.gpu.tensorrt import RTX
 from .._core.options import Options
 from .._core.program import Basis, Program
@@ -33,6 +35,7 @@ from .stages import Stages
 from .tuning import slowdown, time_both, tuned
 
 _SAMPLES_FOR_REFITS = 4
+_SIZES_TRIED = 4096
 
 
 def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> EngineModule:
@@ -113,13 +116,30 @@ def convert_whole(source: Source, options: Options, *, target: Target, budget: B
 def _as_module(whole: Converted, source: Source, options: Options) -> EngineModule:
     report, fallback_model = whole.report, None
     branches = any(guard.kind != "bound" and guard.on_data for guard in whole.part.graph.engine_spec.checks)
-    if branches and options.fallback == "torch" and source.model is not None:
+    if options.fallback == "torch" and source.model is not None and (branches or _declines_a_size(whole, source)):
         fallback_model = private_copy(source.model, torch_device(source.gpu))
-        report = replace(report, notes=[*report.notes, "A call whose data takes another branch runs in PyTorch."])
+        report = replace(
+            report,
+            notes=[
+                *report.notes,
+                f"A call whose {'data' if branches else 'size'} takes another branch runs in PyTorch.",
+            ],
+        )
     program = Program([whole.part], report, options.cuda_graphs)
     module = EngineModule(program, [whole.executor], source.gpu, fallback_model)
     module._basis = Basis(exported=whole.exported)
     return module
+
+
+def _declines_a_size(whole: Converted, source: Source) -> bool:
+    """Whether the graph's conditions leave out a size inside its profiles that the model itself takes."""
+    engine_spec = whole.part.graph.engine_spec
+    for condition, profile in itertools.product(engine_spec.conditions, engine_spec.profiles):
+        ranges = ((axis, range(low, high + 1)[:_SIZES_TRIED]) for axis, (low, _, high) in profile.items())
+        points = ({**corner(profile, 1), axis: size} for axis, sizes in ranges for size in sizes)
+        if left_out := next((sizes for sizes in points if not condition.holds(sizes)), None):
+            return not isinstance(source.verifier.probe(engine_spec, [left_out], ""), str)
+    return False
 
 
 def _add_to_report(module: EngineModule, **entries: Any) -> None:

@@ -30,7 +30,7 @@ from .state_values import NUMBERS, differing, leaves, mapped
 Values = dict[Attribute, Any]
 _Outputs = list[Any] | None  # None where the model fails.
 
-_STREAM = 3
+_SHORTEST_STREAM, _LONGEST_STREAM = 3, 16
 _ADVANCES = (1, 7, 1001, 1_000_003)
 _LONGER = 256
 
@@ -166,13 +166,10 @@ def _noisy(arrays: Sequence[Array], seed: int) -> list[Array]:
 def find_effects(runner: ModelRunner, signature: Signature, example: Sequence[Array]) -> Effects:
     """Raises `ModelChangesStateError` where the model writes to a parameter or to an argument."""
     experiment = Experiment(runner.model, signature, runner.devices)
-    stream = [_noisy(example, seed) for seed in range(1, _STREAM + 1)]
-    fresh, _ = experiment.run({}, stream[-1])
-    if fresh is None:  # It takes only real values.
-        stream = [list(example)] * _STREAM
-        fresh, _ = experiment.run({}, stream[-1])
-    # A GPU's atomic additions make small differences.
-    noise = 1e-6 + (4 * _distance(fresh, experiment.run({}, stream[-1])[0]) if runner.device.type == "cuda" else 0)
+    calls = (_noisy(example, seed) for seed in itertools.count(1))
+    stream = list(itertools.islice(calls, _SHORTEST_STREAM))
+    if experiment.run({}, stream[0])[0] is None:  # It takes only real values.
+        calls, stream = (list(example) for _ in itertools.count()), [list(example)] * _SHORTEST_STREAM
 
     def streamed(dropped: Sequence[Attribute] = ()) -> Iterator[tuple[_Outputs, Values]]:
         values: Values = {}
@@ -181,10 +178,16 @@ def find_effects(runner: ModelRunner, signature: Signature, example: Sequence[Ar
             yield outputs, values
 
     steps = list(streamed())
+    # A value may be handed on from one attribute to the next, and reach the output only from the last.
+    while len(steps) < _LONGEST_STREAM and _changes(*steps[-2:]).keys() - _changes(*steps[-3:-1]).keys():
+        stream.append(next(calls))
+        steps.append(experiment.run(steps[-1][1], stream[-1]))
     (_, before), (last, after) = steps[-2:]
-    written = list({**steps[0][1], **before, **after})
-    changes = {each: differing(_leaves(before, each), _leaves(after, each)) for each in written}
-    evolving = [each for each in written if changes[each]]
+    written, changes = list({**steps[0][1], **before, **after}), _changes(*steps[-2:])
+    evolving = list(changes)
+    fresh, _ = experiment.run({}, stream[-1])
+    # A GPU's atomic additions make small differences.
+    noise = 1e-6 + (4 * _distance(fresh, experiment.run({}, stream[-1])[0]) if runner.device.type == "cuda" else 0)
 
     def matters(attribute: Attribute) -> bool:
         marks: set[int] = set()
@@ -207,12 +210,17 @@ def find_effects(runner: ModelRunner, signature: Signature, example: Sequence[Ar
     return Effects(tuple(state), tuple(evolving), tuple(written))
 
 
-def _leaves(values: Values, attribute: Attribute) -> dict[str, Any]:
-    return dict(leaves(values.get(attribute), str(attribute)))
+def _changes(before: tuple[_Outputs, Values], after: tuple[_Outputs, Values]) -> dict[Attribute, set[str]]:
+    """The attributes that differ between two steps, with the names of the leaves that do."""
+    sides = (before[1], after[1])
+    found = {each: differing(*(dict(leaves(side.get(each), str(each))) for side in sides)) for each in after[1]}
+    return {each: names for each, names in found.items() if names}
 
 
 def _disturbed(value: Any, name: str, changing: set[str], marks: set[int]) -> Iterator[Any]:
     """Values that an attribute might have later in a stream: other tensors, higher counts, longer lists."""
+    # In a delay line, the tensors at the far end have yet to change.
+    changing = changing | {key for key, leaf in leaves(value, name) if is_tensor(leaf)}
     found = [leaf for key, leaf in leaves(value, name) if key in changing]
 
     def changed(kinds: Any, change: Any) -> Any:

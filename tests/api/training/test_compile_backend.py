@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._api.training import background
 
 from ...helpers import DEVICE, assert_same, module, randomize
 
@@ -11,8 +12,8 @@ pytestmark = pytest.mark.filterwarnings("error:A compiled graph", "error:.*runs 
 
 @pytest.fixture(autouse=True)
 def modules(monkeypatch):
-    made, real = [], tracked_engine.convert_now
-    monkeypatch.setattr(tracked_engine, "convert_now", lambda *args: made.append(real(*args)) or made[-1])
+    made, real = [], background.convert_now
+    monkeypatch.setattr(background, "convert_now", lambda *args: made.append(real(*args)) or made[-1])
     torch.compiler.reset()
     return made
 

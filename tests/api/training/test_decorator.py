@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._api.training import background
 from torch2engine._runtime.pytorch.tracking.fingerprint import Fingerprint
 
 from ...helpers import DEVICE, ROOT, assert_same, module, python, small_cnn
@@ -36,14 +37,15 @@ class Net(nn.Module):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """Each conversion's profiles."""
-    made, real = [], tracked_engine.convert_now
+    """The profiles of each conversion in this process. Rebuilds stay here, as a child takes seconds to start."""
+    made, real = [], background.convert_now
 
     def counted(*args):
         made.append((result := real(*args)).report.profiles)
         return result
 
-    monkeypatch.setattr(tracked_engine, "convert_now", counted)
+    monkeypatch.setattr(background, "convert_now", counted)
+    monkeypatch.setattr(background, "has_registered_decompositions", lambda: True)
     return made
 
 
@@ -55,6 +57,7 @@ def assert_evaluates(model, *args, tolerance=5e-3, **kwargs):
     assert expected.requires_grad
     assert actual.device == expected.device
     assert_same(expected, actual, tolerance)
+    t2e.engine_of(model)  # Waits for any rebuild.
 
 
 def test_the_model_stays_ordinary():
