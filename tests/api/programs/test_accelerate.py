@@ -1,0 +1,195 @@
+import copy
+import inspect
+import pickle
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import torch2engine as t2e
+
+from ...helpers import DEVICE, QUICK, assert_same, net, randomize
+
+HEAVY = {"aten::linear", "aten::convolution", "aten::gru"}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def counted(action):
+    """The action's result, and how many layers with weights PyTorch itself ran."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = action()
+    return result, sum(event.name in HEAVY for event in profile.events())
+
+
+def sound(length):
+    return torch.randn(1, 1, length, device=DEVICE)
+
+
+class Codec(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.encoder, self.decoder, self.drive = nn.Conv1d(1, width, 4, 4), nn.ConvTranspose1d(width, 1, 4, 4), 1.0
+        self.eval().to(DEVICE)
+
+    def encode(self, sound):
+        return (self.encoder(sound) * self.drive).tanh()
+
+    def decode(self, code, gain=1.0):
+        return self.decoder(code) * gain
+
+
+class Player:
+    """A program that is not a module."""
+
+    def __init__(self, codec):
+        self.parts = {"codec": codec}
+
+    def __call__(self, sound, gain=1.0):
+        code = self.parts["codec"].encode(sound).cpu().numpy()
+        return self.parts["codec"].decode(torch.from_numpy(code).to(DEVICE), gain)
+
+
+def accelerated(player, **options):
+    return t2e.accelerate(player, lambda: [player(sound(40), 0.5), player(sound(400))], **options)
+
+
+def test_methods_run_on_engines_until_removed_and_after_loading(tmp_path):
+    codec, x = Codec(), sound(120)
+    player, other = Player(codec), Player(copy.deepcopy(codec))
+    expected, before = player(x, 1.3), (set(vars(codec)), list(codec.state_dict()), inspect.signature(codec.decode))
+    engines = accelerated(player, precision="fp32")
+    actual, layers = counted(lambda: player(x, 1.3))
+    assert_same(expected, actual)
+    assert (layers, len(engines.engines)) == (0, 2)
+    assert (type(codec), list(codec.state_dict()), inspect.signature(codec.decode)) == (Codec, *before[1:])
+    report = engines.report
+    assert [(part.name, part.calls) for part in report.parts] == [("parts.codec.encode", 2), ("parts.codec.decode", 2)]
+    assert 0 < report.engine_share <= 1 and "the same as before" in str(report) and report.to_dict()["missed"] == []
+    for twin in (copy.deepcopy(player), pickle.loads(pickle.dumps(player))):
+        assert counted(lambda twin=twin: torch.equal(twin(x, 1.3), expected)) == (True, 2)
+    engines.save(tmp_path / "player.t2e")
+    engines.remove()
+    assert torch.equal(player(x, 1.3), expected) and set(vars(codec)) == before[0]
+
+    loaded = t2e.load(tmp_path / "player.t2e", model=other)
+    actual, layers = counted(lambda: other(x, 1.3))
+    assert_same(expected, actual)
+    assert (layers, loaded.report.parts[0].name) == (0, "parts.codec.encode")
+    changed = copy.deepcopy(codec)
+    changed.drive = 2.0
+    for wrong, message in (
+        (Codec(16), "layer 'parts.codec.encoder' is Conv1d.1, 16"),
+        (Codec(), "tensor 'parts.codec.encoder.weight'"),
+        (changed, "'drive' of 'parts.codec'"),
+    ):
+        with pytest.raises(t2e.LoadError, match=message):
+            t2e.load(tmp_path / "player.t2e", model=Player(wrong))
+        assert set(vars(wrong)) == before[0]
+    for open_it in (t2e.load, t2e.load_numpy):
+        with pytest.raises(t2e.LoadError, match="model="):
+            open_it(tmp_path / "player.t2e")
+
+
+def test_calls_that_no_engine_covers_run_in_pytorch_and_are_counted():
+    codec, x = Codec(), sound(120)
+    player, reference = Player(codec), Player(original := copy.deepcopy(codec))
+    engines = accelerated(player, **QUICK)
+    with pytest.warns(t2e.ConversionWarning) as caught:
+        for _ in range(2):
+            assert_same(original.encode(long := sound(800)), codec.encode(long))
+        with torch.enable_grad():
+            assert codec.encode(x).requires_grad
+        codec.train().encode(x), codec.eval()
+        codec.drive = original.drive = 2.0
+        assert_same(reference(x), player(x))
+    assert len(caught) == 4
+    assert {each["reason"]: each["calls"] for each in engines.report.missed} == {
+        "its engine does not cover some calls": 2,
+        "the call needs gradients": 1,
+        "it is in training mode": 1,
+        "'drive' has changed": 1,
+    }
+    codec.drive = original.drive = 1.0
+    original.load_state_dict(randomize(codec).state_dict())
+    assert_same(reference(x), player(x))
+    assert counted(lambda: player(x))[1] == 0
+
+
+def listener():
+    def forward(self, x):
+        y, self.hidden = self.gru(x, self.hidden)
+        return y
+
+    return net(forward, gru=nn.GRU(4, 4), hidden=None).to(DEVICE)
+
+
+def test_state_and_loops_stay_in_python_around_their_engines():
+    def infer(self, x):
+        self.listener.hidden, outputs = None, []
+        while len(outputs) < 6 and bool(x.isfinite().all()):
+            outputs.append(x := self.listener(x))
+        return torch.cat(outputs)
+
+    model, x = net(infer, listener=listener()), torch.randn(1, 1, 4, device=DEVICE)
+    expected = model(x)
+    engines = t2e.accelerate(model, lambda: model(torch.randn_like(x)), precision="fp32", **QUICK)
+    actual, layers = counted(lambda: model(x))
+    assert_same(expected, actual)
+    assert (layers, len(engines.report.parts[0].engines)) == (0, 2)
+    reasons = {each["submodule"]: each["reason"] for each in engines.report.left_in_torch}
+    assert "repeats a step" in reasons[""] and "keeps state in 'hidden'" in reasons["listener"]
+
+
+def test_two_threads_share_the_engines():
+    player = Player(codec := Codec())
+    reference = Player(copy.deepcopy(codec))
+    accelerated(player, **QUICK)
+
+    def play(length):
+        with torch.inference_mode():
+            for _ in range(50):
+                assert_same(reference(x := sound(length)), player(x))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(play, (80, 200)))
+
+
+@pytest.mark.parametrize("failing_run", [1, 4, 7])
+def test_an_error_in_run_leaves_the_target_as_it_was(failing_run):
+    codec, x, runs = Codec(), sound(40), []
+    before, expected = set(vars(codec)), codec.encode(x)
+
+    def run():
+        runs.append(codec.encode(x))
+        if len(runs) >= failing_run and (failing_run < 7 or "encode" in vars(codec)):
+            raise KeyError("the user's own")
+
+    with pytest.raises(KeyError, match="the user's own"):
+        t2e.accelerate(codec, run, **QUICK)
+    assert set(vars(codec)) == before and torch.equal(codec.encode(x), expected)
+
+
+def test_a_result_that_changes_is_refused():
+    codec, x = Codec(), sound(40)
+    with pytest.raises(t2e.VerificationError, match="returns something else: 'result.1'"):
+        t2e.accelerate(codec, lambda: (codec.encode(x), "encode" in vars(codec)), precision="fp32", **QUICK)
+    assert "encode" not in vars(codec)
+
+
+def test_nothing_to_convert_says_why():
+    codec = Codec()
+    with torch.enable_grad(), pytest.raises(t2e.ExportError, match=r"(?s)Nothing.*needs gradients.*no_grad"):
+        t2e.accelerate(codec, lambda: codec.encode(sound(40)))
+    with pytest.raises(t2e.ExportError, match="calls no module"):
+        t2e.accelerate([codec], lambda: None)
+    with pytest.raises(t2e.InputError, match="target must be"):
+        t2e.accelerate(types.SimpleNamespace(), lambda: None)
+    with pytest.raises(t2e.InputError, match="does not take 'profiles'"):
+        t2e.accelerate(codec, lambda: None, profiles={})
