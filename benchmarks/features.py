@@ -181,9 +181,8 @@ def main():
     if unknown := [word for word, names in groups.items() if not names]:
         parser.error(f"unknown names: {' '.join(unknown)}")
     facts, results = setting(), {}
-    for name, result in in_turn(
-        {name: JOBS[name] for name in [*itertools.chain(*groups.values())] or JOBS}, arguments.limit
-    ):
+    chosen = list(itertools.chain(*groups.values())) or list(JOBS)
+    for name, result in in_turn({name: JOBS[name] for name in chosen}, arguments.limit):
         results[name] = result
         print(f"{name:20}{result}", flush=True)
     if ratios := cost_of_guards(results):

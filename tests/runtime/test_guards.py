@@ -73,6 +73,7 @@ def test_token_ids_outside_the_vocabulary_are_refused(exporter):
         (lambda self, x, i: x.index_put((i,), x[:2] * 2), -5),
         (lambda self, x, i: x.index_select(1, i), 0),
         (lambda self, x, i: x.gather(0, i[None]), 0),
+        (lambda self, x, i: nn.functional.one_hot(i, 5) * x[0], 0),
         (lambda self, x, i: x[i.float().round().long()], -5),
     ],
 )
@@ -224,9 +225,17 @@ def test_a_raw_plan_has_only_the_models_inputs_and_outputs(words, tmp_path):
     raw = (tmp_path / "words.plan").read_bytes()
     assert DATA_CHECK.encode() in engine.stored_plan.read() and DATA_CHECK.encode() not in raw
     assert raw == engine.plan
+    assert [value.name for value in engine.graph.model.graph.output] == ["output"]
     results = CpuSession(engine.unguarded.graph).run([np.array([[1, 49, 3]])])
     assert list(results) == ["output"]
     assert_same(model(ids(1, 49, 3)), results["output"], 1e-2)
+
+
+def test_without_range_guards_a_graph_keeps_its_other_guards():
+    model = module(lambda self, i: self.table(i) if i.sum() > 0 else -self.table(i), table=nn.Embedding(9, 4))
+    guarded = t2e.convert(model, ids(1, 2), **QUICK)._program.parts[0].graph
+    session = CpuSession(guarded.without_range_guards())
+    assert [session.run([np.array([row])])[DATA_CHECK].item() for row in ([1, 2], [0, 0])] == [0, 1]
 
 
 def test_an_old_opset_gets_guards_too():

@@ -23,10 +23,9 @@ def with_raw_plan(part: Part, gpu: int | None, options: Options, tolerance: floa
         return part
 
     def build(engine: Engine) -> Engine:
-        from .._build.guards.writer import without_range_guards  # Only now is the builder needed.
-        from .rebuild import check_test_case, rebuild
+        from .rebuild import check_test_case, rebuild  # Only now is the builder needed.
 
-        built = rebuild(replace(part, graph=without_range_guards(engine.graph)), gpu, options)
+        built = rebuild(replace(part, graph=engine.graph.without_range_guards()), gpu, options)
         if gpu is not None and start is not None and engine.graph.weights is weights:
             check_test_case(built, start(built), tolerance)
         assert built.engine is not None

@@ -83,7 +83,7 @@ class CpuSession:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         prepack = self._prepack and graph.weight_bytes < _MOST_PREPACKED
         self._weights = {} if prepack else {name: weight.mapped() for name, weight in graph.weights.items()}
-        source = (graph.model if prepack else graph.skeleton).SerializeToString()
+        source = (graph.with_weights() if prepack else graph.skeleton).SerializeToString()
         try:
             return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         except Exception as error:

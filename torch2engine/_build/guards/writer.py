@@ -1,4 +1,4 @@
-"""Writing range guards into a prepared graph, and taking them out again."""
+"""Writing range guards into a prepared graph."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SMALL = 8192  # Elements that one block of GPU threads reduces in about the tim
 class GuardWriter:
     """Collects the guards of one graph. `nodes` are the graph's own, outside loops and branches.
 
-    Guards change a value of the graph only through `choose`, so that `without_range_guards` can undo all of it.
+    Guards change a value of the graph only through `choose`, so that `Graph.without_range_guards` can undo it.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -90,20 +90,6 @@ class GuardWriter:
         outputs[list(outputs).index(old)] = new
         name, old.name = old.name, next(self._names)
         new.name, new.shape = name, old.shape
-
-
-def without_range_guards(graph: Graph) -> Graph:
-    """The graph as it was before its range guards, with the same inputs and outputs as then."""
-    model = graph.edit()
-    for node in model.graph:
-        if str(node.name).startswith(RANGE_GUARD):
-            node.op_type = "Identity"
-            node.replace_input_with(0, node.inputs[1])
-            node.resize_inputs(1)
-    checks = tuple(guard for guard in graph.engine_spec.checks if not guard.is_on_range)
-    if not any(guard.on_data for guard in checks):
-        model.graph.outputs[:] = [value for value in model.graph.outputs if value.name != DATA_CHECK]
-    return graph.edited(model, engine_spec=replace(graph.engine_spec, checks=checks, fills_nan=False))
 
 
 def maximum(ops: Ops, values: ir.Value, like: ir.Value) -> ir.Value:

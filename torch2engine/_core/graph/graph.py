@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ...errors import InputError
 from ..arrays import StoredArray, numpy_dtype
-from ..calls.spec import EngineSpec
+from ..calls.spec import DATA_CHECK, RANGE_GUARD, EngineSpec
 from ..storage.files import PathLike, as_path, replacing
 
 RANDOM_OPERATORS = frozenset(
@@ -40,6 +40,10 @@ class Graph:
 
     @property
     def model(self) -> onnx.ModelProto:
+        """It has no range guards, as other runtimes would not read their output."""
+        return self.without_range_guards().with_weights()
+
+    def with_weights(self) -> onnx.ModelProto:
         model = self._without_weight_inputs()
         for tensor in model.graph.initializer:
             if tensor.name in self.weights:
@@ -77,12 +81,15 @@ class Graph:
 
     def save(self, path: PathLike) -> None:
         """Writes an ONNX file. Weights that come to 2 GB go into a second one, named like it plus ".data"."""
-        self.write(as_path(path), external=self.weight_bytes + self.skeleton.ByteSize() > _PROTOBUF_LIMIT, durable=True)
+        is_large = self.weight_bytes + self.skeleton.ByteSize() > _PROTOBUF_LIMIT
+        self.without_range_guards().write(as_path(path), external=is_large, durable=True)
 
     def write(self, path: Path, external: bool, durable: bool = False) -> None:
         """Writes an ONNX file, with `external` weights in a second one. Temporary files need not be `durable`."""
         with replacing(path, durable) as file:
-            model = self._write_weights(path.with_name(path.name + ".data"), durable) if external else self.model
+            model = (
+                self._write_weights(path.with_name(path.name + ".data"), durable) if external else self.with_weights()
+            )
             file.write(model.SerializeToString())
 
     def _write_weights(self, path: Path, durable: bool) -> onnx.ModelProto:
@@ -130,6 +137,21 @@ class Graph:
         names = {value.name for value in model.graph.inputs}
         used = {name: weight for name, weight in weights.items() if name in names}
         return replace(self, skeleton=ir.to_proto(model), weights=used, **changes)
+
+    def without_range_guards(self) -> Graph:
+        """The graph as it was before them. Each of their nodes that changes a value is a Where, and passes it on."""
+        checks = tuple(guard for guard in self.engine_spec.checks if not guard.is_on_range)
+        if checks == self.engine_spec.checks or self.lacks_graph:
+            return self
+        model = self.edit()
+        for node in model.graph:
+            if str(node.name).startswith(RANGE_GUARD):
+                node.op_type = "Identity"
+                node.replace_input_with(0, node.inputs[1])
+                node.resize_inputs(1)
+        if not any(guard.on_data for guard in checks):
+            model.graph.outputs[:] = [value for value in model.graph.outputs if value.name != DATA_CHECK]
+        return self.edited(model).with_spec(checks=checks, fills_nan=False)
 
     def with_spec(self, **changes: Any) -> Graph:
         return replace(self, engine_spec=replace(self.engine_spec, **changes))

@@ -39,6 +39,15 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     return torch.gather(input, dim, _never_from_the_end(index, input.shape[dim]))
 
 
+@replaces(F.one_hot)
+def one_hot(input: Tensor, num_classes: Any = -1) -> Any:
+    """A class that does not exist would give a row of zeros, so each is first looked up among those that do."""
+    if not isinstance(num_classes, int) or num_classes < 1:
+        return NotImplemented
+    classes = torch.arange(num_classes, device=input.device)[:, None]
+    return F.one_hot(F.embedding(input, classes)[..., 0], num_classes)
+
+
 @replaces(Tensor.__getitem__)
 def index_of_several_axes(input: Tensor, index: Any) -> Any:
     """TorchScript joins the indices into one flat index, in which a column that is negative or too large moves rows."""
