@@ -93,6 +93,17 @@ def test_an_index_is_held_to_the_size_that_its_axis_has_in_this_call():
     assert_trips(fast, torch.randn(7, 3), torch.tensor([7]), match="out of range")
 
 
+def test_guards_on_scalars_build():
+    def forward(self, i, scale):
+        return self.layer(self.table(i)[None] * scale).sum()
+
+    model = module(forward, table=nn.Embedding(9, 4), layer=nn.Linear(4, 4))
+    fast = t2e.convert(model, (torch.tensor(3), torch.tensor(2.0)), precision="fp16", simplify=False)
+    assert (len(fast.engines), len(fast.report.attempts)) == (1, 1)
+    assert_trips(fast, torch.tensor(9), torch.tensor(2.0), match="index")
+    assert_trips(fast, torch.tensor(3), torch.tensor(1e6), match="overflow")
+
+
 def test_a_graph_with_nothing_to_guard_gets_no_guard_and_the_option_removes_them():
     ranked = module(lambda self, x: x.gather(1, self.layer(x).topk(2).indices), layer=nn.Linear(4, 4))
     assert not range_guards(t2e.convert(ranked, torch.randn(2, 4), **QUICK))

@@ -101,8 +101,8 @@ class ShapeChecks:
             elif program.host is None:
                 self._require_as_graph(program.parts[0], tensors, outputs)
             else:
-                for part, execute, call in calls:
-                    self._require_as_graph(part, call, execute(call))
+                for part, execute, inputs in calls:
+                    self._require_as_graph(part, inputs, execute(inputs))
         except MismatchError as mismatch:
             call = program.engine_spec.show_call([tensor.shape for tensor in tensors])
             original = "its graph on ONNX Runtime" if self.model is None else "PyTorch"

@@ -143,7 +143,7 @@ class _Flow:
 
     def _is_mask(self, value: ir.Value) -> bool:
         weights = self._writer.graph.weights
-        array = weights[value.name].mapped() if value.name in weights else constant(value)
+        array = weights[str(value.name)].mapped() if value.name in weights else constant(value)
         return value in self._masks or (array is not None and not np.isfinite(array).all())
 
 

@@ -105,6 +105,8 @@ def maximum(ops: Ops, values: ir.Value, like: ir.Value) -> ir.Value:
         values = ops.Relu(ops.ReduceMax(ops.reshape(values, size // row, row), axes=[1], keepdims=0))
     elif shape is None and rank > 1:
         values = ops.Relu(ops.ReduceMax(values, axes=[rank - 1], keepdims=0))
+    elif not rank:  # TensorRT cannot reduce a scalar.
+        values = ops.reshape(values, -1)
     greatest: ir.Value = ops.ReduceMax(values, keepdims=0)
     return greatest
 
