@@ -105,6 +105,11 @@ def test_a_rounding_changes_only_elements_beside_a_whole_number(check, rounded):
     assert not any(passes(whole, single + step) for step in (1, -1))
 
 
+def test_a_scalar_may_turn_beside_another_scalar(check):
+    (best, value), passes = check(lambda x: (x.argmax(), x.max()), scores()[0])
+    assert [passes(index, value) for index in (best, 1, 2)] == [True, True, False]
+
+
 def test_near_ties_excuse_at_most_one_element_in_twenty(check):
     (mask,), passes = check(lambda x: x > 0.5, torch.full((100,), 0.50001))
     assert [passes(changed(mask, slice(count), False)) for count in (5, 6)] == [True, False]

@@ -61,7 +61,7 @@ def column_scales(array: Array) -> Array:
     values = _widened(array).reshape(-1)
     finite = np.abs(values) < _huge(array)
     scales = _column_scales(np.where(finite & ~_mask_constants(values, finite), values, 0), array.shape)
-    return np.broadcast_to(scales, array.shape[-1:])
+    return np.broadcast_to(scales, array.shape[-1:] or (1,))
 
 
 def _column_scales(values: Array, shape: tuple[int, ...]) -> Array:

@@ -69,7 +69,7 @@ class _Causes:
         """
         for order in self.orders:
             lists, length = order.scores.shape
-            if order.is_tied and length >= rows and self.batch % lists == 0:
+            if length >= rows and self.batch % lists == 0:
                 own = order.scores[[self.item]] if lists == self.batch else order.scores
                 yield from ((scores[:rows], order.reach) for scores in own)
         for first in range(len(self.orders)):
@@ -126,7 +126,7 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
 
 
 def _table(arrays: Sequence[Array]) -> Array:
-    return np.hstack([array[:, :: max(1, array.shape[1] // _MOST_COLUMNS)] for array in arrays])
+    return np.hstack([a[:, :: max(1, a.shape[1] // _MOST_COLUMNS)].astype(np.float64) for a in arrays])
 
 
 def _scaler(wants: Sequence[Array], tolerance: float) -> Callable[[Sequence[Array]], Array]:
@@ -141,7 +141,7 @@ def _scaler(wants: Sequence[Array], tolerance: float) -> Callable[[Sequence[Arra
 
     def table(arrays: Sequence[Array]) -> Array:
         with np.errstate(over="ignore"):
-            return np.nan_to_num(_table([a.astype(np.float64) for a in arrays]) / divisors).clip(-limits, limits)
+            return np.nan_to_num(_table(arrays) / divisors).clip(-limits, limits)
 
     return table
 
