@@ -1,0 +1,58 @@
+"""Functions whose ONNX form takes an index that PyTorch refuses, such as a negative token id.
+
+Each moves such an index out of range for the ONNX operator too, so that the guard on that operator reports it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .form import replaces
+
+_BEYOND_ANY_TENSOR = 2**31
+
+
+def _never_from_the_end(index: Tensor, size: int) -> Tensor:
+    return index - (index < 0).to(index.dtype) * size
+
+
+@replaces(F.embedding)
+def embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return F.embedding(_never_from_the_end(input, weight.shape[0]), weight, *args, **kwargs)
+
+
+@replaces(torch.index_select, Tensor.index_select)
+def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
+    if not input.dim():
+        return NotImplemented
+    return torch.index_select(input, dim, _never_from_the_end(index, input.shape[dim]))
+
+
+@replaces(torch.gather, Tensor.gather)
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if not input.dim():
+        return NotImplemented
+    return torch.gather(input, dim, _never_from_the_end(index, input.shape[dim]))
+
+
+@replaces(Tensor.__getitem__)
+def index_of_several_axes(input: Tensor, index: Any) -> Any:
+    """TorchScript joins the indices into one flat index, in which a column that is negative or too large moves rows."""
+    parts = list(index) if torch.jit.is_tracing() and isinstance(index, tuple) else []
+    arrays = [part for part in parts if isinstance(part, list) or (isinstance(part, Tensor) and part.dim())]
+    if len(arrays) < 2 or any(isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8) for part in parts):
+        return NotImplemented
+    axis = 0
+    for position, part in enumerate(parts):
+        if part is Ellipsis:
+            axis = input.dim() - sum(later is not None for later in parts[position:])
+        elif isinstance(part, Tensor) and part.dim():
+            size = input.shape[axis]
+            wrapped = part.long() + (part < 0).long() * size
+            parts[position] = wrapped.masked_fill((wrapped < 0) | (wrapped >= size), _BEYOND_ANY_TENSOR)
+        axis += part is not None
+    return input[tuple(parts)]
