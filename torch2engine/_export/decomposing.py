@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import InputError
 from .decompositions import complex_numbers
+from .decompositions.attention import encoder_patches
 from .decompositions.catalog import DECOMPOSITIONS
 from .decompositions.form import Decomposition, is_exporting, key_of, replaces
 
@@ -92,7 +93,7 @@ class Decomposing(TorchFunctionMode):
         homes |= {home.rpartition(".")[0] for home in homes}
         scopes = [*scopes_of(model), *(vars(sys.modules[home]) for home in homes if home in sys.modules)]
         hooked = torch.overrides.get_testing_overrides()
-        return [
+        return encoder_patches(model) + [
             (scope, name, self._stand_in(value))
             for scope in {id(scope): scope for scope in scopes}.values()
             for name, value in list(scope.items())

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import constant, producer, static_shape
-from ..._core.graph.ops import FLOAT
+from ..._core.graph.analysis import Source, constant, producer, static_shape
+from ..._core.graph.ops import FLOAT, SETTLED
 from .control_flow import is_behind_control_flow
 from .form import Replacement, RewriteContext, rewrite
 
@@ -45,3 +45,31 @@ def elu_by_exp(node: ir.Node, ctx: RewriteContext) -> Replacement:
         return None
     below = ctx.Sub(ctx.Exp(ctx.cast(ctx.Min(data, 0.0), FLOAT)), 1.0)
     return ctx.Add(ctx.Relu(data), ctx.cast(ctx.Mul(below, ctx.attribute("alpha", 1.0)), data.dtype))
+
+
+@rewrite("Softmax", "Hardmax", "ArgMax", "ArgMin", name="vector_as_row")
+def vector_as_row(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """TensorRT takes these only with two axes or more."""
+    data = ctx.operand(0)
+    if ctx.rank(data) != 1:
+        return None
+    result = ctx.add(node.op_type, ctx.Unsqueeze(data, axes=[0]), **{**node.attributes, "axis": 1})
+    return ctx.Squeeze(result, axes=[0])
+
+
+@rewrite("Mod", name="float_remainder")
+def float_remainder(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Corrects a remainder that is off by one divisor, or NaN for an infinite divisor.
+
+    TensorRT computes x - trunc(x / y) * y, and its quotient can fall on the wrong side of a whole number.
+    """
+    data, divisor = ctx.operand(0), ctx.operand(1)
+    is_float = data.dtype is not None and data.dtype.is_floating_point()
+    if not is_float or SETTLED in node.metadata_props or ctx.source(node.outputs[0]) != Source.DATA:
+        return None
+    size, step = ctx.Abs(data), ctx.Abs(divisor)
+    rest = ctx.Mod(size, step, fmod=1)
+    ctx.nodes[-1].metadata_props[SETTLED] = "yes"
+    rest = ctx.Where(ctx.Less(rest, 0), ctx.Add(rest, step), rest)
+    rest = ctx.Where(ctx.Less(rest, step), rest, ctx.Sub(rest, step))
+    return ctx.Where(ctx.Less(size, step), data, ctx.Where(ctx.Less(data, 0), ctx.Neg(rest), rest))

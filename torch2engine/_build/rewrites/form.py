@@ -102,6 +102,20 @@ class RewriteContext(Ops):
         """An input of the node, or None where it is left out."""
         return self._node.inputs[index] if index < len(self._node.inputs) else None
 
+    @property
+    def is_from_pytorch(self) -> bool:
+        """Whether an exporter wrote the node for a torch function. If not, an ONNX file or a rewrite did."""
+        doc = self._node.doc_string
+        return doc == Origin.parse(doc).doc and not str(self._node.name).startswith("t2e.")
+
+    def reduced_axes(self) -> list[int]:
+        """The axes of a reduction, from 0 up, at any opset."""
+        axes = list(self.attribute("axes", ()) if self.operand(1) is None else self.known(self.operand(1)))
+        rank = self.rank(self.operand(0))
+        if not (axes and rank):
+            return [] if self.attribute("noop_with_empty_axes") else list(range(rank))
+        return sorted({int(axis) % rank for axis in axes})
+
     def known(self, value: ir.Value | None) -> Array:
         """The contents of a constant."""
         array = constant(value)

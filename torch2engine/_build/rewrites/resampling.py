@@ -9,15 +9,48 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.ops import END, INT32, INT64
+from ..._core.graph.ops import END, FLOAT, INT32, INT64
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 _MOST_TAPS = 64
 
 
+@rewrite("MaxPool", "AveragePool", name="ceil_mode_pool")
+def ceil_mode_pool(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Writes `ceil_mode` as more padding at the end, where TensorRT's own would differ.
+
+    TensorRT keeps a last window that starts in the padding, and may count what lies beyond the padding in an average.
+    """
+    if not ctx.attribute("ceil_mode") or ctx.attribute("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    data, window = ctx.operand(0), np.array(ctx.attribute("kernel_shape"))
+    strides, dilations = (np.array(ctx.attribute(name, [1] * len(window))) for name in ("strides", "dilations"))
+    before, after = np.array(ctx.attribute("pads", [0] * 2 * len(window))).reshape(2, -1)
+    end = np.minimum(after + strides - 1, dilations * (window - 1))
+    counts_padding = ctx.attribute("count_include_pad")
+    if (end == after + strides - 1).all() and (dilations == 1).all():
+        if not counts_padding:
+            return None
+        if not (before.any() or after.any()):
+            return ctx.AveragePool(data, **{**node.attributes, "count_include_pad": 0})
+    options = {**node.attributes, "ceil_mode": 0}
+    if node.op_type == "MaxPool":
+        options["pads"] = [*before.tolist(), *end.tolist()]
+        return ctx.MaxPool(data, results=[data.dtype, INT64][: len(node.outputs)], **options)
+
+    def mean(values: ir.Value, first: Any, last: Any) -> Any:
+        padded = ctx.Pad(values, [0, 0, *first, 0, 0, *last])
+        return ctx.AveragePool(padded, **{**options, "pads": [0] * 2 * len(window)})
+
+    extra = before + after if counts_padding else 0 * before
+    counted = ctx.full(ctx.vector(1, 1, ctx.Add(ctx.cut(ctx.Shape(data), 0, 2), extra)), 1, data.dtype)
+    share = mean(counted, 0 * before, end - after) if counts_padding else mean(counted, before, end)
+    return ctx.Div(mean(data, before, end), share)
+
+
 @rewrite("MaxPool", name="max_pool_indices")
 def max_pool_indices(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT gives only the maxima. The first tap of each window that equals its maximum gives the index."""
+    """TensorRT gives only the maxima. This goes through each window's taps, and keeps the first largest, or a NaN."""
     data, window = ctx.operand(0), list(ctx.attribute("kernel_shape"))
     if len(node.outputs) < 2 or ctx.attribute("storage_order"):
         return None
@@ -33,15 +66,17 @@ def max_pool_indices(node: ir.Node, ctx: RewriteContext) -> Replacement:
     numbers = ctx.reshape(ctx.cast(ctx.count(ctx.Size(data)), INT32), ctx.Shape(data))
     padded, numbered = ctx.Pad(data, padding), ctx.Pad(numbers, padding, ctx.constant(-1, INT32))
     span = ctx.Mul(ctx.cut(ctx.Shape(values), 0, 2), strides)
-    found = ctx.constant(0, INT32)
-    for tap in reversed(list(itertools.product(*map(range, window)))):
+    found, best = ctx.constant(-1, INT32), ctx.constant(0, data.dtype)
+    for tap in itertools.product(*map(range, window)):
         start = np.array(tap) * dilations
         value, number = (
             ctx.Slice(each, start, ctx.Add(span, start), list(range(2, rank + 2)), strides)
             for each in (padded, numbered)
         )
-        found = ctx.Where(ctx.And(ctx.Equal(value, values), ctx.Greater(number, -1)), number, found)
-    return [values, ctx.cast(found, INT64)]
+        is_better = ctx.Or(ctx.Less(found, 0), ctx.Or(ctx.Greater(value, best), ctx.IsNaN(ctx.cast(value, FLOAT))))
+        is_better = ctx.And(is_better, ctx.Greater(number, -1))
+        found, best = ctx.Where(is_better, number, found), ctx.Where(is_better, value, best)
+    return [best, ctx.cast(found, INT64)]
 
 
 @rewrite("MaxPool", name="dilated_max_pool")

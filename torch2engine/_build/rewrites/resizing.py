@@ -26,7 +26,7 @@ class _Axis(NamedTuple):
     step: ir.Value
 
 
-def _quotient(ctx: RewriteContext, size: ir.Value, length: ir.Value) -> ir.Value:
+def quotient(ctx: RewriteContext, size: ir.Value, length: ir.Value) -> ir.Value:
     """TensorRT may multiply by the reciprocal, and that last bit can decide which pixel is nearest.
 
     There, the 24 bits of the quotient are found with integers. A division by a power of two is exact either way.
@@ -55,7 +55,7 @@ def _resized_axes(node: ir.Node, ctx: RewriteContext) -> Iterator[_Axis]:
         size = ctx.size(data, axis)
         if sizes is not None:
             length = ctx.Gather(sizes, [position])
-            yield _Axis(axis, size, length, _quotient(ctx, size, length))
+            yield _Axis(axis, size, length, quotient(ctx, size, length))
             continue
         scale = ctx.Gather(scales, [position])
         length = ctx.cast(ctx.Floor(ctx.Mul(ctx.cast(size, FLOAT), scale)), INT64)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import producer
+from ..._core.graph.analysis import Source, producer
 from ..._core.graph.ops import BOOL, INT32, INT64, Ops
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
@@ -95,14 +96,18 @@ def unique(node: ir.Node, ctx: RewriteContext) -> Replacement:
         items = data if axis % 2 == 0 else ctx.Transpose(data, perm=[1, 0])
         bounded = ctx.bounded(items, max((shape[axis] for shape in ctx.largest_shapes(data)), default=0))
         columns = [ctx.Gather(bounded, column, axis=1) for column in range(width)]
+    index = ctx.cast(ctx.count(ctx.size(bounded, 0)), INT32)
+    rows = ctx.Unsqueeze(index, axes=[1])
     # In these matrices, row j and column i tell how item j stands to item i.
     same, less = ctx.constant(True), ctx.constant(False)
     for column in (ctx.cast(column, INT32) if column.dtype == BOOL else column for column in columns):
         down = ctx.Unsqueeze(column, axes=[1])
-        less = ctx.Or(less, ctx.And(same, ctx.Less(down, column)))
-        same = ctx.And(same, ctx.Equal(down, column))
-    index = ctx.cast(ctx.count(ctx.size(bounded, 0)), INT32)
-    rows = ctx.Unsqueeze(index, axes=[1])
+        is_less, is_same = ctx.Less(down, column), ctx.Equal(down, column)
+        if column.dtype and column.dtype.is_floating_point():  # Each NaN is a value of its own, after all numbers.
+            is_earlier = ctx.Or(ctx.Not(ctx.IsNaN(down)), ctx.Less(rows, index))
+            is_less = ctx.Or(is_less, ctx.And(ctx.IsNaN(column), is_earlier))
+            is_same = ctx.Or(is_same, ctx.Equal(rows, index))
+        less, same = ctx.Or(less, ctx.And(same, is_less)), ctx.And(same, is_same)
     first = ctx.ReduceMin(ctx.Where(same, rows, 2**30), axes=[0], keepdims=0)
     is_first = ctx.Equal(first, index)
     before = less if ctx.attribute("sorted", 1) else ctx.Less(rows, first)
@@ -128,3 +133,15 @@ def stored_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
     reduced = ctx.add(node.op_type, ctx.apart(data), *node.inputs[1:], results=[data.dtype], **node.attributes)
     ctx.nodes[-1].metadata_props[_STORED] = "yes"
     return ctx.apart(reduced)
+
+
+@rewrite("Gather", name="rotation_as_slices")
+def rotation_as_slices(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """A roll along an axis of fixed length is two slices, which need no table of indices."""
+    data, indices, axis = ctx.operand(0), ctx.known(ctx.operand(1)), ctx.attribute("axis", 0)
+    length = ctx.static_size(data, axis)
+    if ctx.source(data) != Source.DATA or length is None or indices.shape != (length,) or length < 2 or indices[0] < 1:
+        return None
+    if (indices != (np.arange(length) + (start := int(indices[0]))) % length).any():
+        return None
+    return ctx.Concat(ctx.cut(data, axis, start), ctx.cut(data, axis, 0, start), axis=axis)

@@ -57,7 +57,8 @@ def large_top_k(node: ir.Node, ctx: RewriteContext) -> Replacement:
     # Real items rank ahead of masked ones, and padding lets every round take a full count.
     along = np.arange(ctx.rank(data)) == axis % ctx.rank(data)
     padding = ctx.full(ctx.Where(along, ctx.constant(rounds * LARGEST_K), ctx.Shape(data)), struck, data.dtype)
-    keys = ctx.Concat(ctx.add("Max" if largest else "Min", data, worst), padding, axis=axis)
+    numbers = ctx.Where(ctx.IsNaN(data), math.inf, data) if data.dtype.is_floating_point() else data
+    keys = ctx.Concat(ctx.add("Max" if largest else "Min", numbers, worst), padding, axis=axis)
     found = [top(keys, [LARGEST_K])[1]]
     for _ in range(rounds - 1):
         keys = ctx.ScatterElements(keys, found[-1], ctx.full(ctx.Shape(found[-1]), struck, data.dtype), axis=axis)

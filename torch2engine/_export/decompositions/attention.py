@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import types
+import functools
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from .form import replaces
+from .form import opened, replaces
 
-
-@replaces(F.multi_head_attention_forward)
-def attention(*args: Any, **kwargs: Any) -> Any:
-    """torch's own code, but with its calls open to decomposition instead of hidden behind this one."""
-    function = F.multi_head_attention_forward
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)(*args, **kwargs)
+ATTENTION = opened(F.multi_head_attention_forward)
 
 
 @replaces(F.scaled_dot_product_attention)
@@ -53,3 +48,34 @@ def dot_product_attention(
         lowest = torch.finfo(query.dtype).min / 2  # A score can still be added.
         bias = attn_mask.clamp(min=lowest).to(query.dtype)
     return ((scores + bias).softmax(-1) @ value) * sees.to(query.dtype)
+
+
+def encoder_patches(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """Gives each `nn.TransformerEncoder` the results of its fast path, which an exporter's hook turns off."""
+    encoders = (each for each in model.modules() if type(each).forward is nn.TransformerEncoder.forward)
+    return [
+        (vars(encoder), "forward", functools.partial(_encode, encoder, encoder.forward))
+        for encoder in encoders
+        if getattr(encoder, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
+    ]
+
+
+def _encode(
+    encoder: Any, forward: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+) -> Any:
+    """The fast path gives zeros at the padded positions, before the last norm. It is taken if all padding is last."""
+    padding = src_key_padding_mask
+    is_slow = mask is not None or src.dim() != 3 or encoder.layers[0].training or torch.is_autocast_enabled()
+    if padding is None or is_slow:
+        return forward(src, mask, padding, is_causal)
+    padded, norm = padding.bool(), encoder.norm
+    if getattr(encoder, "mask_check", True):
+        gaps = (padded.int().cumsum(1) > 0) & ~padded
+        padded = padded & (gaps.int().sum() == 0)
+
+    def finish(output: Tensor) -> Any:
+        output = output.masked_fill(padded.unsqueeze(-1), 0)
+        return output if norm is None else norm(output)
+
+    with mock.patch.dict(vars(encoder), norm=finish):
+        return forward(src, mask, padding, is_causal)

@@ -9,6 +9,7 @@ from . import (
     corrections,
     counting,
     detection,
+    division,
     elementwise,
     embeddings,
     experts,
@@ -16,7 +17,9 @@ from . import (
     images,
     indexing,
     layers,
+    losses,
     matrices,
+    pooling,
     rearranging,
     scans,
     special,
@@ -25,7 +28,7 @@ from . import (
 from .form import held_by
 
 DECOMPOSITIONS = held_by(
-    *(argument_forms, experts),
+    *(argument_forms, division, experts, losses, pooling),
     *(attention, complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
     *(layers, matrices, rearranging, scans, special, windows),
 )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import both, replaces
+from .form import Decomposition, both, replaces
 
 
 @replaces(Tensor.__rfloordiv__)
@@ -37,3 +38,18 @@ def log1p(input: Tensor) -> Any:
     square = ratio * ratio
     series = ratio * (1 + square * (1 / 12 + square * (1 / 80 + square / 448)))
     return torch.where(input.abs() < 0.25, series, (1 + input).log())
+
+
+def _without_input(name: str, product: Callable[[Tensor, Tensor], Tensor]) -> Decomposition:
+    def apply(input: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+        """With `beta=0` PyTorch does not read the input, which may hold anything. The exporters multiply it by 0."""
+        return product(left, right) * alpha if isinstance(beta, (int, float)) and beta == 0 else NotImplemented
+
+    return replaces(*both(name))(apply)
+
+
+PRODUCTS = [
+    *(_without_input(name, torch.matmul) for name in ("addmm", "addmv", "baddbmm")),
+    _without_input("addbmm", lambda left, right: (left @ right).sum(0)),
+    _without_input("addr", torch.outer),
+]

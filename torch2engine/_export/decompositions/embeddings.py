@@ -26,7 +26,7 @@ def embedding(
         return NotImplemented
     rows = F.embedding(input, weight)
     norms = torch.linalg.vector_norm(rows.float(), norm_type, -1, keepdim=True)
-    return rows * (max_norm / (norms + 1e-7)).masked_fill(norms <= max_norm, 1).to(rows.dtype)
+    return rows * (max_norm / (norms + 1e-7)).masked_fill(~(norms > max_norm), 1).to(rows.dtype)
 
 
 @replaces(F.embedding_bag)

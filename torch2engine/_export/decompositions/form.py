@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -34,6 +34,17 @@ class Decomposition:
 
 def replaces(*targets: object) -> Callable[[Callable[..., Any]], Decomposition]:
     return lambda apply: Decomposition(tuple(map(key_of, targets)), apply)
+
+
+def opened(function: Any) -> Decomposition:
+    """torch's own Python code for a function, but with its calls open to decomposition, not hidden behind this one."""
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        tests = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+        scope = {**function.__globals__, **dict.fromkeys(tests, lambda *_: False)}
+        return FunctionType(function.__code__, scope, function.__name__, function.__defaults__)(*args, **kwargs)
+
+    return replaces(function)(apply)
 
 
 def held_by(*modules: ModuleType) -> list[Decomposition]:

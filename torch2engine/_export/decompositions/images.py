@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -38,32 +37,6 @@ def _adaptive(rank: int, largest: bool) -> Any:
 
 
 ADAPTIVE_POOLS = [_adaptive(rank, largest) for rank in (1, 2, 3) for largest in (False, True)]
-
-
-def _summing(rank: int) -> Any:
-    function = getattr(F, f"avg_pool{rank}d")
-
-    def pool(
-        input: Tensor,
-        kernel_size: Any,
-        stride: Any = None,
-        padding: Any = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-    ) -> Any:
-        """Both exporters ignore `divisor_override`."""
-        if divisor_override is None:
-            return NotImplemented
-        if ceil_mode:
-            raise NotImplementedError("average pooling with both ceil_mode and divisor_override")
-        window = math.prod(per_axis(kernel_size, rank))
-        return function(input, kernel_size, stride or kernel_size, padding) * (window / divisor_override)
-
-    return replaces(function)(pool)
-
-
-SUMMING_POOLS = [_summing(rank) for rank in (2, 3)]
 
 
 @replaces(F.interpolate)

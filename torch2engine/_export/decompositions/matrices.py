@@ -20,7 +20,7 @@ def _eliminate(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError("this linear algebra on complex numbers")
     size = int(matrix.shape[-1])
     rows = torch.arange(size, device=matrix.device)[:, None]
-    zero = matrix[..., :1] * 0 + right[..., :1] * 0  # It has the batch shape of the two together.
+    zero = torch.zeros_like(matrix[..., :1]) + torch.zeros_like(right[..., :1])  # Of both batch shapes.
     table = torch.cat([matrix + zero, right + zero], -1).float()
     factors = []
     for column in range(size):

@@ -17,15 +17,11 @@ def _count(length: Any, like: Tensor) -> Tensor:
 
 
 @replaces(*both("roll"))
-def roll(input: Tensor, shifts: Any, dims: Any = None) -> Any:
-    """The exporter's own form needs axes, and constant shifts."""
-    if dims is None:
+def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
+    """The exporters' own forms need axes, and constant shifts that are no larger than the length."""
+    if dims is None or not per_axis(dims, 1):
         return _rolled(input.reshape(-1), shifts, 0).reshape(input.shape)
-    return (
-        _rolled(input, shifts, dims)
-        if any(isinstance(n, (Tensor, torch.SymInt)) for n in per_axis(shifts, 1))
-        else NotImplemented
-    )
+    return _rolled(input, shifts, dims)
 
 
 def _rolled(input: Tensor, shifts: Any, dims: Any) -> Tensor:

@@ -20,7 +20,8 @@ def cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any
     zero = input == 0
     size = input.float().abs().masked_fill(zero, 1).log().cumsum(dim).exp()
     signed = torch.where((input < 0).long().cumsum(dim) % 2 == 1, -size, size)
-    return signed.masked_fill(zero.long().cumsum(dim) > 0, 0).to(dtype or input.dtype)
+    had_zero, all_finite = zero.long().cumsum(dim) > 0, (~input.isfinite()).long().cumsum(dim) == 0
+    return signed.masked_fill(had_zero, torch.nan).masked_fill(had_zero & all_finite, 0).to(dtype or input.dtype)
 
 
 def _prefixes(input: Tensor, dim: int) -> Tensor:
@@ -46,7 +47,7 @@ def _running_extreme(input: Tensor, dim: int, largest: bool) -> list[Tensor]:
     index = _prefixes(input, dim)
     prefixes = input.movedim(dim, -1)[..., index]
     values = prefixes.amax(-1) if largest else prefixes.amin(-1)
-    latest = (index * (prefixes == values.unsqueeze(-1))).amax(-1)
+    latest = (index * ((prefixes == values.unsqueeze(-1)) | prefixes.float().isnan())).amax(-1)
     return [values.movedim(-1, dim), latest.movedim(-1, dim)]
 
 

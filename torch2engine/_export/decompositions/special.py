@@ -1,9 +1,9 @@
-"""The gamma function's logarithm and its slope, and the inverse error function."""
+"""The gamma function's logarithm and its slope, and the error function's inverse and tails."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from .form import eagerly
 
 _SHIFT = 6  # From here up, three terms of Stirling's series are enough for float32.
 _ERFINV_DEGREE = 18
+_ERFCX_DEGREE = 12
 
 
 def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -23,6 +24,13 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for coefficient in coefficients[-2:0:-1]:
         result = (result + coefficient) * x
     return result + coefficients[0]
+
+
+def _fitted(place: Tensor, function: Callable[[Any], Any], degree: int) -> Tensor:
+    """A polynomial that follows a NumPy function from -1 to 1."""
+    with eagerly():
+        fit = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(function, degree))
+    return _polynomial(place, fit.tolist())
 
 
 def _shifted(x: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
@@ -57,16 +65,43 @@ def _erfinv(x: Tensor) -> Tensor:
         exact = torch.from_numpy(np.sqrt(-np.expm1(-((2 * place + 2) ** 2))))
         return (exact.erfinv() / exact).numpy()
 
-    with eagerly():
-        fit = np.polynomial.chebyshev.cheb2poly(np.polynomial.chebyshev.chebinterpolate(ratio, _ERFINV_DEGREE))
     place = ((1 - x) * (1 + x)).log().clamp(max=0).neg().sqrt() / 2 - 1
-    return x * torch.where(
-        x.abs() >= 1, torch.where(x.abs() == 1, torch.inf, torch.nan), _polynomial(place, fit.tolist())
-    )
+    beyond = torch.where(x.abs() == 1, torch.inf, torch.nan)
+    return x * torch.where(x.abs() >= 1, beyond, _fitted(place, ratio, _ERFINV_DEGREE))
+
+
+def _scaled_tail(x: Tensor) -> Tensor:
+    """erfcx(|x|), which is t times a smooth function of t = 2 / (2 + |x|)."""
+
+    def ratio(place: Any) -> Any:
+        t = torch.from_numpy((place + 1) / 2)
+        return (torch.special.erfcx(2 / t - 2) / t).numpy()
+
+    t = 2 / (2 + x.abs())
+    return t * _fitted(2 * t - 1, ratio, _ERFCX_DEGREE)
+
+
+def _erfc(x: Tensor) -> Tensor:
+    """1 - erf(x) would be 0 from 4 up."""
+    tail = _scaled_tail(x) * (-x * x).exp()
+    return torch.where(x < 0, 2 - tail, tail)
+
+
+def _erfcx(x: Tensor) -> Tensor:
+    tail = _scaled_tail(x)
+    return torch.where(x < 0, 2 * (x * x).exp() - tail, tail)
+
+
+def _log_ndtr(x: Tensor) -> Tensor:
+    log_tail = (_scaled_tail(x * 0.5**0.5) / 2).log() - (x / 2) * x
+    return torch.where(x < 0, log_tail, (-log_tail.exp()).log1p())
 
 
 FORMULAS = [
     *(by_formula(name, _log_gamma) for name in ("lgamma", "gammaln")),
     *(by_formula(name, _digamma) for name in ("digamma", "psi")),
     by_formula("erfinv", _erfinv),
+    by_formula("erfc", _erfc),
+    by_formula("erfcx", _erfcx),
+    by_formula("log_ndtr", _log_ndtr),
 ]

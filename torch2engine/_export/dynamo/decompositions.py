@@ -147,3 +147,21 @@ def affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None =
     places = torch.meshgrid(*axes, indexing="ij")
     points = torch.stack([*reversed(places), torch.ones_like(places[0])], -1)
     return (points.flatten(0, -2) @ theta.transpose(1, 2)).unflatten(1, size[2:])
+
+
+@replaces(torch.max_pool1d, F.max_pool1d)
+def max_pool_of_rows(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """Pools an image of one row. torch.export fixes the length in `max_pool1d`."""
+    if return_indices or not any(isinstance(size, torch.SymInt) for size in input.shape):
+        return NotImplemented
+    given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    options: Any = [[across, *per_axis(along, 1)] for across, along in given]
+    return F.max_pool2d(input.unsqueeze(-2), *options, ceil_mode=ceil_mode).select(-2, 0)

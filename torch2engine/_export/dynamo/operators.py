@@ -1,4 +1,4 @@
-"""This library's own operators for torch.export, each with its ONNX form."""
+"""This library's own operators for torch.export, each with its ONNX form, and better forms for some of torch's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from onnxscript import opset18
+
+from ..._core.graph.ops import END
 
 op: Any = opset18  # Its annotations describe ONNX types, which the exporter's values do not have.
 _LIBRARY = torch.library.Library("torch2engine", "FRAGMENT")
@@ -27,3 +29,28 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], onnx
     operator = getattr(torch.ops.torch2engine, name).default
     TRANSLATIONS[operator] = onnx
     return operator
+
+
+def _diagonal(x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    """Gathers it. The exporter multiplies by a mask and sums, so an infinity anywhere in a matrix gives NaN."""
+    rank = len(x.shape)
+    axes = [dim1 % rank, dim2 % rank]
+    matrices = op.Transpose(x, perm=[axis for axis in range(rank) if axis not in axes] + axes)
+    block = op.Slice(matrices, [max(-offset, 0), max(offset, 0)], [END, END], [-2, -1])
+    height, width = op.Shape(block, start=-2, end=-1), op.Shape(block, start=-1)
+    flat = op.Reshape(block, op.Concat(op.Shape(block, end=-2), op.Mul(height, width), axis=0), allowzero=1)
+    places = op.Range(as_value(0), op.Squeeze(op.Min(height, width)), as_value(1))
+    return op.Gather(flat, op.Mul(places, op.Add(width, as_value(1))), axis=-1)
+
+
+def _nearest_exact(x: Any, output_size: Any, scale_factors: Any) -> Any:
+    """As Resize, which a rewrite makes exact. The exporter would compute the pixels with a division in the graph."""
+    options = {"mode": "nearest", "nearest_mode": "round_prefer_ceil"}
+    if output_size is None:
+        return op.Resize(x, None, op.Constant(value_floats=[1.0, 1.0, *scale_factors]), **options)
+    sizes = (op.Reshape(as_value(size), op.Constant(value_ints=[1])) for size in output_size)
+    return op.Resize(x, None, None, op.Concat(op.Shape(x, end=2), *sizes, axis=0), **options)
+
+
+TRANSLATIONS.update(dict.fromkeys((torch.ops.aten.diagonal.default, torch.ops.aten.diagonal_copy.default), _diagonal))
+TRANSLATIONS.update({getattr(torch.ops.aten, f"_upsample_nearest_exact{n}d").vec: _nearest_exact for n in (1, 2, 3)})

@@ -59,7 +59,7 @@ def _float_if_not(input: Tensor, *_: Any) -> torch.dtype | None:
 
 RETYPED = [
     *(_retyped(name, lambda input, *_: None if input.dtype == torch.uint8 else torch.bool) for name in ("all", "any")),
-    *(_retyped(name, _float_if_not) for name in ("cos", "exp", "log", "sigmoid", "sin", "tanh")),
+    *(_retyped(name, _float_if_not) for name in ("cos", "exp", "log", "logsumexp", "sigmoid", "sin", "tanh")),
     _retyped("cumsum", lambda input, *rest: torch.int64 if input.dtype == torch.bool and len(rest) < 2 else None),
     *(
         _retyped(name, lambda input, *bounds: _float_if_not(input) if float in map(type, bounds) else None)

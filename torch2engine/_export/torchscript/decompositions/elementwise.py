@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...decompositions.complex_numbers import is_complex
@@ -20,21 +19,14 @@ def _as_in_onnx(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: onnx_operator(name.title(), getattr(x, name), x)
 
 
-def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
-    gap = (a - b).abs().masked_fill(a == b, 0)  # Two infinities of one sign differ by NaN.
-    return torch.maximum(a, b) + F.softplus(-gap)
-
-
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     **{name: _as_in_onnx(name) for name in ("sinh", "cosh", "asinh", "acosh", "atanh")},
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
-    "erfc": lambda x: 1 - x.erf(),
     "ndtr": lambda x: 0.5 + 0.5 * (x * 0.5**0.5).erf(),
     "exp2": lambda x: 2**x,
     "frac": lambda x: x - x.trunc(),
     "ldexp": lambda a, b: a * 2**b,
-    "logaddexp": _log_add_exp,
     "sinc": lambda x: ((math.pi * x).sin() / (math.pi * x)).masked_fill(x == 0, 1),
     "xlogy": lambda a, b: (a * b.log()).masked_fill((a == 0) & ~b.isnan(), 0),
 }

@@ -18,26 +18,19 @@ def interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, **opt
     rank = input.dim() - 2
     given = per_axis(size if size is not None else scale_factor, rank)
     if options.get("mode") == "nearest-exact":
-        lengths = input.shape[2:]
-        sizes = given if size is not None else [scaled(*pair) for pair in zip(lengths, given, strict=True)]
-        for axis, (length, count) in enumerate(zip(lengths, sizes, strict=True)):
-            step = length / count if size is not None or options.get("recompute_scale_factor") else 1 / given[axis]
-            sources = ((torch.arange(count, device=input.device) + 0.5) * step).long()
-            input = input.index_select(2 + axis, sources.clamp(max=length - 1))
-        return input
-    if not options.get("antialias") or options.get("align_corners") or options.get("recompute_scale_factor"):
+        attributes: dict[str, Any] = {"nearest_mode_s": "round_prefer_ceil", "mode_s": "nearest"}
+        if size is None and options.get("recompute_scale_factor"):
+            return interpolate(input, list(map(scaled, input.shape[2:], given)), mode="nearest-exact")
+    elif options.get("antialias") and not (options.get("align_corners") or options.get("recompute_scale_factor")):
+        mode = options["mode"].removeprefix("bi")
+        attributes = {"antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5, "mode_s": mode}
+    else:
         return NotImplemented
     operands = (
         (None, sizes_tensor(*input.shape[:2], *given)) if size is not None else (torch.tensor([1.0, 1.0, *given]),)
     )
     return onnx_operator(
-        "Resize",
-        lambda: F.interpolate(input, size, scale_factor, **options),
-        *(input, None, *operands),
-        antialias_i=1,
-        exclude_outside_i=1,
-        cubic_coeff_a_f=-0.5,
-        mode_s=options["mode"].removeprefix("bi"),
+        "Resize", lambda: F.interpolate(input, size, scale_factor, **options), input, None, *operands, **attributes
     )
 
 
