@@ -113,7 +113,7 @@ class Case:
             torch.manual_seed(len(kind))
             tensors = [draw(x) if varies else x for x, varies in zip(self.example, self.varied, strict=True)]
             if (place := SORTED_OPERANDS.get(self.operator.name)) is not None:
-                tensors[place] = tensors[place].sort().values
+                tensors[place] = tensors[place].nan_to_num(0, math.inf, -math.inf).sort().values
             if self._is_defined_at(tensors[0]):
                 yield kind, tensors
 
@@ -232,6 +232,7 @@ def check(case, options, tolerance):
             continue
         try:
             actual = _outputs(fast(*tensors))
+            fast.synchronize()
         except t2e.Error as error:
             row["refused"][kind] = str(error)[:200]
             continue

@@ -74,6 +74,7 @@ def test_large_integers_are_exact(exporter):
             *(x.amax(1), x.amin(0), x.argmax(1), x.maximum(y), x.clamp(min=2**53 + 1), x.abs(), x < y, x == y),
             *(x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x // 1000, x % 1000, x**3, x ** (x % 5)),
             *(x & y, x ^ y, x << shifts, x >> shifts, x >> 40, x << 63, x >> 64, x.diagonal(1)),
+            torch.tensordot(x, y, ([1], [1])),
         )
 
     edges = torch.tensor([2**24 + 1, 2**31 + 5, 2**53, 2**53 + 1, 1_700_000_000_000_000_001, 2, 3])
@@ -92,7 +93,7 @@ def test_infinity_and_nan(exporter):
             *F.max_pool1d(x[None], 2, return_indices=True),
         )
 
-    extreme = torch.tensor([[INF, 0, 1e25, -INF], [-INF, -INF, 3e24, 0], [1e25, -2, INF, 1e24], [1, NAN, 0, NAN]])
+    extreme = torch.tensor([[INF, 0, 1e25, -INF], [-INF, -INF, 3e24, 0], [1e25, -2, INF, 1e24], [INF, NAN, -INF, NAN]])
     assert_right(function, torch.randn(4, 4), extreme, exporter=exporter)
 
 

@@ -110,6 +110,7 @@ def test_finding_and_counting(rows, dim, size):
             *(torch.unravel_index(x.abs() * 2, x.shape), torch.isin(x, x[0, :3] + 1), x.mode(dim).values),
             *(x.unique_consecutive(True, True), (x[:, :2] > 0).long().unique_consecutive(dim=0)),
             *(torch.triu_indices(*x.shape, 1), x.sort(stable=True, dim=dim).values),
+            *(x.gather(dim, x.argsort(stable=True, dim=dim, descending=True)), x[:1].masked_select(x > 0)),
         )
 
     assert_converts(function, *integers(rows))
@@ -143,7 +144,7 @@ def test_layers(rows, p):
 def test_more_linear_algebra(size, upper):
     def function(a):
         return (
-            *(*torch.linalg.slogdet(a.flip(1)), a.logdet(), a.matrix_power(size + 2)),
+            *(*torch.linalg.slogdet(a.flip(1)), a.logdet(), a.matrix_power(size + 2), a.matrix_power(1 - size)),
             *(torch.linalg.solve_triangular(a, a.mT, upper=upper), a.mT.cholesky_solve(a, upper)),
         )
 

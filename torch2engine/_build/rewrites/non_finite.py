@@ -5,8 +5,6 @@ These leave a graph from an ONNX file as it is, because it has to give ONNX Runt
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
 from ..._core.graph.analysis import Source
@@ -22,11 +20,11 @@ def _float_data(ctx: RewriteContext) -> ir.Value:
 
 @rewrite("Clip", name="one_sided_clip")
 def one_sided_clip(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """In ONNX a missing bound is the largest finite number, so infinity would become that."""
+    """In ONNX a missing bound is the largest finite number, so infinity would become that. NaN stays NaN."""
     data, low, high = _float_data(ctx), ctx.operand(1), ctx.operand(2)
     if (low is None) == (high is None):
         return None
-    return ctx.Min(data, high) if low is None else ctx.Max(data, low)
+    return ctx.Where(ctx.IsNaN(data), data, ctx.Min(data, high) if low is None else ctx.Max(data, low))
 
 
 @rewrite("ReduceMax", "ReduceMin", name="extreme_with_nan")
@@ -40,8 +38,18 @@ def extreme_with_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return ctx.Add(ctx.add(node.op_type, data, **options), nans)
 
 
-@rewrite("ArgMax", "ArgMin", "Sign", name="nan_as_number")
-def nan_as_number(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Replaces NaN by a number with the same result: NaN is both the maximum and the minimum, and its sign is 0."""
-    data, number = _float_data(ctx), {"ArgMax": math.inf, "ArgMin": -math.inf, "Sign": 0}[node.op_type]
-    return ctx.add(node.op_type, ctx.Where(ctx.IsNaN(data), number, data), **node.attributes)
+@rewrite("ArgMax", "ArgMin", name="index_of_nan")
+def index_of_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """NaN is both the maximum and the minimum. So in a row that has one, only the NaNs are ranked."""
+    data = _float_data(ctx)
+    marks = ctx.cast(ctx.IsNaN(data), data.dtype)
+    has_nan = ctx.Greater(ctx.ReduceMax(marks, axes=[ctx.attribute("axis", 0)]), 0)
+    keys = ctx.Where(has_nan, marks if node.op_type == "ArgMax" else ctx.Neg(marks), data)
+    return ctx.add(node.op_type, keys, **node.attributes)
+
+
+@rewrite("Sign", name="sign_of_nan")
+def sign_of_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """In PyTorch it is 0."""
+    data = _float_data(ctx)
+    return ctx.Sign(ctx.Where(ctx.IsNaN(data), 0, data))

@@ -23,6 +23,11 @@ def stable_sort(input: Tensor, *, stable: bool, dim: int = -1, descending: bool 
     return input.sort(dim, descending)
 
 
+@replaces(*both("argsort"))
+def stable_argsort(input: Tensor, *, stable: bool, dim: int = -1, descending: bool = False) -> Tensor:
+    return input.sort(dim, descending).indices
+
+
 @replaces(F.logsigmoid)
 def log_sigmoid(input: Tensor) -> Tensor:
     """The logarithm of a sigmoid is infinite from -104 down."""

@@ -65,6 +65,7 @@ def _log_add_exp(a: Tensor, b: Tensor, scale: float = 1) -> Tensor:
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("atan2", "arctan2"), _arctangent),
+    "angle": lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi),
     "copysign": lambda a, b: torch.where(is_negative(b), -a.abs(), a.abs()),
     "expm1": lambda x: (x / 2).tanh() * (x.exp() + 1),  # Unlike exp(x) - 1, this is accurate near 0.
     "hypot": _hypotenuse,
@@ -102,13 +103,6 @@ def fmin(input: Tensor, other: Tensor) -> Tensor:
 @replaces(F.threshold, torch.threshold)
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     return (input.masked_fill_ if inplace else input.masked_fill)(input <= threshold, value)
-
-
-@replaces(*both("angle"))
-def angle(input: Any) -> Any:
-    if is_complex(input) or not input.is_floating_point():
-        return NotImplemented
-    return torch.where(input.isnan(), input, (input < 0).to(input.dtype) * math.pi)
 
 
 @replaces(*both("logit"), torch.special.logit)

@@ -22,6 +22,7 @@ def dft(parts: Tensor, length: Any, axis: int, inverse: bool, onesided: bool) ->
 
 def _along_axis(signal: Any, length: Any, dim: int, norm: str | None, inverse: bool, onesided: bool) -> Pair:
     parts = [Pair.of(signal).real, Pair.of(signal).imag] if is_complex(signal) else [signal]
+    parts = [part if part.is_floating_point() else part.to(torch.get_default_dtype()) for part in parts]
     axis = dim % signal.dim()
     length = signal.shape[axis] if length is None else length
     result = dft(torch.stack(parts, -1), length, axis, inverse, onesided)

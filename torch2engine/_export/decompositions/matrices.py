@@ -57,6 +57,29 @@ def inverse(input: Tensor) -> Any:
     return _solved(input, torch.eye(int(input.shape[-1]), device=input.device))
 
 
+@replaces(torch.linalg.matrix_power, *both("matrix_power"))
+def matrix_power(input: Tensor, n: int) -> Any:
+    if n == 0:
+        return torch.zeros_like(input).masked_fill(on_diagonal(input.shape[-1], input.shape[-1], input), 1)
+    if n < 0:
+        return matrix_power(torch.linalg.inv(input), -n)
+    half = matrix_power(input @ input, n // 2) if n > 1 else None
+    return input.clone() if half is None else half @ input if n % 2 else half
+
+
+@replaces(torch.tensordot)
+def tensordot_of_integers(a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Any:
+    """A product and a sum, which are exact. TensorRT has no matmul of integers."""
+    if a.is_floating_point() or is_complex(a) or isinstance(dims, Tensor) or out is not None:
+        return NotImplemented
+    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    summed = list(range(-len(left), 0))
+    a, b = a.movedim(list(left), summed), b.movedim(list(right), summed)
+    for _ in range(b.dim() - len(summed)):
+        a = a.unsqueeze(-len(summed) - 1)
+    return (a * b).sum(summed).to(a.dtype) if summed else a * b
+
+
 @replaces(torch.linalg.det, *both("det"))
 def determinant(input: Tensor) -> Any:
     return _eliminate(input, input[..., :1])[1].prod(-1).to(input.dtype) if _small(input) else NotImplemented
@@ -117,6 +140,7 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
 def cholesky(input: Tensor, *, upper: bool = False) -> Any:
     if not _small(input):
         return NotImplemented
+    input = input.transpose(-1, -2) if upper else input  # Only that triangle is read.
     size, columns = int(input.shape[-1]), []
     rows = torch.arange(size, device=input.device)[:, None]
     for index in range(size):

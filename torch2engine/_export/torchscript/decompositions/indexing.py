@@ -49,6 +49,19 @@ def movedim(input: Tensor, source: Any, destination: Any) -> Any:
     return input.permute(order)
 
 
+@replaces(*both("take"))
+def take(input: Tensor, index: Tensor) -> Tensor:
+    """TorchScript's own form ends the process where the index is empty."""
+    return input.reshape(-1)[index]
+
+
+@replaces(*both("masked_select"))
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """TorchScript's own form broadcasts only the mask."""
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input.masked_select(mask)
+
+
 @replaces(*both("index_add"))
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     return indexing.scattered(input, dim, indexing.spread(index, dim, source), source * alpha, "sum")

@@ -43,14 +43,6 @@ def _convolution(function: Any) -> Decomposition:
 CONVOLUTIONS = [_convolution(getattr(torch, f"conv{kind}{rank}d")) for kind in ("", "_transpose") for rank in (1, 2, 3)]
 
 
-@replaces(torch.linalg.matrix_power, *both("matrix_power"))
-def matrix_power(input: Tensor, n: int) -> Any:
-    if n < 1:
-        return NotImplemented
-    half = matrix_power(input @ input, n // 2) if n > 1 else None
-    return input.clone() if half is None else half @ input if n % 2 else half
-
-
 @replaces(*both("inner"))
 def inner(input: Tensor, other: Tensor) -> Tensor:
     if not (input.dim() and other.dim()):
