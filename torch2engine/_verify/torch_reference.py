@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -23,6 +24,7 @@ from .._core.comparison import compare_arrays
 from .._core.graph.origin import Origin
 from .._core.graph.ranges import RecordedRanges
 from .._core.progress import log
+from .._runtime.pytorch.calls import input_tensors
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.memory import dtype_name, is_tensor, to_numpy
 from .._runtime.pytorch.model_state import ModelChangesStateError, owned_tensors
@@ -32,8 +34,8 @@ from .model_runner import ModelRunner, home_of
 from .perturbed import perturbed_results
 from .ranges import RangeRecorder, RoundingSimulator
 from .reference import Reference, ReferenceFailedError
-from .ties import Ties
-from .watching import TieWatch
+from .ties import Key, Ties
+from .torch_ties import TieTurner, TieWatch
 
 _Result = TypeVar("_Result")
 
@@ -70,7 +72,7 @@ class TorchReference(Reference):
     def of(cls, model: nn.Module, example: Call, samples: Iterable[Call]) -> TorchReference:
         """Stores the calls. `learn` must follow."""
         signature = Signature.of(model.forward, example, is_tensor)
-        tensors = signature.flatten(example.args, example.kwargs, is_tensor)
+        tensors = input_tensors(signature, example.args, example.kwargs)
         if not tensors:
             raise InputError("The example holds no torch tensor. Pass the model's inputs as tensors.")
         self = cls(model, signature, _specs(signature.tensor_names, tensors, InputError), [t.device for t in tensors])
@@ -92,7 +94,7 @@ class TorchReference(Reference):
 
     def _flatten(self, call: Call, number: int) -> Sequence[torch.Tensor]:
         try:
-            tensors = self.signature.flatten(call.args, call.kwargs, is_tensor)
+            tensors = input_tensors(self.signature, call.args, call.kwargs)
         except InputError as error:
             raise InputError(
                 f"Call {number} differs from the example: {error} Only tensors may vary between calls.{list_hint(call)}"
@@ -248,9 +250,16 @@ class TorchReference(Reference):
         )
 
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
+        def replay(runner: ModelRunner, key: Key, result: Array) -> Sequence[Array]:
+            try:
+                return self._once(runner, lambda each: self._arrays(each.call(arrays, TieTurner(key, result))))
+            except (ReferenceFailedError, ExportError):
+                return ()
+
         def watch(runner: ModelRunner) -> Ties:
-            ties = Ties(tolerance)
-            runner.call(arrays, TieWatch(ties))
+            ties = Ties(tolerance, replay=functools.partial(replay, runner))
+            watcher = TieWatch(ties)
+            ties.behind = list(map(watcher.behind, self._tensors(runner.call(arrays, watcher))))
             return ties
 
         return self._on_fastest(watch)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import nn
 
+from ..._core.calls.call import Call
 from ..._core.calls.spec import EngineSpec, Range, TensorSpec, corner
 from ..._core.options import Options
 from ..._export.describe import described
@@ -14,11 +15,11 @@ from ...errors import Error
 from .recording import Recording
 
 
-def inner_axes(module: nn.Module, recording: Recording, options: Options) -> Iterator[Options]:
+def inner_axes(module: nn.Module, calls: Sequence[Call], recording: Recording, options: Options) -> Iterator[Options]:
     """Options to try in order: with spare capacity on the axes that data may size, then with just the sizes seen."""
     if recording.data_sizes:
         try:
-            with described(module, None, recording.calls, options) as source:
+            with described(module, None, calls, options) as source:
                 engine_spec = source.engine_spec
                 for size in _suspect_sizes(engine_spec, recording):
                     wider = _opened(engine_spec, size, options.max_items)
@@ -27,9 +28,8 @@ def inner_axes(module: nn.Module, recording: Recording, options: Options) -> Ite
         except Error:
             pass  # The plain attempt fails in the same way, and reports it.
         else:
-            axes = {s.name: {a: n for a, n in enumerate(s.shape) if isinstance(n, str)} for s in engine_spec.inputs}
             if engine_spec != source.engine_spec:
-                yield replace(options, dynamic_axes=axes, profiles=engine_spec.profiles[0])
+                yield replace(options, dynamic_axes=engine_spec.dynamic_axes, profiles=engine_spec.profiles[0])
     yield options
 
 
@@ -41,6 +41,7 @@ def _suspect_sizes(engine_spec: EngineSpec, recording: Recording) -> list[int | 
             size
             for spec in engine_spec.inputs
             for axis, size in enumerate(spec.shape)
+            if not engine_spec.related
             if axis == 0 or recording.data_sizes & set(profile[size] if isinstance(size, str) else [size]) - {1}
         )
     )
