@@ -104,7 +104,7 @@ def test_a_tolerance_that_only_float32_meets_is_met_and_reported():
 @pytest.mark.no_gpu
 def test_overflow_shows_without_a_gpu():
     model, x = nn.Linear(8, 8), torch.randn(2, 8)
-    fast = t2e.convert(model, x, precision="fp16")
+    fast = t2e.convert(model, x, precision="fp16", guards=False)
     assert not fast(x * 1e6).isfinite().all()
 
 

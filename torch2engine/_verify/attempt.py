@@ -90,7 +90,7 @@ class AttemptVerifier:
             except EnvironmentProblem as problem:
                 raise InputError(str(problem)) from problem
 
-        if spec.conditions or spec.checks:
+        if spec.conditions or any(not guard.is_on_range for guard in spec.checks):
             verifier.require_covered(run, spec, probes=False)
         tolerances = verifier.tolerances_for(graph, on_gpu, self.steps[EXPORT]) if self.lowered.test_inputs else ()
         for test_input in self.lowered.test_inputs.values():
