@@ -1,4 +1,4 @@
-# Each target sets up .venv first. For standard TensorRT: make demo VARIANT=tensorrt
+# Each target sets up .venv first. VARIANT is the extra that brings TensorRT: make demo VARIANT=tensorrt-cu12
 PYTHON ?= python3
 # FLAVOUR is the older name of VARIANT.
 FLAVOUR ?= rtx
@@ -6,15 +6,18 @@ VARIANT ?= $(FLAVOUR)
 INSTALL ?= pip install
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := .venv/ready-$(VARIANT)
+DEMO_READY := .venv/demo-ready-$(VARIANT)
 
 .PHONY: demo test test-slow lint sweep full-size bench
 
-$(READY): pyproject.toml
+$(READY): EXTRA := dev
+$(DEMO_READY): EXTRA := demo
+$(READY) $(DEMO_READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m $(INSTALL) --quiet --editable ".[dev,$(VARIANT)]"
+	$(BIN)/python -m $(INSTALL) --quiet --editable ".[$(EXTRA),$(VARIANT)]"
 	$(BIN)/python -c "open('$@', 'w')"
 
-demo: $(READY)
+demo: $(DEMO_READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)

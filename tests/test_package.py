@@ -1,6 +1,9 @@
 import os
+import re
 import shutil
 import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -46,14 +49,59 @@ def test_the_public_names():
     assert issubclass(t2e.InputError, ValueError)
 
 
+@pytest.mark.parametrize(("target", "extras"), [("demo", ".[demo,rtx]"), ("test", ".[dev,rtx]")])
+def test_make_installs_only_what_its_target_needs(tmp_path, target, extras):
+    if not shutil.which("make"):
+        pytest.skip("needs make")
+    for name in ("Makefile", "pyproject.toml"):
+        shutil.copy(ROOT / name, tmp_path)
+    done = subprocess.run(
+        ["make", "-n", target, "VARIANT=rtx"], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert re.findall(r'--editable "(.*)"', done.stdout) == [extras]
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    subprocess.run([shutil.which("git"), "clone", "-q", ROOT, tmp_path / "checkout"], check=True)
+    return tmp_path / "checkout"
+
+
+def uv(*args):
+    done = python("-m", "uv", *args)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_does_the_main_job(tmp_path, source):
-    checkout = tmp_path / "checkout"
-    subprocess.run([shutil.which("git"), "clone", "-q", ROOT, checkout], check=True)
+def test_an_installed_copy_does_the_main_job(tmp_path, checkout, source):
     if source == "wheel":
         assert python("-m", "build", "--wheel", "-o", tmp_path, checkout).returncode == 0
     target = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{checkout.as_uri()}"
     assert python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", target).returncode == 0
-    done = python("-c", JOB, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})
-    assert done.stdout.strip() == f"{tmp_path / 'site/torch2engine/__init__.py'} 1 (1, 3)"
+    shutil.rmtree(checkout)
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(tmp_path / "site")}}
+    assert python("-c", JOB, **outside).stdout.strip() == f"{tmp_path / 'site/torch2engine/__init__.py'} 1 (1, 3)"
+    assert python(tmp_path / "site/bin/torch2engine", "--version", **outside).stdout.strip() == t2e.__version__
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cuda", ["cu12", "cu13"])
+def test_the_oldest_python_can_install_the_extra_for_each_cuda(checkout, cuda):
+    oldest = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["requires-python"].removeprefix(">=")
+    pins = uv("pip", "compile", checkout / "pyproject.toml", "--extra", f"rtx-{cuda}", "--python-version", oldest)
+    assert re.findall(r"^tensorrt-rtx-(\w+)-libs==", pins, re.MULTILINE) == [cuda]
+
+
+@pytest.mark.slow
+def test_the_lowest_versions_do_the_main_job(tmp_path, checkout):
+    """It downloads the oldest torch, with its CUDA libraries."""
+    interpreter = tmp_path / "venv" / ("Scripts" if sys.platform == "win32" else "bin") / "python"
+    uv("venv", "--python", sys.executable, tmp_path / "venv")
+    install = ("pip", "install", "--python", interpreter)
+    uv(*install, "--resolution", "lowest-direct", "-r", checkout / "pyproject.toml", "--extra", "rtx")
+    uv(*install, "--no-deps", checkout)
+    for command in (["-c", JOB], ["-m", "torch2engine", "doctor"]):
+        done = subprocess.run([interpreter, "-I", *command], cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout + done.stderr[-2000:]
