@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import onnx
 
 from ._build.builder.choice import choose_variant, require_working
 from ._build.builder.diagnosis import find_blockers
-from ._build.builder.job import BUILD_TIME_LIMIT, Refusal, Settings, run_builder
+from ._build.builder.job import BUILD_TIME_LIMIT, Built, Refusal, Settings, run_builder
 from ._build.folding import fold_weights
 from ._build.guards.apply import with_range_guards
 from ._build.optimizations.catalog import in_phases
@@ -22,9 +24,11 @@ from ._core.arrays import Calls
 from ._core.calls.axes import Profiles, plan_axes
 from ._core.calls.probes import resized_calls, synthetic_call
 from ._core.calls.spec import EngineSpec, corner
-from ._core.engine import Engine
+from ._core.engine import BuildInfo, Engine
+from ._core.gpu import cuda
+from ._core.gpu.builder_config import BuilderConfig
 from ._core.gpu.devices import gpu_index
-from ._core.gpu.tensorrt import TensorRTVariant
+from ._core.gpu.tensorrt import STANDARD, TensorRTVariant
 from ._core.graph.element_types import mentions, retyped
 from ._core.graph.graph import Graph
 from ._core.graph.guards import merge_guard_outputs, resolve_guards
@@ -33,13 +37,28 @@ from ._core.graph.onnx_files import read_onnx
 from ._core.options import Options
 from ._core.retry import AttemptFailed, Budget, Failure
 from ._core.storage.cache import Cache
-from ._core.storage.files import PathLike
+from ._core.storage.files import PathLike, as_path
 from ._runtime.observation import Shapes
-from .errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, InputError
+from .errors import OUT_OF_MEMORY, BuildError, ConversionWarning, EnvironmentProblem, InputError
 
-__all__ = ["Engine", "build_engine"]
+__all__ = ["BuilderConfig", "Engine", "build_engine"]
 
 _SAMPLES_FOR_SHAPES = 4
+
+
+@dataclass(frozen=True)
+class BuildOptions(Options):
+    """The options of a conversion, with the settings for TensorRT's builder."""
+
+    builder_config: BuilderConfig = field(default_factory=BuilderConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("builder_config", isinstance(self.builder_config, BuilderConfig), "a BuilderConfig")
+
+
+def _builder_config(options: Options) -> BuilderConfig:
+    return options.builder_config if isinstance(options, BuildOptions) else BuilderConfig()
 
 
 def build_engine(
@@ -53,9 +72,10 @@ def build_engine(
     device: Any = None,
     progress: bool | None = None,
     plugins: Sequence[PathLike] = (),
+    builder_config: BuilderConfig | None = None,
 ) -> Engine:
     """Rewrites what TensorRT rejects, and builds. Nothing is verified. The options are those of `convert`."""
-    options = Options(
+    options = BuildOptions(
         profiles=profiles,
         workspace=workspace,
         max_loop_steps=max_loop_steps,
@@ -63,6 +83,7 @@ def build_engine(
         timeout=timeout,
         progress=progress,
         plugins=plugins,
+        builder_config=builder_config or BuilderConfig(),
         guards=False,
     )
     index = gpu_index(device)
@@ -93,9 +114,16 @@ def build_engine(
 
 
 def settings_for(variant: TensorRTVariant, device: int | None, options: Options) -> Settings:
-    if options.plugins and "plugins" in variant.lacks:
-        raise EnvironmentProblem(f'{variant.title} takes no plugins. Run: pip install "torch2engine[tensorrt]"')
-    cache = Cache.of(options.cache)
+    config, cache = _builder_config(options), Cache.of(options.cache)
+    wanted = {
+        "plugins": options.plugins,
+        "version compatibility": config.version_compatible,
+        "hardware compatibility": config.hardware_compatibility,
+    }
+    if missing := [feature for feature, value in wanted.items() if value and feature in variant.lacks]:
+        raise EnvironmentProblem(
+            f"{variant.title} has no {' and no '.join(missing)}. For standard TensorRT, run: {STANDARD.install_hint}"
+        )
     return Settings(
         variant,
         device,
@@ -104,8 +132,20 @@ def settings_for(variant: TensorRTVariant, device: int | None, options: Options)
         options.timeout or BUILD_TIME_LIMIT,
         options.progress,
         refittable=options.refittable,
-        timings=cache.timings(variant, device) if cache else None,
+        timings=_timing_cache(variant, config) or (cache.timings(variant, device) if cache else None),
+        config=config,
     )
+
+
+def _timing_cache(variant: TensorRTVariant, config: BuilderConfig) -> Path | None:
+    if config.timing_cache is None:
+        return None
+    path = as_path(config.timing_cache).absolute()
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"Cannot write the timing cache {path}: it is a folder, or its folder does not exist.")
+    if "timed kernels" in variant.lacks:
+        warnings.warn(f"{variant.title} times no kernels, so it does not use {path}.", ConversionWarning, stacklevel=2)
+    return path
 
 
 def rewriting_for(graph: Graph, calls: Calls, options: Options) -> Rewriting:
@@ -139,7 +179,7 @@ def rewritten(
     """The graph in operators and types that TensorRT takes. With no variant, it suits them all."""
     if mentions(graph, "float64"):  # TensorRT has no float64.
         graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
-    tidying, needed = rewrites_for(variant, refittable)
+    tidying, needed = rewrites_for(variant if variant and variant.uses_native_layers else None, refittable)
     graph = _applied(graph, [tidying, *in_phases(optimizations), needed], rewriting)
     for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.
         if mentions(graph, dtype) and "DequantizeLinear" not in graph.operators:
@@ -149,6 +189,7 @@ def rewritten(
 
 def finished(graph: Graph, variant: TensorRTVariant | None, calls: Calls, options: Options, tf32: bool) -> Graph:
     """A rewritten graph as TensorRT gets it: with its weights folded, and all its guards merged into two outputs."""
+    tf32 = tf32 and _builder_config(options).tf32
     graph = _applied(graph, [last_rewrites_for(variant, tf32)], rewriting_for(graph, calls, options))
     graph = merge_guard_outputs(fold_weights(graph))
     return with_range_guards(graph, calls) if options.guards else graph
@@ -160,10 +201,7 @@ def compile_graph(graph: Graph, settings: Settings, calls: Calls, budget: Budget
     graph = _applied(graph, [rewrites_at_build(settings.variant)], rewriting_for(graph, calls, Options()))
     outcome = run_builder(graph, replace(settings, timeout=deadline.limit(settings.timeout) or settings.timeout))
     if not isinstance(outcome, Refusal):
-        built = graph.with_spec(shape_inputs=outcome.shape_inputs)
-        return Engine(
-            built, settings.variant, outcome.version, outcome.plan, outcome.kernels, settings.tf32, outcome.refittable
-        )
+        return _engine(graph, outcome, settings)
     refusal = outcome
     if settings.device is not None and OUT_OF_MEMORY.search(refusal.reason):
         raise EnvironmentProblem(
@@ -175,6 +213,26 @@ def compile_graph(graph: Graph, settings: Settings, calls: Calls, budget: Budget
         raise EnvironmentProblem(f"{refusal.reason.rstrip('.')}. `torch2engine doctor` checks the installation.")
     explain = functools.partial(_explain, graph, refusal, settings, calls, deadline)
     raise AttemptFailed(_kind_of(refusal), BuildError, refusal.reason, explain)
+
+
+def _engine(graph: Graph, built: Built, settings: Settings) -> Engine:
+    info = BuildInfo(
+        replace(settings.config, timing_cache=None),
+        tuple(Path(path).name for path in settings.plugins),
+        "" if settings.device is None else cuda.describe(settings.device),
+        built.shape_outputs,
+    )
+    return Engine(
+        graph.with_spec(shape_inputs=built.shape_inputs),
+        settings.variant,
+        built.version,
+        built.plan,
+        built.kernels,
+        settings.allows_tf32,
+        built.refittable,
+        info=info,
+        allows_host_code=settings.config.version_compatible,
+    )
 
 
 def _kind_of(refusal: Refusal) -> Failure:

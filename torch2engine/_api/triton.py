@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,28 +13,31 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from .._core.arrays import Array, Shape
 from .._core.calls.conditions import Condition, axes_in
 from .._core.calls.probes import synthetic_call
-from .._core.calls.spec import SEED, EngineSpec, corner
+from .._core.calls.spec import DATA_CHECK, SEED, SHAPE_CHECK, EngineSpec, corner
 from .._core.comparison import compare_arrays
+from .._core.engine import Engine
 from .._core.gpu.devices import gpu_index
 from .._core.gpu.tensorrt import STANDARD
 from .._core.graph.analysis import Source, dependences, typed
 from .._core.graph.element_types import type_name
-from .._core.graph.graph import Graph
+from .._core.graph.graph import Graph, all_nodes
 from .._core.options import Options
 from .._core.program import Part, Program
 from .._core.storage.archive import load_program
 from .._core.storage.files import PathLike, as_path, replacing
 from .._pipeline.raw_plans import with_raw_plan
-from .._runtime.on_onnxruntime import OnnxRuntimeExecutor
+from .._runtime.on_onnxruntime import CpuSession, OnnxRuntimeExecutor
 from .._verify.verifier import default_tolerance
 from ..errors import ConversionWarning, EnvironmentProblem, Error, InputError, brief
 
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
 _MOST_SIZES_TRIED = 200_000
+_CANNOT = "Triton's TensorRT backend cannot serve this model as it is"
 
 
 def export_triton(model: Any, repository: PathLike, *, name: str | None = None, overwrite: bool = False) -> Path:
@@ -56,11 +60,12 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
     program = load_program(model, {}) if is_path else getattr(model, "_program", None)
     if not isinstance(program, Program):
         raise InputError(f"model must be a converted module or the path of a .t2e file, not {model!r:.80}.")
-    name = (Path(model).stem if is_path else "model") if name is None else name
+    if name is None:  # macOS may keep an accent apart from its letter.
+        name = unicodedata.normalize("NFC", Path(model).stem) if is_path else "model"
     if not re.fullmatch(r"\w[\w. -]*", name):
         raise InputError(f"The name {name!r} is not a plain folder name. Pass one of letters, digits, _, - and dots.")
     if reason := _objection(program):
-        raise InputError(f"Triton's TensorRT backend cannot serve this model as it is: {reason}")
+        raise InputError(f"{_CANNOT}: {reason}")
     folder, part = as_path(repository) / name, program.parts[0]
     if folder.exists() and not overwrite:
         raise InputError(f"{folder} exists already. Choose another name, or overwrite it (--overwrite).")
@@ -68,8 +73,13 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
         part = with_raw_plan(part, gpu_index(None), Options(), None, None)
     assert part.engine is not None
     engine = part.engine.unguarded
+    for spec in engine.graph.engine_spec.outputs:
+        if spec.name in engine.info.shape_outputs and spec.dtype != "int64":
+            raise InputError(f"{_CANNOT}: {spec.name!r} is a shape tensor of type {spec.dtype}. Make it int64.")
     config = _config(schema, name, replace(part, graph=engine.graph, engine=engine))
-    text = text_format.MessageToString(config)
+    bounds = _bounds(engine.graph)
+    comments = (f"# {' '.join(line.split())}\n" for line in (_requirements(engine), *bounds))
+    text = "".join(comments) + text_format.MessageToString(config)
     if text_format.Parse(text, schema.ModelConfig()) != config:
         raise EnvironmentProblem("Triton's schema does not read its own config back. Upgrade tritonclient.")
     try:
@@ -86,7 +96,36 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
             ConversionWarning,
             stacklevel=2,
         )
+    if bounds:
+        warnings.warn(" ".join(bounds), ConversionWarning, stacklevel=2)
     return folder
+
+
+def _requirements(engine: Engine) -> str:
+    """What the server must have to load the plan."""
+    info = engine.info
+    built = f"Built with {engine.built_with}" + (f" on {info.gpu}." if info.gpu else ", on an unknown GPU or none.")
+    version = "that TensorRT version"
+    if info.config.version_compatible:
+        version += " or a later one, the option --backend-config=tensorrt,version-compatible=true,"
+    is_wide = info.config.hardware_compatibility == "ampere+"
+    return f"{built} The server needs {version} and {'Ampere or later' if is_wide else 'the same compute capability'}."
+
+
+def _check_outputs(graph: Graph) -> list[str]:
+    return [value.name for value in graph.skeleton.graph.output if value.name in (DATA_CHECK, SHAPE_CHECK)]
+
+
+def _bounds(graph: Graph) -> list[str]:
+    """How a client tells that a request has exceeded a bound, such as that on NMS's boxes, and then each bound."""
+    meanings = {DATA_CHECK: f"the value of {DATA_CHECK}", SHAPE_CHECK: f"the length of {SHAPE_CHECK}"}
+    if not (signs := [meanings[name] for name in _check_outputs(graph)]):
+        return []
+    return [
+        f"Clients must test that {' and '.join(signs)}, among the outputs, {'are' if signs[1:] else 'is'} 0. "
+        "Any other number is that of a bound which the request has exceeded, and the results are then wrong.",
+        *(f"{number}: {guard.message}" for number, guard in enumerate(graph.engine_spec.checks, 1)),
+    ]
 
 
 def _objection(program: Program) -> str | None:
@@ -105,9 +144,15 @@ def _objection(program: Program) -> str | None:
         return "it has no TensorRT plan. Convert it with TensorRT installed."
     if part.graph.lacks_graph:
         return "its graph is needed for the outputs' shapes, and was not saved."
+    nodes = all_nodes(part.graph.skeleton.graph)
+    if plugins := sorted({node.op_type for node in nodes if not onnx.defs.has(node.op_type, node.domain)}):
+        return (
+            f"it uses the plugins {plugins}, whose output shapes are unknown here. Save its plan with "
+            "engines[0].save, and start the server with --backend-config=tensorrt,plugins=LIBRARY."
+        )
     if SEED in types:
         return "it draws random numbers, and needs a new seed at each call."
-    if guard := next((guard for guard in engine_spec.checks if not guard.is_on_range), None):
+    if guard := next((guard for guard in engine_spec.checks if not guard.is_on_range and guard.kind != "bound"), None):
         return f"the server would not test its assumptions. {guard.message}"
     if condition := next((each for each in engine_spec.conditions if not _always_holds(each, engine_spec)), None):
         return f"it holds only where {condition}, which the server would not test."
@@ -143,7 +188,9 @@ def _config(schema: Any, name: str, part: Part) -> Any:
     used = {value.name for value in graph.skeleton.graph.input}
     inputs = [spec for spec in engine_spec.inputs if spec.name in used]
     outputs, by_data = _output_dims(graph, like)
-    batch = _batch_axis(graph, like) if not by_data and all(dims[0] == -1 for dims in outputs) else None
+    shape_tensors = {*engine_spec.shape_inputs, *(part.engine.info.shape_outputs if part.engine else ())}
+    may_batch = not (by_data or shape_tensors or _check_outputs(graph)) and all(dims[0] == -1 for dims in outputs)
+    batch = _batch_axis(graph, like) if may_batch else None
     config = schema.ModelConfig(name=name, platform="tensorrt_plan")
     if batch is not None:
         config.max_batch_size = max(profile[batch][2] for profile in engine_spec.profiles)
@@ -153,23 +200,26 @@ def _config(schema: Any, name: str, part: Part) -> Any:
         for spec, dims in zip(specs, all_dims, strict=True):
             kind = schema.DataType.Value(f"TYPE_{_TYPES.get(spec.dtype, spec.dtype.upper())}")
             entry = entries.add(name=spec.name, data_type=kind, dims=dims[batch is not None :] or [1])
-            entry.is_shape_tensor = spec.name in engine_spec.shape_inputs
+            entry.is_shape_tensor = spec.name in shape_tensors
             if batch is not None and len(dims) == 1:  # One number for each request.
                 entry.reshape.SetInParent()
+    for check in _check_outputs(graph):
+        config.output.add(name=check, data_type=schema.TYPE_INT32, dims=[1 if check == DATA_CHECK else -1])
     profiles = [str(index) for index in range(len(engine_spec.plan_profiles))]
+    if len(profiles) > 1:  # Each profile gets a context, by default with the scratch memory of the largest.
+        config.parameters["execution_context_allocation_strategy"].string_value = "ON_PROFILE_CHANGE"
     config.instance_group.add(count=1, kind=schema.ModelInstanceGroup.KIND_GPU, profile=profiles)
     return config
 
 
 def _output_dims(graph: Graph, like: Sequence[Array] | None) -> tuple[list[Shape], bool]:
     """Each output's dims, with -1 for sizes that vary, and whether any size may depend on the data."""
-    engine_spec, executor = graph.engine_spec, OnnxRuntimeExecutor(graph)
+    engine_spec, session = graph.engine_spec, CpuSession(graph)  # It lets made-up inputs exceed a bound.
     points = [corner(profile, 1) for profile in engine_spec.profiles]
     points += [{**corner(p, 1), axis: p[axis][end]} for p in engine_spec.profiles for axis in p for end in (0, 2)]
     distinct = {tuple(sizes.values()): sizes for sizes in points}.values()
-    seen = [
-        [array.shape for array in executor.run_arrays(synthetic_call(engine_spec, sizes, like))] for sizes in distinct
-    ]
+    results = (session.run(synthetic_call(engine_spec, sizes, like)) for sizes in distinct)
+    seen = [[result[spec.name].shape for spec in engine_spec.outputs] for result in results]
     model = typed(graph)
     sources, values = dependences(model.graph, graph.weights), {value.name: value for value in model.graph.outputs}
     found = []
@@ -187,7 +237,7 @@ def _batch_axis(graph: Graph, like: Sequence[Array] | None) -> str | None:
     engine_spec = graph.engine_spec
     axis, profile = next(iter(engine_spec.inputs[0].shape), None), engine_spec.profiles[0]
     leads = all(spec.shape[:1] == (axis,) and axis not in spec.shape[1:] for spec in engine_spec.inputs)
-    if not isinstance(axis, str) or not leads or engine_spec.shape_inputs:
+    if not isinstance(axis, str) or not leads:
         return None
     served = {size for each in engine_spec.profiles for size in range(each[axis][0], min(each[axis][2], 1 << 16) + 1)}
     others = {repr({name: sizes[::2] for name, sizes in each.items() if name != axis}) for each in engine_spec.profiles}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+import functools
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from .._core.arrays import Array
 from .._core.gpu.devices import gpu_index
 from .._core.graph.onnx_files import read_onnx
 from .._core.storage.files import as_path, opened
+from ..build import BuildOptions
 from ..errors import InputError, LoadError, brief
-from .main import Result
-from .shapes import build_options
+from .main import Result, tell
+from .options import build_options
 
 
 def run(arguments: argparse.Namespace) -> Result:
@@ -29,17 +30,17 @@ def run(arguments: argparse.Namespace) -> Result:
     for path in targets:  # Checked now, so that no long build is lost to a typing error.
         if not path.resolve().parent.is_dir() or path.is_dir():
             raise InputError(f"Cannot write {path}: it is a folder, or its folder does not exist.")
-    options = build_options(arguments)
-    if arguments.precision in ("int8", "fp8") and not arguments.samples and not _is_quantized(source):
-        raise InputError(f"{arguments.precision} is calibrated on real inputs. Pass some with --samples FILE.npz.")
-    if arguments.saveEngine and choose_variant(gpu_index(None)) is None:
-        require_working(None)
-    from .._api.convert import convert  # It brings in torch, which the checks above need not wait for.
+    options, notes = build_options(arguments, functools.cache(lambda: read_onnx(source)))
+    tell(arguments, notes)
+    gpu = gpu_index(arguments.device)
+    if arguments.saveEngine and choose_variant(gpu) is None:
+        require_working(gpu)
+    from .._pipeline.calls import convert_calls  # It brings in torch, which the checks above need not wait for.
 
-    options.update(precision=arguments.precision, tune=arguments.tune, cache=not arguments.no_cache)
-    options.update(time_budget=arguments.time_budget, guards=bool(output) and not arguments.no_guards)
     samples = arguments.samples and map(_sample, arguments.samples)
-    module = convert(source, samples=samples, verify=not arguments.no_verify, tolerance=arguments.tolerance, **options)
+    module = convert_calls(
+        source, None, samples, BuildOptions(**options, guards=bool(output) and not arguments.no_guards)
+    )
     if output:
         module.save(output)
     if arguments.saveEngine:
@@ -48,10 +49,6 @@ def run(arguments: argparse.Namespace) -> Result:
     return Result(
         {"written": written, "report": module.report.to_dict()}, f"{module.report}\nWrote {' and '.join(written)}"
     )
-
-
-def _is_quantized(path: Path) -> bool:
-    return "DequantizeLinear" in read_onnx(path).operators
 
 
 def _sample(path: str) -> dict[str, Array]:

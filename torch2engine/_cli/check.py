@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping
+from typing import Any
 
+from .._core.graph.graph import Graph
 from .._core.graph.onnx_files import read_onnx
 from ..build import build_engine
 from ..errors import BuildError
 from .main import Result
-from .shapes import build_options
+from .options import shared_options
 
 _DEFAULT_SIZES = (1, 64)  # For a leading axis and for the others, where no shapes are given.
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    graph, options = read_onnx(arguments.file), build_options(arguments)
-    given = options["profiles"] or {}
-    known: dict[object, int] = {}
-    for spec in graph.engine_spec.inputs:
-        known.update(zip(spec.shape, given[spec.name][1], strict=False) if spec.name in given else ())
-    assumed = {}
-    for spec in graph.engine_spec.inputs:
-        if spec.name not in given and any(isinstance(size, str) for size in spec.shape):
-            defaults = [_DEFAULT_SIZES[axis > 0] for axis in range(len(spec.shape))]
-            pairs = zip(spec.shape, defaults, strict=True)
-            assumed[spec.name] = [s if isinstance(s, int) else known.setdefault(s, n) if s else n for s, n in pairs]
-    options["profiles"] = {**given, **{name: (shape,) * 3 for name, shape in assumed.items()}}
+    graph = read_onnx(arguments.file)
+    options = shared_options(arguments, lambda: graph)
+    guesses = [_assumed_shapes(graph, given) for given in options["profiles"]]
+    options["profiles"] = [
+        {**given, **{name: (shape,) * 3 for name, shape in guess.items()}}
+        for given, guess in zip(options["profiles"], guesses, strict=True)
+    ]
+    assumed = {name: shape for guess in reversed(guesses) for name, shape in guess.items()}
     note = f" Dynamic inputs were tried at {assumed}; --shapes sets others." if assumed else ""
     try:
         engine = build_engine(graph, **options)
@@ -38,3 +37,17 @@ def run(arguments: argparse.Namespace) -> Result:
     return Result(
         {"blockers": [], "built_with": engine.built_with, "rewrites": rewrites, "assumed_shapes": assumed}, text + note
     )
+
+
+def _assumed_shapes(graph: Graph, given: Mapping[str, Any]) -> dict[str, list[int]]:
+    """Shapes for the dynamic inputs that a profile leaves out."""
+    known: dict[object, int] = {}
+    for spec in graph.engine_spec.inputs:
+        known.update(zip(spec.shape, given[spec.name][1], strict=False) if spec.name in given else ())
+    assumed = {}
+    for spec in graph.engine_spec.inputs:
+        if spec.name not in given and any(isinstance(size, str) for size in spec.shape):
+            defaults = [_DEFAULT_SIZES[axis > 0] for axis in range(len(spec.shape))]
+            pairs = zip(spec.shape, defaults, strict=True)
+            assumed[spec.name] = [s if isinstance(s, int) else known.setdefault(s, n) if s else n for s, n in pairs]
+    return assumed

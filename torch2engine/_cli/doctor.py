@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib
 import platform
 
 from .. import __version__
 from .._core.gpu import cuda
-from .._core.gpu.tensorrt import RTX, STANDARD, VARIANTS
+from .._core.gpu.tensorrt import RTX, STANDARD, VARIANT_VARIABLE, VARIANTS, chosen_variant
 from ..errors import EnvironmentProblem, brief
 from .main import EXIT_CODES, Result
 
@@ -35,6 +36,8 @@ def run(arguments: argparse.Namespace) -> Result:
         libraries.update(
             {v.module: problem or f"{v.load().__version__}, builds a test engine" for v, problem in found.items()}
         )
+        if (chosen := chosen_variant()) and found[chosen]:
+            problems.append(f"{VARIANT_VARIABLE} chooses {chosen.title}, which does not work here. Unset it.")
         if all(found.values()):
             problems.append(f"No TensorRT works here. Run: {(STANDARD if gpus else RTX).install_hint}")
     facts = {
@@ -45,4 +48,12 @@ def run(arguments: argparse.Namespace) -> Result:
     }
     lines = [f"{name:<14}{value}" for name, value in {**facts, **libraries}.items()]
     data = {**facts, "gpus": gpus, "libraries": libraries, "problems": problems, "advice": advice}
+    if arguments.full and not problems:
+        from .self_test import run_checks, table  # It needs the libraries above too.
+
+        outcomes = run_checks()
+        data["checks"] = list(map(dataclasses.asdict, outcomes))
+        lines += ["", table(outcomes), ""]
+        if failed := [outcome.check for outcome in outcomes if outcome.result == "failed"]:
+            problems.append(f"These checks failed: {', '.join(failed)}. Paste all of the above into a bug report.")
     return Result(data, "\n".join([*lines, *advice, *problems]), EXIT_CODES[EnvironmentProblem] if problems else 0)

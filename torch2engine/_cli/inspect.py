@@ -10,6 +10,7 @@ from typing import Any
 from .._core.gpu.devices import gpu_index
 from .._core.graph.graph import all_nodes
 from .._core.graph.onnx_files import read_onnx
+from .._core.options import Options
 from .._core.report.program_report import ProgramReport
 from .._core.storage.archive import load_program
 from .._core.storage.files import as_path, is_plan, opened
@@ -22,17 +23,19 @@ def run(arguments: argparse.Namespace) -> Result:
     with opened(path) as file:
         plan = file.read() if is_plan(file) else None
     if plan is not None:
-        data = _plan(path, plan)
+        data = _plan(path, plan, Options(plugins=arguments.plugins).plugin_paths)
     elif str(path).lower().endswith(".t2e") or zipfile.is_zipfile(as_path(path)):
         program = load_program(path, {})
         whole = program.whole_report if program.target is None else ProgramReport.from_dict(program.target["report"])
         engine_spec, report = program.engine_spec, f"\n\n{whole}"
+        engines = [part.engine for each in program.kinds for part in each.parts if part.engine]
         data = {
             "kind": "t2e",
             "inputs": [_tensor(spec.name, spec.dtype, spec.shape) for spec in program.inputs],
             "outputs": [_tensor(spec.name, spec.dtype, None) for spec in engine_spec.outputs],
             "profiles": list(engine_spec.profiles),
-            "engines": [repr(part.engine) for each in program.kinds for part in each.parts if part.engine],
+            "engines": list(map(repr, engines)),
+            "plugins": sorted({name for engine in engines for name in engine.info.plugins}),
             "report": whole.to_dict(),
         }
     else:
@@ -48,7 +51,7 @@ def run(arguments: argparse.Namespace) -> Result:
             "operators": dict(Counter(node.op_type for node in all_nodes(graph.skeleton.graph)).most_common()),
             "weight_bytes": graph.weight_bytes,
         }
-    lines = [f"{key:<13}{_show(value)}" for key, value in data.items() if key != "report"]
+    lines = [f"{key:<13}{_show(value)}" for key, value in data.items() if key != "report" and value != []]
     return Result(data, "\n".join(lines) + report)
 
 
@@ -64,8 +67,8 @@ def _show(value: Any) -> str:
     return ", ".join(f"{key} {item}" for key, item in value.items()) if isinstance(value, dict) else str(value)
 
 
-def _plan(path: str, plan: bytes) -> dict[str, Any]:
-    with opened_plan(path, plan, gpu_index(None)) as (variant, engine):
+def _plan(path: str, plan: bytes, plugins: tuple[str, ...]) -> dict[str, Any]:
+    with opened_plan(path, plan, gpu_index(None), plugins) as (variant, engine):
         return _bindings(variant.load(), engine)
 
 

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__, errors
+from . import trtexec
+from .shapes import BOUNDS, InProfile
 
 EXIT_CODES = {
     errors.BuildError: 1,
@@ -41,7 +43,7 @@ _COMMANDS = {
     "bench": ("measure latency and throughput", "bench model.t2e --shapes=x:8x3x64x64 --calls 1000"),
     "triton": ("write a model repository for Triton Inference Server", "triton model.t2e models --name resnet"),
     "cache": ("list or clear the cached engines", "cache", "cache clear"),
-    "doctor": ("check the driver, the GPU and the libraries", "doctor"),
+    "doctor": ("check the driver, the GPU and the libraries", "doctor", "doctor --full"),
 }
 
 
@@ -83,32 +85,34 @@ def _parser() -> argparse.ArgumentParser:
             add("file", nargs="?" if name == "build" else None)
         if name in ("build", "check", "bench"):
             add("--shapes", help="as for trtexec: name:1x3x224x224,other:1x8")
+            add("--device", metavar="N", help="the GPU; default: the first")
         if name in ("build", "check"):
-            for bound in ("min", "opt", "max"):
-                add(f"--{bound}Shapes", help=f"the profile's {bound} shapes")
+            for flag in BOUNDS:
+                add(flag, action=InProfile, dest="bounds", default={}, metavar="SHAPES", help="a profile's shapes")
+            add("--profile", type=int, default=0, metavar="N", help="which profile the shapes after it belong to")
             add("--workspace", type=_positive, metavar="MiB", help="the most scratch memory for one layer")
             add("--timeout", type=_positive, metavar="SECONDS", help="the time limit of a build")
             add("--max-loop-steps", type=int, default=1000, help="the bound on a loop that stops by itself")
             add("--max-items", type=int, help="the bound on sizes that depend on the data")
-            add("--plugins", action="append", default=[], metavar="LIBRARY", help="a plugin library; may be repeated")
+        if name in ("build", "check", "bench", "inspect"):
+            aliases = ("--plugins", "--staticPlugins", "--dynamicPlugins")
+            add(*aliases, action="append", default=[], metavar="LIBRARY", help="a plugin library; may be repeated")
         if name == "build":
             add("--time-budget", type=_positive, metavar="SECONDS", help="when to stop retrying")
-            add("--onnx", help="the ONNX file, as trtexec names it")
             add("-o", "--output", help="the .t2e file to write")
-            add("--saveEngine", help="the raw plan to write")
-            add("--explicitBatch", action="store_true", help="accepted for trtexec's sake; every network is")
             add("--no-verify", action="store_true", help="do not compare the engine with ONNX Runtime")
             add("--tolerance", type=_positive, help="the relative L2 error allowed for each output")
-            choose = command.add_mutually_exclusive_group().add_argument
-            choose(
-                "--precision", choices=["fp32", "fp16", "bf16", "int8", "fp8"], help="default: the graph's own types"
-            )
-            for short in ("fp16", "bf16", "int8", "fp8"):
-                choose(f"--{short}", dest="precision", action="store_const", const=short, help=f"--precision={short}")
+            precision: dict[str, Any] = {"dest": "precisions", "default": []}
+            choices = ["fp32", "fp16", "bf16", "int8", "fp8"]
+            add("--precision", action="append", choices=choices, help="default: the graph's own types", **precision)
+            for short in choices[1:]:
+                add(f"--{short}", action="append_const", const=short, help=f"--precision={short}", **precision)
+            add("--best", action="append_const", const="best", help="int8 with samples, else fp16", **precision)
             add("--samples", action="append", metavar="NPZ", help="one call's inputs by name; may be repeated")
             add("--tune", action="store_true", help="time each rewrite for speed, and keep the best choice")
             add("--no-guards", action="store_true", help="do not test calls for bad indices, overflow or clipping")
-            add("--no-cache", action="store_true", help="neither use nor fill the cache")
+            add("--no-cache", "--noBuilderCache", action="store_true", help="neither use nor fill the cache")
+            trtexec.add_flags(command)
         if name == "triton":
             add("repository", help="the folder that the server is started on")
             add("--name", help="the model's name; default: the file's")
@@ -118,15 +122,28 @@ def _parser() -> argparse.ArgumentParser:
             add("--clear", action="store_true", help="the same as clear")
             add("--folder", help="a folder that was given as cache=")
         if name == "bench":
-            add("--calls", type=int, default=200, help="how many calls to time")
+            add("--calls", type=int, help="how many calls to time; default: 200")
+        if name == "doctor":
+            add("--full", action="store_true", help="also convert and run small models, and print a table")
     return parser
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    if words and words[0] not in _COMMANDS and any(word.startswith(("--onnx", "--loadEngine")) for word in words):
+        words = ["build", *words]  # A trtexec command line, as it is.
+    return _parser().parse_args(words, argparse.Namespace(notes=[]))
+
+
+def tell(arguments: argparse.Namespace, notes: Sequence[str]) -> None:
+    """Prints notes at once, before a long build, and keeps them for the JSON result."""
+    arguments.notes += notes
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if words and words[0] not in _COMMANDS and any(word.startswith("--onnx") for word in words):
-        words.insert(0, "build")  # A trtexec command line, as it is.
-    arguments = _parser().parse_args(words)
+    arguments = parse(words)
     logger, handler = logging.getLogger("torch2engine"), logging.StreamHandler()
     if arguments.verbose:
         logger.addHandler(handler)
@@ -134,6 +151,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            if arguments.command == "build":
+                tell(arguments, trtexec.review(arguments, words))
             result: Result = importlib.import_module(f".{arguments.command}", __package__).run(arguments)
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -151,5 +170,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
     if arguments.json or result.text:
-        print(json.dumps({"ok": not result.status, **result.data}, indent=1) if arguments.json else result.text)
+        data = {"ok": not result.status, **result.data, "notes": arguments.notes}
+        print(json.dumps(data, indent=1) if arguments.json else result.text)
     return result.status

@@ -1,19 +1,29 @@
-"""trtexec's way of writing shapes."""
+"""trtexec's way of writing shapes and profiles."""
 
 from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._core.arrays import Shape
 from ..errors import InputError
 
+Shapes = dict[str, tuple[int, ...]]
+
 _SIZES = r"\d+(?:\s*[xX*\N{MULTIPLICATION SIGN}]\s*\d+)*"
-_ENTRY = re.compile(rf"\s*(?P<name>'.+?'|\".+?\"|.+?)\s*:\s*(?P<sizes>{_SIZES}|scalar)\s*(?:,\s*|$)")
+_ENTRY = re.compile(rf"\s*(?P<name>'.+?'|\".+?\"|.+?)\s*:\s*(?P<sizes>{_SIZES}|scalar|)\s*(?:,\s*|$)")
+BOUNDS = ("--minShapes", "--optShapes", "--maxShapes")
 
 
-def parse_shapes(flag: str, text: str | None) -> dict[str, Shape]:
+class InProfile(argparse.Action):
+    """Keeps a flag's shapes under the number of the last --profile before it."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        namespace.bounds = {**namespace.bounds, (namespace.profile, flag): value}
+
+
+def parse_shapes(flag: str, text: str | None) -> Shapes:
     """Names may hold colons and slashes, in quotes or not: `input:0:1x3` is the tensor `input:0`."""
     shapes, position = {}, 0
     while text and position < len(text):
@@ -27,19 +37,25 @@ def parse_shapes(flag: str, text: str | None) -> dict[str, Shape]:
     return shapes
 
 
-def build_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The options that `build` and `check` share. --shapes stands for whichever of the three is left out."""
-    flags = ("shapes", "minShapes", "optShapes", "maxShapes")
-    plain, low, opt, high = (parse_shapes(f"--{flag}", getattr(arguments, flag)) for flag in flags)
-    profile = {}
-    for name in {**plain, **low, **opt, **high}:
-        middle = opt.get(name, plain.get(name, high.get(name, low.get(name))))
-        profile[name] = (low.get(name, middle), middle, high.get(name, middle))
-    return {
-        "profiles": profile or None,
-        "workspace": arguments.workspace and max(1, round(arguments.workspace * 2**20)),
-        "timeout": arguments.timeout,
-        "max_loop_steps": arguments.max_loop_steps,
-        "max_items": arguments.max_items,
-        "plugins": arguments.plugins,
-    }
+def shapes_of_inputs(flag: str, text: str | None, inputs: Callable[[], Sequence[str]]) -> Shapes:
+    """A `*` in a name stands for any text, and that entry serves the matching inputs that have none of their own."""
+    shapes = parse_shapes(flag, text)
+    for pattern in [name for name in shapes if "*" in name and name not in inputs()]:
+        matches = [name for name in inputs() if re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name)]
+        if not matches:
+            raise InputError(f"{flag} has {pattern!r}, which matches none of the inputs {list(inputs())}.")
+        shapes = dict.fromkeys(matches, shapes.pop(pattern)) | shapes
+    return shapes
+
+
+def profiles_of(arguments: argparse.Namespace, inputs: Callable[[], Sequence[str]]) -> list[Mapping[str, Any]]:
+    """At least one, which may be empty. --shapes stands for whichever of the three is left out."""
+    numbers = sorted({arguments.profile, *(number for number, _ in arguments.bounds)})
+    if numbers != [0] and sorted({number for number, _ in arguments.bounds}) != list(range(len(numbers))):
+        raise InputError(f"--profile has {numbers}, but must count up from 0, with shapes after each.")
+    plain, profiles = shapes_of_inputs("--shapes", arguments.shapes, inputs), []
+    for number in numbers:
+        low, opt, high = (shapes_of_inputs(flag, arguments.bounds.get((number, flag)), inputs) for flag in BOUNDS)
+        middles = low | high | plain | opt
+        profiles.append({name: (low.get(name, each), each, high.get(name, each)) for name, each in middles.items()})
+    return list(profiles)

@@ -3,16 +3,42 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ..errors import ConversionWarning
 from .calls.spec import DATA_CHECK
+from .gpu.builder_config import BuilderConfig
 from .gpu.tensorrt import TensorRTVariant
 from .graph.graph import Graph
 from .storage.files import PathLike, replacing
 from .storage.spool import Bytes
+
+
+@dataclass(frozen=True)
+class BuildInfo:
+    """What is known of how a plan was built.
+
+    `plugins` has the file names of the plugin libraries. They are for messages, and are never loaded.
+    `gpu` and `shape_outputs`, the outputs that are shape tensors, are known only of a plan that was built on a GPU.
+    """
+
+    config: BuilderConfig = field(default_factory=BuilderConfig)
+    plugins: tuple[str, ...] = ()
+    gpu: str = ""
+    shape_outputs: tuple[str, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any] | None) -> BuildInfo:
+        if data is None:
+            return cls()
+        config = BuilderConfig(**{**data["config"], "timing_cache": None})  # A file must not choose a path to write.
+        return cls(config, tuple(map(str, data["plugins"])), str(data["gpu"]), tuple(map(str, data["shape_outputs"])))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +53,8 @@ class Engine:
     tf32: bool
     refittable: tuple[str, ...] = ()  # The weights that the plan can take new values for.
     build_unguarded: Callable[[Engine], Engine] | None = None  # Only where it has range guards.
+    info: BuildInfo = field(default_factory=BuildInfo)
+    allows_host_code: bool = False  # Only where this process has built the plan, so no saved file can set it.
 
     flavour = property(lambda self: self.variant)  # The name that earlier releases had for it.
 

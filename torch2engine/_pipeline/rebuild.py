@@ -21,6 +21,8 @@ def rebuild(part: Part, gpu: int | None, options: Options) -> Part:
     engine_spec = part.graph.engine_spec
     settings = settings_for(choose_variant(gpu) or require_working(gpu), gpu, options)
     settings = replace(settings, tf32=part.engine is None or part.engine.tf32)
+    if part.engine is not None and part.engine.variant == settings.variant:  # Another may lack some of the settings.
+        settings = replace(settings, config=part.engine.info.config)
     try:
         engine = compile_graph(part.graph, settings, [synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1))])
     except AttemptFailed as failure:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,14 +60,29 @@ def _reporters(trt: Any) -> tuple[Any, Any]:
     return trt.Logger(trt.ILogger.INTERNAL_ERROR), Recorder()
 
 
-def deserialize(trt: Any, plan: bytes, plugins: tuple[str, ...] = ()) -> tuple[Any, Any]:
-    """The runtime, which must outlive the engine, and the engine, or None if the plan does not load."""
+def deserialize(trt: Any, plan: bytes, plugins: tuple[str, ...] = (), host_code: bool = False) -> tuple[Any, Any]:
+    """The runtime, which must outlive the engine, and the engine, or None if the plan does not load.
+
+    A plan with `host_code`, such as its own runtime, runs that code on the CPU as it loads.
+    """
     logger, recorder = _reporters(trt)
     tensorrt.load_plugins(trt, logger, plugins)
     runtime = trt.Runtime(logger)
     runtime.error_recorder = recorder
+    if host_code or tensorrt.is_switched_on(tensorrt.HOST_CODE_VARIABLE):
+        runtime.engine_host_code_allowed = True
     recorder.clear()
     return runtime, runtime.deserialize_cuda_engine(plan)
+
+
+def with_remedies(reason: str, built_with: Sequence[str] = (), given: Sequence[str] = ()) -> str:
+    """TensorRT's reason for not loading a plan, and what may help. The others are lists of plugin libraries."""
+    sentences = [reason.rstrip(".")]
+    if missing := [name for name in built_with if name not in map(os.path.basename, given)]:
+        sentences.append(f"It was built with the plugin libraries {missing}. Pass their paths in plugins= or --plugins")
+    if re.search(r"host.?code", reason, re.IGNORECASE):
+        sentences.append(f"If you trust the plan, set {tensorrt.HOST_CODE_VARIABLE}=1")
+    return ". ".join(sentences) + "."
 
 
 @dataclass(frozen=True)
@@ -80,11 +97,11 @@ class Binding:
 
 class LoadedEngine:
     def __init__(self, engine: Engine, plugins: tuple[str, ...], device: int) -> None:
-        self.trt = trt = engine.variant.load()
+        self.trt = trt = engine.variant.load_supported()
         self.engine_spec = engine_spec = engine.graph.engine_spec
         self.compile_lock = tensorrt.compile_lock(trt)
         with self.compile_lock:
-            runtime, native = deserialize(trt, engine.stored_plan.read(), plugins)
+            runtime, native = deserialize(trt, engine.stored_plan.read(), plugins, engine.allows_host_code)
             factory = None if native is None else tensorrt.ContextFactory(trt, native, engine.kernels.read())
         if factory is None:
             reason = last_error()
@@ -92,7 +109,7 @@ class LoadedEngine:
                 raise EnvironmentProblem(f"The GPU has too little free memory to load the engine: {reason}")
             raise LoadError(
                 f"The plan built with {engine.built_with} does not load with version {trt.__version__} "
-                f"on {cuda.describe(device)}: {reason}"
+                f"on {cuda.describe(device)}: {with_remedies(reason, engine.info.plugins, plugins)}"
             )
         self.kernels, self.native, self._runtime = Kernels(factory), native, runtime
         self._refitter: Any = None
@@ -151,7 +168,9 @@ class LoadedEngine:
     def serialized(self) -> bytes:
         with self.compile_lock:
             settings = self.native.create_serialization_config()
-            fine = settings.set_flag(self.trt.SerializationFlag.INCLUDE_REFIT)
+            fine = True
+            if hasattr(self.trt.SerializationFlag, "INCLUDE_REFIT"):  # Older releases have no such choice.
+                fine = settings.set_flag(self.trt.SerializationFlag.INCLUDE_REFIT)
             plan = self.native.serialize_with_config(settings)
         if plan is None or not fine:
             raise BuildError(f"TensorRT could not serialize the refitted engine: {last_error()}")

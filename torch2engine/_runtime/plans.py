@@ -19,7 +19,7 @@ from .._core.report.report import Report
 from .._core.storage.files import PathLike
 from .._core.storage.spool import spooled
 from ..errors import EnvironmentProblem, LoadError
-from .loaded import DTYPE_NAMES, deserialize, last_error
+from .loaded import DTYPE_NAMES, deserialize, last_error, with_remedies
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def opened_plan(
             if engine is not None:
                 yield variant, engine
                 return
-        reasons.append(f"{variant.title} {trt.__version__}: {last_error()}")
+        reasons.append(f"{variant.title} {trt.__version__}: {with_remedies(last_error())}")
     raise LoadError(
         f"No installed TensorRT loads the plan {path}. {' '.join(reasons)} "
         "If it is whole, use the version and the GPU that built it."
@@ -49,7 +49,7 @@ def opened_plan(
 
 def program_of_plan(path: PathLike, plan: bytes, gpu: int | None, plugins: tuple[str, ...]) -> Program:
     with opened_plan(path, plan, gpu, plugins) as (variant, engine):
-        trt = variant.load()
+        trt = variant.load_supported()
         engine_spec = _engine_spec(path, trt, engine)
     graph = Graph(onnx.ModelProto(), {}, engine_spec, is_prepared=True)
     built = Engine(graph, variant, trt.__version__, spooled(plan), spooled(b""), tf32=True)

@@ -8,7 +8,7 @@ import onnx.parser
 
 from ..._core.calls.spec import EngineSpec, TensorSpec
 from ..._core.gpu import cuda
-from ..._core.gpu.tensorrt import RTX, STANDARD, VARIANTS, TensorRTVariant
+from ..._core.gpu.tensorrt import RTX, STANDARD, VARIANT_VARIABLE, VARIANTS, TensorRTVariant, chosen_variant
 from ..._core.graph.graph import Graph
 from ...errors import EnvironmentProblem
 from .job import Refusal, Settings, run_builder
@@ -31,7 +31,10 @@ def problem_with(variant: TensorRTVariant, device: int | None) -> str | None:
 
 
 def choose_variant(device: int | None) -> TensorRTVariant | None:
-    """With a GPU, the first variant that works on it. With none, RTX if it is installed."""
+    """The user's choice. Else, with a GPU, the first variant that works on it, and with none, RTX if installed."""
+    if chosen := chosen_variant():
+        can_try = chosen.installed and (device is not None or chosen.builds_without_gpu)
+        return chosen if can_try else require_working(device)
     if device is None:
         return RTX if RTX.installed else None
     installed = [variant for variant in VARIANTS.values() if variant.installed]
@@ -41,6 +44,13 @@ def choose_variant(device: int | None) -> TensorRTVariant | None:
 
 
 def require_working(device: int | None) -> TensorRTVariant:
+    if chosen := chosen_variant():
+        if problem := problem_with(chosen, device):
+            hint = "" if chosen.installed else f", or run: {chosen.install_hint}"
+            raise EnvironmentProblem(
+                f"{VARIANT_VARIABLE} chooses {chosen.title}, which cannot build here ({problem}). Unset it{hint}"
+            )
+        return chosen
     for variant in VARIANTS.values():
         if problem_with(variant, device) is None:
             return variant
@@ -49,5 +59,5 @@ def require_working(device: int | None) -> TensorRTVariant:
         raise EnvironmentProblem(f"No TensorRT can build without a GPU here ({found}). Run: {RTX.install_hint}")
     raise EnvironmentProblem(
         f"No installed TensorRT supports {cuda.describe(device)} ({found}). "
-        f"For data-centre GPUs and Jetson run: {STANDARD.install_hint}. For RTX GPUs, that or: {RTX.install_hint}"
+        f"For data-centre GPUs run: {STANDARD.install_hint}. For RTX GPUs, that or: {RTX.install_hint}"
     )

@@ -7,12 +7,13 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..._core.arrays import FLOATS
 from ..._core.calls.spec import SEED, SEED_SHAPE, corner
 from ..._core.child import ChildDiedError, Message, Send, run_in_child
+from ..._core.gpu.builder_config import BuilderConfig
 from ..._core.gpu.tensorrt import TensorRTVariant
 from ..._core.graph.graph import Graph
 from ..._core.progress import log, progress_display
@@ -40,6 +41,11 @@ class Settings:
     tf32: bool = True
     refittable: bool = False
     timings: Path | None = None  # The file in which TensorRT keeps its timings from build to build.
+    config: BuilderConfig = field(default_factory=BuilderConfig)
+
+    @property
+    def allows_tf32(self) -> bool:
+        return self.tf32 and self.config.tf32
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Built:
     kernels: Chunk
     shape_inputs: tuple[str, ...]
     refittable: tuple[str, ...]
+    shape_outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,11 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
             "device": settings.device,
             "workspace": settings.workspace,
             "large": graph.weight_bytes > 1 << 30,
-            "tf32": settings.tf32,
+            "tf32": settings.allows_tf32,
+            "optimization_level": settings.config.optimization_level,
+            "sparse_weights": settings.config.sparse_weights,
+            "version_compatible": settings.config.version_compatible,
+            "hardware_compatibility": settings.config.hardware_compatibility,
             # Other weights may decide shapes, and must be constants. TensorRT-RTX needs a GPU for a refittable plan.
             "refittable": [name for name, weight in graph.weights.items() if weight.dtype in FLOATS]
             if settings.refittable and settings.device is not None
@@ -119,7 +130,8 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         (folder / "kernels").touch()
         with (folder / "plan").open("rb") as plan, (folder / "kernels").open("rb") as kernels:
             stored = spool.add(blocks(plan)), spool.add(blocks(kernels))
-        return Built(result["version"], *stored, tuple(result["shape_inputs"]), tuple(result["refittable"]))
+        names = (tuple(result[key]) for key in ("shape_inputs", "refittable", "shape_outputs"))
+        return Built(result["version"], *stored, *names)
 
 
 @contextmanager

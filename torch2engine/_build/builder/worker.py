@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from pathlib import Path
 from typing import Any
 
 from ..._core.child import Message, Send
 from ..._core.gpu import cuda, tensorrt
+from ..._core.gpu.builder_config import HARDWARE_LEVELS
 from ..._core.storage.files import DISK_FULL, replacing
 from ...errors import EnvironmentProblem, InputError
-
-# With no GPU, TensorRT-RTX logs this repeatedly and then builds anyway.
-_IRRELEVANT = re.compile(r"cudaError 35|CUDA driver version is insufficient|no CUDA-capable device", re.IGNORECASE)
-# Warnings after which the engine is built, but fails or is wrong when it runs.
-_BROKEN = re.compile(r"not self-consistent|condition .* violated|will fail at runtime", re.IGNORECASE)
+from .log import BuildLog
 
 
 class _RefusedError(Exception):
@@ -26,7 +22,7 @@ class _RefusedError(Exception):
 
 def work(job: Message, send: Send) -> Message:
     try:
-        trt = tensorrt.VARIANTS[job["variant"]].load()
+        trt = tensorrt.VARIANTS[job["variant"]].load_supported()
         with contextlib.nullcontext() if job["device"] is None else cuda.Device(job["device"]):
             return {"version": trt.__version__, **_Build(trt, job, send).run()}
     except _RefusedError as refusal:
@@ -42,13 +38,13 @@ def work(job: Message, send: Send) -> Message:
 class _Build:
     def __init__(self, trt: Any, job: Message, send: Send) -> None:
         self.trt, self.job, self.send = trt, job, send
-        self.errors: list[str] = []
-        self.logger = _logger(trt, self.errors, send if job["verbose"] else None)
+        self.log = BuildLog(trt, send if job["verbose"] else None)
+        self.errors, self.logger = self.log.errors, self.log.logger
 
     def require(self, fine: object, stage: str, what: str) -> None:
         """Raises unless the call succeeded and logged no error. Either sign alone misses some failures."""
         if not fine or self.errors:
-            raise _RefusedError(stage, [{"text": text} for text in self.errors or [what]])
+            raise _RefusedError(stage, [{"text": text} for text in self.log.reasons() or [what]])
 
     def run(self) -> Message:
         trt, job = self.trt, self.job
@@ -62,7 +58,9 @@ class _Build:
         network = tensorrt.create_network(trt, builder)
         parser = trt.OnnxParser(network, self.logger)
         self.send({"stage": "parse"})
-        parsed = parser.parse_from_file(job["graph"])
+        graph = Path(job["graph"])
+        with contextlib.chdir(graph.parent):  # On Windows the parser may not open a path that is not ASCII.
+            parsed = parser.parse_from_file(graph.name)
         if parser.num_errors:
             errors = [parser.get_error(index) for index in range(parser.num_errors)]
             raise _RefusedError("parse", [{"text": error.desc(), "node": error.node_name()} for error in errors])
@@ -71,14 +69,12 @@ class _Build:
         self.send({"stage": "build"})
         inputs = [network.get_input(index) for index in range(network.num_inputs)]
         shape_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
+        outputs = [network.get_output(index).name for index in range(network.num_outputs)]
         config = builder.create_builder_config()
         for shapes in job["profiles"]:
             profile = self.profile(builder, inputs, shapes)
             self.require(config.add_optimization_profile(profile) >= 0, "build", "a profile is invalid")
-        if job["workspace"] is not None:
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
-        if not job["tf32"]:
-            config.clear_flag(trt.BuilderFlag.TF32)
+        self.configure(config)
         refittable = [name for name in job["refittable"] if network.mark_weights_refittable(name)]
         self.errors.clear()  # The parser has merged the others into new weights, and TensorRT says so.
         if refittable:
@@ -89,14 +85,32 @@ class _Build:
         config.progress_monitor = monitor
         with open(job["plan"], "wb") as file:
             built = tensorrt.build_into(trt, builder, network, config, file, job["large"])
+        if built and tensorrt.keeps_timings(trt):  # Such a TensorRT needs a GPU, so the plan is loaded below.
+            self.log.forget_failed_tactics()
         self.require(built, "build", "the builder gave no reason")
         if timings is not None:
             with contextlib.suppress(InputError), replacing(job["timings"]) as kept:
                 kept.write(timings.serialize())
         del parser, network, inputs
-        if job["device"] is not None:
-            self.try_loading(Path(job["plan"]).read_bytes())
-        return {"shape_inputs": shape_inputs, "refittable": refittable}
+        shape_outputs = [] if job["device"] is None else self.try_loading(Path(job["plan"]).read_bytes(), outputs)
+        return {"shape_inputs": shape_inputs, "shape_outputs": shape_outputs, "refittable": refittable}
+
+    def configure(self, config: Any) -> None:
+        trt, job = self.trt, self.job
+        if job["workspace"] is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job["workspace"])
+        if not job["tf32"]:
+            config.clear_flag(trt.BuilderFlag.TF32)
+        if job["optimization_level"] is not None:
+            config.builder_optimization_level = job["optimization_level"]
+        if job["sparse_weights"]:
+            config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
+        if job["version_compatible"]:
+            config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        if name := job["hardware_compatibility"]:
+            level = getattr(trt.HardwareCompatibilityLevel, HARDWARE_LEVELS[name], None)
+            self.require(level is not None, "start", f"TensorRT {trt.__version__} has no hardware compatibility {name}")
+            config.hardware_compatibility_level = level
 
     def load_timings(self, config: Any) -> Any:
         """Loads the timing cache. One that is missing, damaged or from another GPU is replaced by an empty one."""
@@ -125,28 +139,21 @@ class _Build:
                 self.require(False, "build", f"the profile of {tensor.name!r} is invalid: {error}")
         return profile
 
-    def try_loading(self, plan: bytes) -> None:
-        """Loads the engine and creates a context. RTX compiles kernels then, which can fail or abort like a build."""
+    def try_loading(self, plan: bytes, outputs: list[str]) -> list[str]:
+        """Loads the engine, creates a context, and gives those of the outputs that are shape tensors.
+
+        RTX compiles kernels for a context, which can fail or abort like a build.
+        """
         self.send({"stage": "load"})
         runtime = self.trt.Runtime(self.logger)
+        if self.job["version_compatible"]:
+            runtime.engine_host_code_allowed = True
         engine = runtime.deserialize_cuda_engine(plan)
         self.require(engine is not None, "load", "the engine does not load on this GPU")
         factory = tensorrt.ContextFactory(self.trt, engine)
         self.require(factory.create(one_shape=False) is not None, "load", "the engine's kernels do not compile")
         Path(self.job["kernels"]).write_bytes(factory.serialized())
-
-
-def _logger(trt: Any, errors: list[str], send: Send | None) -> Any:
-    class Logger(trt.ILogger):  # type: ignore[misc]
-        def log(self, severity: Any, text: str) -> None:
-            if send:
-                send({"log": text})
-            failed = int(severity) <= int(trt.ILogger.ERROR)
-            broken = severity == trt.ILogger.WARNING and _BROKEN.search(text)
-            if (failed or broken) and not _IRRELEVANT.search(text):
-                errors.append(text)
-
-    return Logger()
+        return [name for name in outputs if engine.is_shape_inference_io(name)]
 
 
 def _monitor(trt: Any, send: Send) -> Any:

@@ -5,15 +5,30 @@ from __future__ import annotations
 import ctypes
 import importlib
 import importlib.util
+import os
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import IO, Any
 
-from ...errors import EnvironmentProblem, brief
+from ...errors import EnvironmentProblem, InputError, brief
+from . import cuda
+
+VARIANT_VARIABLE = "TORCH2ENGINE_TENSORRT"
+NATIVE_LAYERS_VARIABLE = "TORCH2ENGINE_NATIVE_LAYERS"
+HOST_CODE_VARIABLE = "TORCH2ENGINE_ALLOW_HOST_CODE"
 
 _compiling = threading.RLock()
+_loading_plugins = threading.Lock()
+_loaded_plugins: set[tuple[str, str]] = set()
+
+
+def is_switched_on(variable: str) -> bool:
+    value = os.environ.get(variable) or "0"
+    if value not in ("0", "1"):
+        raise InputError(f"{variable} is {value!r}, but must be 0 or 1.")
+    return value == "1"
 
 
 @dataclass(frozen=True)
@@ -31,13 +46,23 @@ class TensorRTVariant:
         return importlib.util.find_spec(self.module) is not None
 
     @property
+    def uses_native_layers(self) -> bool:
+        """Whether the user wants this variant's own layers and plugins in place of the rewrites that RTX needs.
+
+        By default all variants get the rewrites, as several of those layers are wrong on some inputs without an error.
+        """
+        return "plugins" not in self.lacks and is_switched_on(NATIVE_LAYERS_VARIABLE)
+
+    @property
     def has_races(self) -> bool:
-        """Whether its kernels can race as `_core/graph/overlap.py` describes."""
-        return "steady fused operands" in self.lacks
+        """Whether its kernels may race as `_core/graph/overlap.py` describes. RTX's do, and all share its compiler."""
+        return not self.uses_native_layers
 
     @property
     def install_hint(self) -> str:
-        return f'pip install "torch2engine[{self.extra}]"'
+        """The plain extras bring builds for CUDA 13, which a driver for CUDA 12 cannot run."""
+        suffix = "-cu12" if (cuda.driver_version() or "").startswith("12.") else ""
+        return f'pip install "torch2engine[{self.extra}{suffix}]"'
 
     def load(self) -> Any:
         try:
@@ -46,6 +71,15 @@ class TensorRTVariant:
             raise EnvironmentProblem(
                 f"{self.title} does not import ({brief(error)}). Run: {self.install_hint}"
             ) from error
+
+    def load_supported(self) -> Any:
+        """Like `load`, but refuses a release that is too old to run an engine. A system's install may be one."""
+        trt = self.load()
+        if not hasattr(trt.ICudaEngine, "device_memory_size_v2"):
+            raise EnvironmentProblem(
+                f"{self.title} {trt.__version__} is too old: torch2engine needs 10.8 or newer. Run: {self.install_hint}"
+            )
+        return trt
 
 
 STANDARD = TensorRTVariant("tensorrt", "TensorRT", "tensorrt", False, frozenset())
@@ -62,11 +96,20 @@ RTX = TensorRTVariant(
             "Resize behind control flow",
             "TF32 switch",
             "timed kernels",
-            "steady fused operands",
+            "version compatibility",
+            "hardware compatibility",
         }
     ),
 )
 VARIANTS = {variant.module: variant for variant in (STANDARD, RTX)}
+
+
+def chosen_variant() -> TensorRTVariant | None:
+    """The variant that the user has chosen to build with, if any."""
+    name, by_name = os.environ.get(VARIANT_VARIABLE), {"standard": STANDARD, "rtx": RTX}
+    if name and name.lower() not in by_name:
+        raise InputError(f"{VARIANT_VARIABLE} is {name!r}, but must be standard or rtx.")
+    return by_name[name.lower()] if name else None
 
 
 def create_network(trt: Any, builder: Any) -> Any:
@@ -92,13 +135,20 @@ def load_plugins(trt: Any, logger: Any, paths: Sequence[str]) -> None:
     if not trt.init_libnvinfer_plugins(logger, "") and not hasattr(trt, "IRuntimeCache"):
         raise EnvironmentProblem(f"TensorRT could not register its plugins. Run: {STANDARD.install_hint}")
     for path in paths:
-        try:
-            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-        except OSError as error:
-            raise EnvironmentProblem(f"The plugin library {path} does not load: {error}.") from error
-        # Older libraries register their plugins as they load; newer ones wait to be asked.
-        if hasattr(library, "getCreators") and not trt.get_plugin_registry().load_library(path):
-            raise EnvironmentProblem(f"TensorRT refuses the plugin library {path}. Build it for this TensorRT version.")
+        with _loading_plugins:  # TensorRT refuses a library whose plugins it has registered already.
+            if (key := (trt.__name__, os.path.realpath(path))) not in _loaded_plugins:
+                _load_library(trt, path)
+                _loaded_plugins.add(key)
+
+
+def _load_library(trt: Any, path: str) -> None:
+    try:
+        library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise EnvironmentProblem(f"The plugin library {path} does not load: {error}.") from error
+    # Older libraries register their plugins as they load; newer ones wait to be asked.
+    if hasattr(library, "getCreators") and not trt.get_plugin_registry().load_library(path):
+        raise EnvironmentProblem(f"TensorRT refuses the plugin library {path}. Build it for this TensorRT version.")
 
 
 def compile_lock(trt: Any) -> AbstractContextManager[object]:

@@ -39,12 +39,20 @@ def read_onnx(source: PathLike | onnx.ModelProto) -> Graph:
     try:
         model = ir.from_proto(proto)
         if not isinstance(source, onnx.ModelProto):
-            ir.external_data.set_base_dir(model.graph, as_path(source).resolve().parent)
+            ir.external_data.set_base_dir(model.graph, _data_folder(model, as_path(source)))
         return _as_graph(model, opset, label)
     except (ir.serde.SerdeError, ValueError, TypeError, onnx.checker.ValidationError) as error:
         if isinstance(error, InputError):
             raise
         raise LoadError(f"{label} is not a valid ONNX model: {brief(str(error))}") from error
+
+
+def _data_folder(model: ir.Model, path: Path) -> Path:
+    """Where the external data is. A model hub's cache keeps it next to a link, and not next to the link's target."""
+    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    names = {tensor.location for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+    target = path.resolve().parent
+    return target if all((target / name).is_file() for name in names) else path.absolute().parent
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -81,6 +89,8 @@ def _as_graph(model: ir.Model, opset: int, label: str) -> Graph:
             else:
                 value.const_value = tensor
     for node in graph.all_nodes():
+        if (node.domain, node.op_type) == ("", "RoiAlign") and "sampling_ratio" not in node.attributes:
+            node.attributes["sampling_ratio"] = ir.AttrInt64("sampling_ratio", 0)  # TensorRT's parser would assume 1.
         for name, attribute in node.attributes.items():
             if attribute.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, _in_memory(attribute.as_tensor(), label))
