@@ -102,6 +102,6 @@ def test_the_lowest_versions_do_the_main_job(tmp_path, checkout):
     install = ("pip", "install", "--python", interpreter)
     uv(*install, "--resolution", "lowest-direct", "-r", checkout / "pyproject.toml", "--extra", "rtx")
     uv(*install, "--no-deps", checkout)
-    for command in (["-c", JOB], ["-m", "torch2engine", "doctor"]):
+    for command in (["-c", JOB], ["-m", "torch2engine", "doctor", "--full"]):
         done = subprocess.run([interpreter, "-I", *command], cwd=tmp_path, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr[-2000:]

@@ -1,6 +1,6 @@
 """Each TensorRT name in the source is in TensorRT 10, 11 and RTX, or is used behind a `hasattr`.
 
-data/tensorrt-names.tsv lists the names in the Python bindings of 10.16, 11.4 and RTX 1.7.
+data/tensorrt-names.tsv lists the names in the Python bindings of 10.8, 10.16, 11.4 and RTX 1.7.
 """
 
 import ast
@@ -32,8 +32,10 @@ CLASSES = {
         "profile": "IOptimizationProfile",
         "tensor": "ITensor",
         "runtime": "Runtime",
+        "engine": "ICudaEngine",
         "timings": "ITimingCache",
     },
+    "_build/builder/log.py": {},
     "_runtime/loaded.py": {
         "runtime": "Runtime",
         "native": "ICudaEngine",

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> Result:
             "outputs": [_tensor(spec.name, spec.dtype, None) for spec in engine_spec.outputs],
             "profiles": list(engine_spec.profiles),
             "engines": list(map(repr, engines)),
-            "plugins": sorted({name for engine in engines for name in engine.info.plugins}),
+            "plugins": sorted({name for built in engines for name in built.info.plugins}),
             "report": whole.to_dict(),
         }
     else:

@@ -29,10 +29,10 @@ def work(job: Message, send: Send) -> Message:
         return {"version": trt.__version__, "stage": refusal.stage, "problems": refusal.problems}
     except EnvironmentProblem as problem:
         return {"version": "", "stage": "start", "problems": [{"text": str(problem)}]}
-    except OSError as error:
-        if error.errno not in DISK_FULL:
+    except OSError as failure:
+        if failure.errno not in DISK_FULL:
             raise
-        return {"disk_full": [error.errno, error.strerror]}
+        return {"disk_full": [failure.errno, failure.strerror]}
 
 
 class _Build:
