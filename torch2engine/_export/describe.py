@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -121,7 +121,12 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         reference = TorchReference.of(model, first, calls)
     gpu = execution_device(options.backend, options.device, reference.own.device)
     stack.callback(setattr, reference, "gpu_copy", None)  # An error's traceback must not keep it on the GPU.
-    effects = _learn(reference, gpu, options)
+    failure = None
+    try:
+        reference.learn(gpu, record_ranges=options.precision in ("fp16", "bf16"))
+    except Error as error:
+        failure = error
+    effects = _effects(reference, failure)
     if reference.is_random:
         stack.enter_context(PrivateRandomness())
     verifier = verifier_for(reference, reference.calls, len(reference.calls), options)
@@ -134,6 +139,12 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         lambda spec, sizes: not isinstance(verifier.probe(spec, [sizes], ""), str),
     )
     engine_spec = replace(axes.engine_spec, outputs=reference.outputs)
+    if not effects.written and engine_spec.profiles[0]:  # A table for the example's size may be there already.
+        with suppress(InputError):
+            verifier.run_samples(engine_spec)
+        if len({str(engine_spec.sizes_of(call)) for call in verifier.calls}) == 1:
+            verifier.probe(engine_spec, [corner(engine_spec.profiles[0], 2)], "")
+        effects = _effects(reference, None)
     ways = exporters_for(options.exporter)
 
     def export(name: str, limit: float | None) -> Graph:
@@ -141,7 +152,7 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         job = ExportJob(
             model, reference.signature, engine_spec, tensors, options.opset or DEFAULT_OPSET, options.refittable
         )
-        return run_exporter(name, ways[name], job, limit)
+        return run_exporter(name, ways[name], job, limit, effects.cold if engine_spec.profiles[0] else {})
 
     exporters = {name: functools.partial(export, name) for name in ways}
     open_minimum = tuple(engine_spec.profiles[0]) if options._tries_size_one else axes.open_minimum
@@ -149,16 +160,13 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
     return Source(verifier, engine_spec, open_minimum, exporters, gpu, model, limit, effects)
 
 
-def _learn(reference: TorchReference, gpu: int | None, options: Options) -> Effects:
-    """Runs the example. A model that sets attributes is then searched for state, which no single graph can hold."""
-    failure, effects = None, Effects()
-    try:
-        reference.learn(gpu, record_ranges=options.precision in ("fp16", "bf16"))
-    except Error as error:
-        failure = error
-    if reference.own.sets_attributes or isinstance(failure, ModelChangesStateError):
+def _effects(reference: TorchReference, failure: Error | None) -> Effects:
+    """If a run so far has set an attribute, searches for state, which no one graph can hold. Then raises `failure`."""
+    calls = [runner.writing_call for runner in (reference.own, reference.gpu_copy) if runner and runner.writing_call]
+    effects = Effects()
+    if calls or isinstance(failure, ModelChangesStateError):
         reference.own.restore()
-        effects = find_effects(reference.own, reference.signature, reference.calls[0])
+        effects = find_effects(reference.own, reference.signature, calls[0] if calls else reference.calls[0])
     if effects.state:
         raise KeepsStateError(effects.state)
     if failure is not None:

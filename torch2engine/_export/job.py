@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import linecache
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,7 +19,7 @@ from .._core.calls.signature import Signature
 from .._core.calls.spec import EngineSpec, Guard
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
-from .._runtime.pytorch.snapshot import Snapshot
+from .._runtime.pytorch.snapshot import Attribute, Snapshot
 from ..errors import Blocker, Error, ExportError, brief
 from .quiet import quiet
 
@@ -46,9 +48,18 @@ class _OutOfTime(BaseException):
     """Not an Exception, so that the exporters' own handlers let it through."""
 
 
-def run_exporter(name: str, export: Callable[[ExportJob], Graph], job: ExportJob, time_limit: float | None) -> Graph:
+def run_exporter(
+    name: str,
+    export: Callable[[ExportJob], Graph],
+    job: ExportJob,
+    time_limit: float | None,
+    values: Mapping[Attribute, Any],
+) -> Graph:
+    """Some attributes of the model have other `values` meanwhile."""
     snapshot = Snapshot(job.model)
     try:
+        for attribute, value in values.items():
+            attribute.set(job.model, copy.copy(value))
         with _one_at_a_time, quiet(), _limited(time_limit):
             return export(job)
     except _OutOfTime:

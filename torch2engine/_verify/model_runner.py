@@ -31,7 +31,7 @@ class ModelRunner:
         self._state = {f"its tensor {name!r}": tensor for name, tensor in owned_tensors(model).items()}
         self._snapshot = Snapshot(model)
         self.drew_random_numbers = False  # In the last call.
-        self.sets_attributes = self._has_run = False  # Whether the first call set any on the model.
+        self.writing_call: Sequence[Array] | None = None  # The first call that set an attribute on the model.
         self.device = home_of(model) or next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
 
     def tensors(self, arrays: Sequence[Array]) -> list[torch.Tensor]:
@@ -63,8 +63,8 @@ class ModelRunner:
         except Exception as error:
             raise ReferenceFailedError(brief(error)) from error
         self.drew_random_numbers = randomness.drew
-        self.sets_attributes = self.sets_attributes or (not self._has_run and bool(self._snapshot.changed()))
-        self._has_run = True
+        if self.writing_call is None and self._snapshot.changed():
+            self.writing_call = arrays
         try:
             after = zip(names, tensors, self._signature.flatten(call.args, call.kwargs, is_tensor), strict=True)
             changed = any(a is not b and not self._is_same_part(name, a, b) for name, a, b in after)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -40,11 +40,13 @@ class Effects:
     """What calls do to a model. `state` must be carried from call to call.
 
     `written` has every attribute that a call sets, and `evolving` those that each call sets to something new.
+    With the `cold` values, a model builds its lazy tables anew, so that a trace shows how for every size.
     """
 
     state: tuple[Attribute, ...] = ()
     evolving: tuple[Attribute, ...] = ()
     written: tuple[Attribute, ...] = ()
+    cold: Mapping[Attribute, Any] = field(default_factory=dict)
 
 
 class KeepsStateError(ModelChangesStateError):
@@ -207,7 +209,17 @@ def find_effects(runner: ModelRunner, signature: Signature, example: Sequence[Ar
                 pairs = zip(steps, streamed([*dropped, each]), strict=True)
                 dropped += [each] * all(_distance(a[0], b[0]) <= noise for a, b in pairs)
         state = [each for each in written if each not in dropped]
-    return Effects(tuple(state), tuple(evolving), tuple(written))
+    lazy = {each: each.get(runner.model) for each in written if each not in evolving and not state}
+    cold = {
+        each: _emptied(value) for each, value in lazy.items() if isinstance(value, (*NUMBERS, tuple, dict)) and value
+    }
+    is_same = cold and _distance(fresh, experiment.run(cold, stream[-1])[0]) <= noise
+    return Effects(tuple(state), tuple(evolving), tuple(written), cold if is_same else {})
+
+
+def _emptied(value: Any) -> Any:
+    """A cached length becomes 0, a cached shape None, and a cache empty."""
+    return None if isinstance(value, tuple) else {} if isinstance(value, dict) else type(value)()
 
 
 def _changes(before: tuple[_Outputs, Values], after: tuple[_Outputs, Values]) -> dict[Attribute, set[str]]:

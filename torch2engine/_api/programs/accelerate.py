@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._core.calls import structure
 from ..._core.calls.call import Call
 from ..._core.options import Options
 from ..._core.progress import Display, progress_display
@@ -21,6 +22,7 @@ from ..._pipeline.parts.recording import Recorder, Recording
 from ..._pipeline.parts.search import PartSearch
 from ..._pipeline.parts.side_by_side import side_by_side
 from ..._runtime.pytorch.interception import Site
+from ..._runtime.pytorch.memory import is_tensor
 from ..._runtime.pytorch.model_state import owned_tensors, undecorated
 from ..._runtime.pytorch.tracking.attributes import obstacle
 from ..._runtime.pytorch.view import view_of
@@ -103,7 +105,8 @@ class _Search(PartSearch[Dispatcher]):
             self._run()
 
     def declines(self, module: nn.Module, call: Call) -> str:
-        reason = why_not_an_engine(module, call)
+        has_tensors = structure.describe(vars(call), "", is_tensor).tensor_names
+        reason = why_not_an_engine(module, call) if has_tensors else ""
         return reason and f"{reason.capitalize()}. Engines run in eval mode, under torch.no_grad()."
 
     def run_all(self, jobs: Mapping[Site, Callable[[], Dispatcher | Error]]) -> dict[Site, Dispatcher | Error]:
@@ -125,7 +128,7 @@ class _Search(PartSearch[Dispatcher]):
             self.failures.append(error)
             raise
         for each in made:
-            calls = list(each.calls())[:2]
+            calls = list(each.calls())
             reading = Reading(module, dispatcher.function, calls, skips_written=True)
             dispatcher.tracked.append(TrackedEngine(each.module, reading, (), None))
         return dispatcher

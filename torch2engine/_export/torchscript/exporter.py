@@ -23,7 +23,7 @@ from ..job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
 from ..quiet import captured_warnings
 from .cells import swap_cells
 from .decompositions.catalog import DECOMPOSITIONS
-from .patches import process_wide_patches
+from .patches import process_wide_patches, safe_reshapes
 from .tracing import GuardRecorder
 from .views import Views
 
@@ -71,7 +71,8 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
                 yield recorder.flags
 
         flat = Flat(job.model, job.signature, around)
-        model = _run(flat, job, verbose=True)
+        with safe_reshapes():
+            model = _run(flat, job, verbose=True)
     guarded = replace(job, engine_spec=replace(job.engine_spec, checks=tuple(recorder.guards)))
     return model, flat, guarded, list(recorder.readers.values())
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
 
 from ..decomposing import Decomposing, patched, scopes_of
@@ -36,4 +38,24 @@ def process_wide_patches(
         mock.patch.object(Tensor, "__round__", numbers.to_nearest, create=True),
         mock.patch.object(Tensor, "__hash__", lambda tensor: recorder.hash_of(tensor, sys._getframe(1))),
     ):
+        yield
+
+
+@contextmanager
+def safe_reshapes() -> Iterator[None]:
+    """Translates the reshape of an empty tensor as a new empty tensor.
+
+    torch's shape inference divides by zero there, which ends the process.
+    """
+    helpers: Any = importlib.import_module("torch.onnx._internal.torchscript_exporter.symbolic_helper")
+    own = helpers._reshape_helper
+
+    def reshape(graph: Any, data: Any, shape: Any, allowzero: int = 0) -> Any:
+        if 0 not in (helpers._get_tensor_sizes(data) or ()) or (dtype := data.type().dtype()) is None:
+            return own(graph, data, shape, allowzero)
+        sizes = shape if helpers._is_value(shape) else graph.op("Constant", value_t=torch.tensor(shape))
+        sizes = graph.op("Max", sizes, graph.op("Constant", value_t=torch.tensor([0])))
+        return graph.op("ConstantOfShape", sizes, value_t=torch.zeros(1, dtype=dtype))
+
+    with mock.patch.object(helpers, "_reshape_helper", reshape):
         yield
