@@ -221,6 +221,7 @@ def _engine(graph: Graph, built: Built, settings: Settings) -> Engine:
         tuple(Path(path).name for path in settings.plugins),
         "" if settings.device is None else cuda.describe(settings.device),
         built.shape_outputs,
+        built.output_shapes,
     )
     return Engine(
         graph.with_spec(shape_inputs=built.shape_inputs),

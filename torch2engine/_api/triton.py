@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from .._core.calls.conditions import Condition, axes_in
 from .._core.calls.probes import synthetic_call
 from .._core.calls.spec import DATA_CHECK, SEED, SHAPE_CHECK, EngineSpec, corner
 from .._core.comparison import compare_arrays
-from .._core.engine import Engine
+from .._core.engine import BuildInfo, Engine
 from .._core.gpu.devices import gpu_index
 from .._core.gpu.tensorrt import STANDARD
 from .._core.graph.analysis import Source, dependences, typed
@@ -187,8 +187,9 @@ def _config(schema: Any, name: str, part: Part) -> Any:
     like = [stored.read() for stored in part.test_case.inputs] if part.test_case else None
     used = {value.name for value in graph.skeleton.graph.input}
     inputs = [spec for spec in engine_spec.inputs if spec.name in used]
-    outputs, by_data = _output_dims(graph, like)
-    shape_tensors = {*engine_spec.shape_inputs, *(part.engine.info.shape_outputs if part.engine else ())}
+    info = part.engine.info if part.engine else BuildInfo()
+    outputs, by_data = _output_dims(graph, like, info.output_shapes)
+    shape_tensors = {*engine_spec.shape_inputs, *info.shape_outputs}
     may_batch = not (by_data or shape_tensors or _check_outputs(graph)) and all(dims[0] == -1 for dims in outputs)
     batch = _batch_axis(graph, like) if may_batch else None
     config = schema.ModelConfig(name=name, platform="tensorrt_plan")
@@ -212,8 +213,13 @@ def _config(schema: Any, name: str, part: Part) -> Any:
     return config
 
 
-def _output_dims(graph: Graph, like: Sequence[Array] | None) -> tuple[list[Shape], bool]:
-    """Each output's dims, with -1 for sizes that vary, and whether any size may depend on the data."""
+def _output_dims(
+    graph: Graph, like: Sequence[Array] | None, in_plan: Mapping[str, Sequence[int]]
+) -> tuple[list[Shape], bool]:
+    """Each output's dims, with -1 for sizes that vary, and whether any size may depend on the data.
+
+    The server refuses -1 for a size that is fixed `in_plan`, and TensorRT can prove more sizes than ONNX can.
+    """
     engine_spec, session = graph.engine_spec, CpuSession(graph)  # It lets made-up inputs exceed a bound.
     points = [corner(profile, 1) for profile in engine_spec.profiles]
     points += [{**corner(p, 1), axis: p[axis][end]} for p in engine_spec.profiles for axis in p for end in (0, 2)]
@@ -227,6 +233,8 @@ def _output_dims(graph: Graph, like: Sequence[Array] | None) -> tuple[list[Shape
         value = values[spec.name]
         by_data = sources[value].shape > Source.INPUT_SHAPES
         proven = [isinstance(size, int) for size in value.shape or [None] * len(shapes[0])]
+        if len(planned := in_plan.get(spec.name, ())) == len(proven):
+            proven = [known or size >= 0 for known, size in zip(proven, planned, strict=True)]
         sizes = zip(zip(*shapes, strict=True), proven, strict=True)
         found.append(tuple(each[0] if len(set(each)) == 1 and (fixed or not by_data) else -1 for each, fixed in sizes))
     return found, any(sources[value].shape > Source.INPUT_SHAPES for value in values.values())

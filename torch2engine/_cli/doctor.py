@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> Result:
         "gpus": "; ".join(gpus) or "none",
     }
     lines = [f"{name:<14}{value}" for name, value in {**facts, **libraries}.items()]
-    data = {**facts, "gpus": gpus, "libraries": libraries, "problems": problems, "advice": advice}
+    data: dict[str, object] = {**facts, "gpus": gpus, "libraries": libraries, "problems": problems, "advice": advice}
     if arguments.full and not problems:
         from .self_test import run_checks, table  # It needs the libraries above too.
 

@@ -170,6 +170,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
     if arguments.json or result.text:
-        data = {"ok": not result.status, **result.data, "notes": arguments.notes}
-        print(json.dumps(data, indent=1) if arguments.json else result.text)
+        whole = {"ok": not result.status, **result.data, "notes": arguments.notes}
+        print(json.dumps(whole, indent=1) if arguments.json else result.text)
     return result.status

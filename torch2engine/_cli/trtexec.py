@@ -159,7 +159,8 @@ def choose_precision(
     notes = ["Of fp16 and bf16, only fp16 is used."] * (len(halves) > 1)
     if not quantized:
         return next(iter(halves or allowed), None), notes
-    if is_quantized():  # Its Q/DQ nodes stay, whichever precision the rest gets.
+    if is_quantized():
+        notes += [f"The graph's Q/DQ nodes stay, and {half} is for the layers without any." for half in halves[:1]]
         return (halves or quantized)[0], notes
     if not has_samples:
         raise InputError(f"{quantized[0]} is calibrated on real inputs. Pass some with --samples FILE.npz.")

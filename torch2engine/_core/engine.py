@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,12 +23,14 @@ class BuildInfo:
 
     `plugins` has the file names of the plugin libraries. They are for messages, and are never loaded.
     `gpu` and `shape_outputs`, the outputs that are shape tensors, are known only of a plan that was built on a GPU.
+    `output_shapes` are as TensorRT has inferred them, with -1 for a size that varies.
     """
 
     config: BuilderConfig = field(default_factory=BuilderConfig)
     plugins: tuple[str, ...] = ()
     gpu: str = ""
     shape_outputs: tuple[str, ...] = ()
+    output_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -37,8 +39,13 @@ class BuildInfo:
     def from_json(cls, data: Mapping[str, Any] | None) -> BuildInfo:
         if data is None:
             return cls()
-        config = BuilderConfig(**{**data["config"], "timing_cache": None})  # A file must not choose a path to write.
-        return cls(config, tuple(map(str, data["plugins"])), str(data["gpu"]), tuple(map(str, data["shape_outputs"])))
+        return cls(
+            replace(BuilderConfig(**data["config"]), timing_cache=None),  # A file must not choose a path to write.
+            tuple(map(str, data["plugins"])),
+            str(data["gpu"]),
+            tuple(map(str, data["shape_outputs"])),
+            {name: list(map(int, shape)) for name, shape in data["output_shapes"].items()},
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

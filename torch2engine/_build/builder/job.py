@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,6 +56,7 @@ class Built:
     shape_inputs: tuple[str, ...]
     refittable: tuple[str, ...]
     shape_outputs: tuple[str, ...]
+    output_shapes: Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -130,8 +131,8 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         (folder / "kernels").touch()
         with (folder / "plan").open("rb") as plan, (folder / "kernels").open("rb") as kernels:
             stored = spool.add(blocks(plan)), spool.add(blocks(kernels))
-        names = (tuple(result[key]) for key in ("shape_inputs", "refittable", "shape_outputs"))
-        return Built(result["version"], *stored, *names)
+        names = {key: tuple(result[key]) for key in ("shape_inputs", "refittable", "shape_outputs")}
+        return Built(result["version"], *stored, **names, output_shapes=result["output_shapes"])
 
 
 @contextmanager

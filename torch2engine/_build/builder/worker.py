@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,6 @@ class _Build:
         self.send({"stage": "build"})
         inputs = [network.get_input(index) for index in range(network.num_inputs)]
         shape_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
-        outputs = [network.get_output(index).name for index in range(network.num_outputs)]
         config = builder.create_builder_config()
         for shapes in job["profiles"]:
             profile = self.profile(builder, inputs, shapes)
@@ -91,9 +91,15 @@ class _Build:
         if timings is not None:
             with contextlib.suppress(InputError), replacing(job["timings"]) as kept:
                 kept.write(timings.serialize())
+        outputs = {tensor.name: list(tensor.shape) for tensor in map(network.get_output, range(network.num_outputs))}
         del parser, network, inputs
         shape_outputs = [] if job["device"] is None else self.try_loading(Path(job["plan"]).read_bytes(), outputs)
-        return {"shape_inputs": shape_inputs, "shape_outputs": shape_outputs, "refittable": refittable}
+        return {
+            "shape_inputs": shape_inputs,
+            "shape_outputs": shape_outputs,
+            "output_shapes": outputs,
+            "refittable": refittable,
+        }
 
     def configure(self, config: Any) -> None:
         trt, job = self.trt, self.job
@@ -139,7 +145,7 @@ class _Build:
                 self.require(False, "build", f"the profile of {tensor.name!r} is invalid: {error}")
         return profile
 
-    def try_loading(self, plan: bytes, outputs: list[str]) -> list[str]:
+    def try_loading(self, plan: bytes, outputs: Iterable[str]) -> list[str]:
         """Loads the engine, creates a context, and gives those of the outputs that are shape tensors.
 
         RTX compiles kernels for a context, which can fail or abort like a build.
