@@ -5,41 +5,29 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from ..._core.calls import structure
-from ..._core.calls.call import Call
 from ..._core.options import Options
-from ..._core.progress import Display, progress_display
+from ..._core.progress import progress_display
 from ..._core.report.program_report import PartReport, ProgramReport
-from ..._core.retry import Budget
-from ..._export.describe import Source
-from ..._pipeline.calls import convert_kinds
-from ..._pipeline.parts.recording import Recorder, Recording
-from ..._pipeline.parts.search import PartSearch
-from ..._pipeline.parts.side_by_side import side_by_side
 from ..._runtime.pytorch.interception import Site
-from ..._runtime.pytorch.memory import is_tensor
-from ..._runtime.pytorch.model_state import owned_tensors, undecorated
-from ..._runtime.pytorch.tracking.attributes import obstacle
-from ..._runtime.pytorch.view import view_of
-from ...errors import ConversionWarning, Error, ExportError, InputError, VerificationError
-from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.tracked_engine import Reading, TrackedEngine
-from .engines import Engines, dispatcher_for
+from ..._runtime.pytorch.model_state import undecorated
+from ...errors import ConversionWarning, ExportError, InputError, VerificationError
+from .engines import Engines
 from .results import Leaves, compare_results, leaves_of, repeatable, seeded
-from .target import modules_of, sites_of, why_not_an_engine
+from .search import ProgramSearch
+from .target import modules_of
 from .timing import Times, timed
 
 _FROM_THE_RUN = ("dynamic_axes", "profiles")
 _ACCUMULATION = 10  # A program's result may be off by this many times one part's tolerance, as errors add up.
+_MOST_TOKENS = 2**20
 _SLOWER, _NOTICEABLE_SECONDS = 1.1, 1e-3
 
 
-def accelerate(target: Any, run: Callable[[], Any], **options: Any) -> Engines:
+def accelerate(target: Any, run: Callable[[], Any], *, max_tokens: int | None = None, **options: Any) -> Engines:
     """Makes a whole program run on engines, with no change to its code.
 
     It records the calls that `run` makes to the methods of the modules in `target`, converts the largest that convert,
@@ -49,10 +37,13 @@ def accelerate(target: Any, run: Callable[[], Any], **options: Any) -> Engines:
         target: A module, or any object or list that holds modules, such as a diffusers or transformers pipeline.
         run: A function without arguments that uses the target as you will, at the smallest and the largest sizes that
             matter. It is called several times. Its result is compared before and after.
+        max_tokens: For a transformers model that generates, the most tokens in a sequence, if `run` shows fewer.
         options: Those of `convert`, but for the example, samples and shapes. A `verify` function gets `run`'s results.
     """
     start, chosen = time.perf_counter(), _options(options)
     modules_of(target)
+    if max_tokens is not None and (type(max_tokens) is not int or not 0 < max_tokens <= _MOST_TOKENS):
+        raise InputError(f"max_tokens={max_tokens!r} is not allowed. It must be None, or from 1 to {_MOST_TOKENS}.")
     if not callable(run):
         raise InputError(f"run must be a function without arguments, such as lambda: pipe('a cat'), not {run!r:.80}.")
     with progress_display(chosen.progress) as display:
@@ -60,7 +51,8 @@ def accelerate(target: Any, run: Callable[[], Any], **options: Any) -> Engines:
             run()  # Many programs set themselves up at their first call.
             first = seeded(run)
             expected = first if callable(chosen.verify) else (leaves_of(first), leaves_of(seeded(run)))
-        search = _Search(modules_of(target), run, chosen, display)
+        search = ProgramSearch(modules_of(target), run, chosen, display)
+        search.add_generation(max_tokens)
         search.search()
         if not search.parts or (chosen.fallback == "error" and search.failures):
             raise search.error()
@@ -88,70 +80,9 @@ def _options(given: Mapping[str, Any]) -> Options:
     return Options(**{"fallback": "torch", "cache": True, **given, "refittable": refittable is None or refittable})
 
 
-class _Search(PartSearch[Dispatcher]):
-    def __init__(self, modules: Mapping[str, nn.Module], run: Callable[[], Any], options: Options, display: Display):
-        super().__init__(modules, Budget(options.time_budget))
-        self.failures: list[Error] = []
-        self._run, self._display, self._sites = run, display, sites_of(modules)
-        self._options = replace(options, fallback="error", verify=bool(options.verify))
-
-    def record(self, recorder: Recorder) -> None:
-        with (
-            self._display.showing(stage="Recording calls"),
-            undecorated(),
-            recorder.watching(self._sites) as meter,
-            meter,
-        ):
-            self._run()
-
-    def declines(self, module: nn.Module, call: Call) -> str:
-        has_tensors = structure.describe(vars(call), "", is_tensor).tensor_names
-        reason = why_not_an_engine(module, call) if has_tensors else ""
-        return reason and f"{reason.capitalize()}. Engines run in eval mode, under torch.no_grad()."
-
-    def run_all(self, jobs: Mapping[Site, Callable[[], Dispatcher | Error]]) -> dict[Site, Dispatcher | Error]:
-        sizes = [sum(tensor.nbytes for tensor in owned_tensors(self.modules[site.path]).values()) for site in jobs]
-        return dict(zip(jobs, side_by_side(list(jobs.values()), sizes), strict=True))
-
-    def convert(self, site: Site, recording: Recording) -> Dispatcher:
-        module = recording.module
-        if recording.loops:
-            raise ExportError("It repeats a step until the data says to stop, so its loop stays in Python.")
-        if reason := obstacle(module):
-            raise ExportError(f"{reason[0].upper()}{reason[1:]}.")
-        dispatcher = dispatcher_for(site, module)
-        view = view_of(module, dispatcher.function)
-        try:
-            with self._display.showing(part=str(site)):
-                made = convert_kinds(view, recording.stream, self._options, self.budget, _refuse_side_effects)
-        except Error as error:
-            self.failures.append(error)
-            raise
-        for each in made:
-            calls = list(each.calls())
-            reading = Reading(module, dispatcher.function, calls, skips_written=True)
-            dispatcher.tracked.append(TrackedEngine(each.module, reading, (), None))
-        return dispatcher
-
-    def error(self) -> Error:
-        if self.failures and self.parts:
-            return self.failures[0]
-        reasons = "".join(f"\n  - {each['submodule'] or 'forward'}: {each['reason']}" for each in self.left[:8])
-        return ExportError(
-            f"Nothing in the program converts, so it is unchanged.{reasons or ' `run` calls no module of the target.'}"
-        )
-
-
-def _refuse_side_effects(source: Source) -> None:
-    if evolving := source.effects.evolving:
-        raise ExportError(
-            f"Each call sets {str(evolving[0])!r}, which other code may read. An engine would not set it."
-        )
-
-
 def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> str:
     """Says how `run`'s result compares. A difference is an error, unless rounding may have changed a choice."""
-    modules = [tracked.module for dispatcher in engines._dispatchers.values() for tracked in dispatcher.tracked]
+    modules = engines._converted
     if callable(options.verify):
         if not options.verify(expected, result):
             raise VerificationError("Each part converted, but the verify function refused the result of `run`.")
@@ -181,44 +112,44 @@ def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> 
 def _time_and_drop_useless(
     run: Callable[[], Any], sites: Mapping[Site, nn.Module], engines: Engines, before: Times, left: list[dict[str, str]]
 ) -> Times:
-    on_gpu = [site for site, each in engines._dispatchers.items() if each.module and each.module.backend == "tensorrt"]
+    on_gpu = [site for site, part in engines._parts.items() if part.modules[0].backend == "tensorrt"]
     for _ in range(2 if on_gpu else 0):  # Kernels are compiled, and then CUDA graphs captured.
         run()
     after = timed(run, sites)
-    for site, dispatcher in list(engines._dispatchers.items()):
-        if dispatcher.missed and not dispatcher.served:  # As where each call brings a new callback.
+    for site, part in list(engines._parts.items()):
+        missed = [reason for dispatcher in part.dispatchers for reason in dispatcher.missed]
+        if missed and not any(each.served for each in part.dispatchers):  # As where each call brings a new callback.
             engines._drop(site)
-            left.append(
-                {"submodule": str(site), "reason": f"Later runs missed it, as {next(iter(dispatcher.missed))}."}
-            )
-    for site in (site for site in on_gpu if site in engines._dispatchers):
+            left.append({"submodule": str(site), "reason": f"Later runs missed it, as {missed[0]}."})
+    for site in (site for site in on_gpu if site in engines._parts):
         calls, theirs, ours = max(after.calls[site], 1), before.parts[site], after.parts[site]
         if ours > _SLOWER * theirs and ours - theirs > calls * _NOTICEABLE_SECONDS:
             engines._drop(site)
             reason = f"Its engine is slower: {1000 * ours / calls:.3g} ms a call against {1000 * theirs / calls:.3g}."
             left.append({"submodule": str(site), "reason": reason})
-    if not engines._dispatchers:
+    if not engines._parts:
         raise ExportError(f"No engine is of use to the program, so it is unchanged. {left[-1]['reason']}")
-    return after if len(engines._dispatchers) == len(sites) else timed(run, sites)
+    return after if len(engines._parts) == len(sites) else timed(run, sites)
 
 
 def _report(
     engines: Engines, before: Times, after: Times, left: list[dict[str, str]], outcome: str, seconds: float
 ) -> ProgramReport:
     parts = []
-    for site, dispatcher in engines._dispatchers.items():
-        dispatcher.missed.clear()
+    for site, part in engines._parts.items():
+        for dispatcher in part.dispatchers:
+            dispatcher.missed.clear()
         shares = (each.parts[site] / each.watched for each in (before, after))
         milliseconds = (1000 * each.parts[site] for each in (before, after))
-        reports = [tracked.module.report for tracked in dispatcher.tracked]
+        reports = [module.report for module in part.modules]
         parts.append(PartReport(str(site), before.calls[site], *shares, *milliseconds, reports))  # type: ignore[call-arg,arg-type]
     times = {"before": 1000 * before.seconds, "after": 1000 * after.seconds}
-    module = next(iter(engines._dispatchers.values())).tracked[0].module
+    module = engines._converted[0]
     return ProgramReport(parts, left, times, module.report.verified_on or module.backend, outcome, seconds)
 
 
 def _warn(engines: Engines, options: Options) -> None:
-    module = next(iter(engines._dispatchers.values())).tracked[0].module
+    module = engines._converted[0]
     if module.backend == "onnxruntime" and options.backend == "auto":
         message = "No GPU was found, so calls run the graphs on ONNX Runtime's CPU provider."
         warnings.warn(message, ConversionWarning, stacklevel=3)

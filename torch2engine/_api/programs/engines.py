@@ -2,39 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
-from ..._core.calls.call import Call
 from ..._core.engine import Engine
 from ..._core.program import Program
 from ..._core.report.program_report import ProgramReport
 from ..._core.storage.archive import save_program
 from ..._core.storage.files import PathLike
 from ..._core.storage.source_paths import without_folder_names
-from ..._runtime.pytorch.interception import Site, intercept, underneath
-from ..._runtime.pytorch.view import function_of
+from ..._runtime.pytorch.interception import Site
 from ...errors import InputError
-from ..dispatch.dispatcher import IN_PYTORCH, Dispatcher, is_being_traced
-from .target import layers_of, weights_of, why_not_an_engine
-
-
-def dispatcher_for(site: Site, module: nn.Module) -> Dispatcher:
-    function = function_of(module, underneath(getattr(module, site.method)))
-    return Dispatcher(function, str(site) if site.path else f"{type(module).__name__}.{site.method}")
-
-
-def _answer(dispatcher: Dispatcher, module: nn.Module, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = IN_PYTORCH
-    if not is_being_traced(module):
-        call = Call(*args, **kwargs)
-        reason = why_not_an_engine(module, call)
-        result = dispatcher.in_pytorch(module, reason) if reason else dispatcher(module, call)
-    return own_call(*args, **kwargs) if result is IN_PYTORCH else result
+from ...runtime import EngineModule
+from .part import Part
+from .target import layers_of, weights_of
 
 
 class Engines:
@@ -42,24 +25,25 @@ class Engines:
 
     _report: ProgramReport
 
-    def __init__(self, modules: Mapping[str, nn.Module], dispatchers: Mapping[Site, Dispatcher]) -> None:
-        self._modules, self._dispatchers = modules, dict(dispatchers)
-        self._removers: dict[Site, Callable[[], None]] = {}
-        for site, dispatcher in dispatchers.items():
-            module = modules[site.path]
-            self._removers[site] = intercept(module, site.method, functools.partial(_answer, dispatcher, module))
+    def __init__(self, modules: Mapping[str, nn.Module], parts: Mapping[Site, Part]) -> None:
+        self._modules, self._parts = modules, dict(parts)
+        self._removers = {site: part.install() for site, part in parts.items()}
+
+    @property
+    def _converted(self) -> list[EngineModule]:
+        return [module for part in self._parts.values() for module in part.modules]
 
     @property
     def engines(self) -> tuple[Engine, ...]:
-        modules = (tracked.module for dispatcher in self._dispatchers.values() for tracked in dispatcher.tracked)
-        return tuple(engine for module in modules for engine in module.engines)
+        return tuple(engine for module in self._converted for engine in module.engines)
 
     @property
     def report(self) -> ProgramReport:
         """Each part and its time, what stayed in PyTorch and why, and the calls that have missed an engine since."""
         missed = [
             {"submodule": str(site), "reason": reason, "calls": count}
-            for site, dispatcher in self._dispatchers.items()
+            for site, part in self._parts.items()
+            for dispatcher in part.dispatchers
             for reason, count in dispatcher.missed.items()
         ]
         return replace(self._report, missed=missed)
@@ -67,11 +51,13 @@ class Engines:
     def remove(self) -> None:
         """Takes the engines out. The program then runs as it did before."""
         while self._removers:
-            self._removers.popitem()[1]()
+            for remove in self._removers.popitem()[1]:
+                remove()
 
     def _drop(self, site: Site) -> None:
-        self._removers.pop(site)()
-        del self._dispatchers[site]
+        for remove in self._removers.pop(site):
+            remove()
+        del self._parts[site]
 
     def save(self, path: PathLike, *, graph: bool = True) -> None:
         """Writes all the engines to one file, for `torch2engine.load(path, model=target)`.
@@ -83,19 +69,17 @@ class Engines:
         whole = replace(first, others=others, target={**target, "report": self._report.to_dict()})
         save_program(without_folder_names(whole), path, graph)
 
-    def _programs(self) -> Sequence[Program]:
-        programs = []
-        for site, dispatcher in self._dispatchers.items():
-            module = self._modules[site.path]
-            for tracked in dispatcher.tracked:
-                if not tracked.is_current(module) and (reason := tracked.catch_up(module, dispatcher.function, None)):
-                    raise InputError(
-                        f"The engine of {site} no longer fits the model, as {reason}. Accelerate it again."
-                    )
-                reading = tracked.reading
-                reads = {"attributes": sorted(reading.reads), "checksums": reading.attributes.checksums(module, True)}
-                programs.append(replace(tracked.module._program, site=site, reads=reads))
-        return programs
+    def _programs(self) -> Iterator[Program]:
+        for site, part in self._parts.items():
+            for role, (module, dispatcher) in part.roles.items():
+                for tracked in dispatcher.tracked:
+                    reason = "" if tracked.is_current(module) else tracked.catch_up(module, dispatcher.function, None)
+                    if reason:
+                        raise InputError(f"The engine of {site} no longer fits, as {reason}. Accelerate it again.")
+                    reading = tracked.reading
+                    checksums = reading.attributes.checksums(module, lenient=True)
+                    reads = {"role": role, "attributes": sorted(reading.reads), "checksums": checksums}
+                    yield replace(tracked.module._program, site=site, reads={**reads, **part.description})
 
     def __repr__(self) -> str:
-        return f"Engines({', '.join(str(site) or 'forward' for site in self._dispatchers)})"
+        return f"Engines({', '.join(str(site) or 'forward' for site in self._parts)})"

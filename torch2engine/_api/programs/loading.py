@@ -24,7 +24,8 @@ from ...errors import LoadError
 from ...runtime import EngineModule
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.tracked_engine import Reading, TrackedEngine
-from .engines import Engines, dispatcher_for
+from .engines import Engines
+from .part import Part
 from .target import layers_of, modules_of, weights_of
 
 
@@ -38,16 +39,17 @@ def install(
     modules = modules_of(target)
     for what, saved, found in (("layer", "layers", layers_of), ("tensor", "weights", weights_of)):
         _require_same(path, what, whole.target[saved], found(modules))
-    dispatchers: dict[Site, Dispatcher] = {}
+    parts: dict[Site, Part] = {}
     readings = []
     for program in whole.kinds:
         assert program.site is not None and program.reads is not None
-        saved_checksums = program.reads["checksums"]
+        reads, saved_checksums = program.reads, program.reads["checksums"]
         site, program = Site(*program.site), with_imported_classes(program, known)
         module = modules[site.path]
         if not callable(getattr(module, site.method, None)):
             raise LoadError(f"model= is not the program that {path} was saved from: it has no method {site}.")
-        dispatcher = dispatchers.setdefault(site, dispatcher_for(site, module))
+        parts[site] = parts.get(site) or _part(site, module, reads)
+        module, dispatcher = parts[site].roles[reads["role"]]
         reading = _reading(module, dispatcher, program)
         checksums = reading.attributes.checksums(module, lenient=True)
         if name := first_difference(saved_checksums, {key: checksums.get(key) for key in saved_checksums}):
@@ -56,9 +58,18 @@ def install(
         readings.append((dispatcher, program, reading))
     for dispatcher, program, reading in readings:
         dispatcher.tracked.append(TrackedEngine(start(program), reading, (), None))
-    engines = Engines(modules, dispatchers)
+    engines = Engines(modules, parts)
     engines._report = ProgramReport.from_dict(whole.target["report"])
     return engines
+
+
+def _part(site: Site, module: nn.Module, reads: Mapping[str, Any]) -> Part:
+    if "generation" not in reads:
+        return Part(site, module)
+    from ..generation.dispatch import Generation
+    from ..generation.layout import Layout
+
+    return Generation(site, module, Layout(**reads["generation"]))
 
 
 def _require_same(path: PathLike, what: str, saved: Mapping[str, str], found: Mapping[str, str]) -> None:

@@ -348,7 +348,7 @@ def _require_whole(whole: Program) -> None:
                 *each.reads["checksums"].keys(),
                 *(t for path, name in each.reads["attributes"] for t in (path, name)),
             ]
-            texts.append(target["layers"][each.site[0]])
+            texts += [target["layers"][each.site[0]], each.reads["role"]]
         if not all(isinstance(text, str) for text in texts):
             raise ValueError("its description of the program is malformed")
 

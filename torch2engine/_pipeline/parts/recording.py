@@ -117,13 +117,20 @@ class Recorder:
     A call of an opened site runs in PyTorch, so the calls inside it count. One of a closed site hides them.
     """
 
-    def __init__(self, opened: Container[Site], closed: Container[Site], accepts: Callable[[nn.Module, Call], str]):
+    def __init__(
+        self,
+        opened: Container[Site],
+        closed: Container[Site],
+        declines: Callable[[nn.Module, Call], str],
+        hides: Callable[[nn.Module, Call], bool],
+    ) -> None:
         self.recordings: dict[Site, Recording] = {}
         self.nested: set[Site] = set()  # The sites that are also called inside one that is being recorded.
         self.declined: dict[Site, str] = {}
         self.total: Cost | None = None
-        self._opened, self._closed, self._accepts = opened, closed, accepts
+        self._opened, self._closed, self._declines, self._hides = opened, closed, declines, hides
         self._outer: Site | None = None
+        self._is_hidden = False
         self._steps: Counter[Site] = Counter()
 
     @contextlib.contextmanager
@@ -145,17 +152,18 @@ class Recorder:
 
     def _watch(self, site: Site, module: nn.Module, meter: Meter, own_call: Any, call: Call) -> Any:
         if self._outer is not None:
-            if self._outer not in self._closed and site != self._outer:
+            if not self._is_hidden and site != self._outer:
                 self.nested.add(site)
             flops = meter.total.flops
             result = own_call(*call.args, **call.kwargs)
             self._steps[site] += meter.total.flops > flops
             return result
-        if site not in self._closed and (reason := self._accepts(module, call)):
+        self._is_hidden = site in self._closed or self._hides(module, call)
+        if not self._is_hidden and (reason := self._declines(module, call)):
             self.declined.setdefault(site, reason)
             return own_call(*call.args, **call.kwargs)
         outer, recording = meter.open, None
-        if site not in self._closed:
+        if not self._is_hidden:
             recording = self.recordings[site] = self.recordings.get(site) or Recording(module, site.method)
             meter.open = []
             recording.add(call)

@@ -53,6 +53,10 @@ class PartSearch(abc.ABC, Generic[_Part]):
         """Why no engine could take this call, if there is a reason."""
         return ""
 
+    def hides(self, module: nn.Module, call: Call) -> bool:
+        """Whether this call is dealt with already, and with it all those inside it."""
+        return False
+
     def run_all(self, jobs: Mapping[Site, Callable[[], _Part | Error]]) -> dict[Site, _Part | Error]:
         return {site: job() for site, job in jobs.items()}
 
@@ -61,7 +65,7 @@ class PartSearch(abc.ABC, Generic[_Part]):
 
     def search(self) -> None:
         while True:
-            recorder = Recorder(self._opened, self._closed, self.declines)
+            recorder = Recorder(self._opened, self._closed, self.declines, self.hides)
             self.record(recorder)
             total = recorder.total or Cost()
             # A site that is also called inside another waits, as it may have to take those calls too.

@@ -41,7 +41,15 @@ class _Method(Interception):
         return inspect.signature(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__qualname__", "__code__", "__self__", "__annotations__", "__globals__"):
+        if name not in (
+            "__name__",
+            "__qualname__",
+            "__code__",
+            "__self__",
+            "__func__",
+            "__annotations__",
+            "__globals__",
+        ):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 

@@ -1,0 +1,57 @@
+"""The cache of one generation, in the form that the step's engine reads."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .layout import Layout, halves, slots_of
+
+
+class Buffers:
+    """A copy of a transformers cache at its full length. New entries are written in place.
+
+    `inputs` are those of the last step. Each generation has its own, so threads share none.
+    """
+
+    def __init__(self, layout: Layout, cache: Any) -> None:
+        own, cross = halves(cache)
+        self._layout, self.length, slots = layout, own.get_seq_length(), slots_of(own)
+        self.cache = []
+        for group in layout.groups:
+            batch, heads, _, size = slots[group[0]].shape
+            self.cache.append(stack := slots[group[0]].new_zeros(len(group), batch, heads, layout.length, size))
+            for row, slot in enumerate(group):  # A sliding window has kept only its last entries.
+                stack[row, :, :, self.length - slots[slot].shape[2] : self.length] = slots[slot]
+        slots = [] if cross is None else slots_of(cross)
+        self.cross = [torch.stack([slots[slot] for slot in group]) for group in layout.cross_groups]
+        self.inputs: dict[str, Any] = {}
+        self._mirrored: list[Tensor] = []
+
+    def mirrors(self, cache: Any) -> bool:
+        """Not once other code has changed the cache, as beam search does when it reorders it."""
+        now = _all_slots(cache)
+        return len(now) == len(self._mirrored) and all(map(operator.is_, now, self._mirrored))
+
+    def step_inputs(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The causal mask hides the places after the index, so the padding there may be ones."""
+        mask = F.pad(inputs["mask"], (0, self._layout.length - inputs["mask"].shape[1]), value=1)
+        index = torch.full((), self.length, device=mask.device)
+        self.inputs = {**inputs, "mask": mask, "index": index, "cache": self.cache, "cross": self.cross}
+        return self.inputs
+
+    def append(self, new: Sequence[Tensor], cache: Any = None) -> None:
+        """`cache` is the transformers cache, if it has just got the same entries."""
+        for stack, entry in zip(self.cache, new, strict=True):
+            stack[:, :, :, self.length : self.length + 1] = entry
+        self.length += 1
+        self._mirrored = [] if cache is None else _all_slots(cache)
+
+
+def _all_slots(cache: Any) -> list[Tensor]:
+    return [tensor for half in halves(cache) if half is not None for tensor in slots_of(half)]

@@ -1,0 +1,209 @@
+"""Watching a model generate, and converting its encoder, its prompt and its step for the sizes that were seen."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.calls import structure
+from ..._core.calls.call import Call
+from ..._core.comparison import compare_arrays
+from ..._core.options import Options
+from ..._core.retry import Budget
+from ..._pipeline.convert import convert_kind
+from ..._runtime.pytorch.interception import Site, intercept, underneath
+from ..._runtime.pytorch.memory import dtype_name, to_numpy
+from ..._runtime.pytorch.model_state import preserve_state
+from ..._runtime.pytorch.view import view_of
+from ..._verify.tolerances import tolerance_of
+from ...errors import Error, ExportError, brief
+from ..dispatch.tracked_engine import Reading, TrackedEngine
+from ..programs.target import why_not_an_engine
+from .buffers import Buffers
+from .dispatch import Generation
+from .layout import Layout, NotCoveredError, arguments_of, cache_name, constants_in, groups_of, halves, path_of
+
+Inputs = dict[str, Any]
+_AXES = {
+    **dict.fromkeys(("ids", "mask", "positions"), ("batch", "tokens")),
+    **dict.fromkeys(("encoded", "source_mask", "source"), ("batch", "source")),
+}
+
+
+class Watcher:
+    """Keeps the prompts and encoder calls of one model that have new shapes, and notes the longest generation."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.length, self.refusal = model, 0, ""
+        self.layout: Layout | None = None
+        self.empty_cache: Any = None
+        self.prompts: dict[object, Inputs] = {}
+        self.sources: dict[object, dict[str, Any]] = {}
+        self._encoder = model.get_encoder() if model.config.is_encoder_decoder else None  # type: ignore[operator,union-attr]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(intercept(self.model, "forward", self._forward))
+            if self._encoder is not None:
+                stack.callback(intercept(self._encoder, "forward", self._encode))
+            yield
+
+    def _encode(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = arguments_of(own_call, Call(*args, **kwargs))
+        if isinstance(source := arguments.get(self.model.main_input_name), Tensor):  # type: ignore[arg-type]
+            self.sources[source.shape] = _copied(arguments)
+        return own_call(*args, **kwargs)
+
+    def _forward(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(*args, **kwargs)
+        arguments = arguments_of(own_call, call)
+        if (name := cache_name(arguments)) is None or why_not_an_engine(self.model, call):
+            return own_call(*args, **kwargs)
+        cache = arguments[name]
+        is_prompt = not int(cache.get_seq_length())
+        empty = copy.deepcopy(cache) if is_prompt else None
+        result = own_call(*args, **kwargs)
+        try:
+            self.length = max(self.length, halves(cache)[0].get_seq_length())
+            if is_prompt:
+                layout = self.layout or self._layout(name, arguments, result)
+                inputs = _copied(layout.inputs(arguments, 0))
+                self.prompts.setdefault(tuple(each.shape for each in inputs.values()), inputs)
+                self.layout, self.empty_cache = layout, empty
+        except NotCoveredError as reason:
+            self.refusal = str(reason)
+        return result
+
+    def _layout(self, name: str, arguments: Mapping[str, Any], result: Any) -> Layout:
+        own, cross = halves(arguments[name])
+        fields = dict(result) if isinstance(result, Mapping) else {}
+        returned = cache_name(fields)
+        if returned is None or fields.keys() - {"encoder_last_hidden_state"} != {"logits", returned}:
+            raise NotCoveredError("it returns more than logits and a cache")
+        has_positions = "decoder_" * (cross is not None) + "position_ids" in arguments
+        layout = Layout(
+            name, constants_in(arguments), has_positions, structure.class_name(type(result)), returned, groups_of(own)
+        )
+        if cross is None:
+            return layout
+        layout = replace(layout, cross_groups=groups_of(cross), encoder_input=str(self.model.main_input_name))
+        if self._encoder is None or not self.sources:
+            return layout
+        constants = constants_in(list(self.sources.values())[-1])
+        return replace(layout, encoder=path_of(self._encoder, self.model), encoder_constants=constants)
+
+
+def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+    with torch.inference_mode(False):
+        return {name: value.detach().clone() if isinstance(value, Tensor) else value for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The engines to build. Each job adds its own to `generation`, or gives the error."""
+
+    generation: Generation
+    jobs: Sequence[Callable[[], Error | None]]
+
+
+def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Options, budget: Budget) -> Plan:
+    """Raises `ExportError` where the model's decoding cannot take a cache of fixed length."""
+    if watcher.layout is None:
+        raise ExportError(f"It cannot generate on engines, as {watcher.refusal}.")
+    layout, model = replace(watcher.layout, length=max(watcher.length, max_tokens or 0, 3)), watcher.model
+    generation, prompts = Generation(site, model, layout), _extremes(list(watcher.prompts.values()))
+    bounds = _bounds(watcher.prompts.values())
+    if max_tokens and not layout.cross_groups:
+        bounds["tokens"] = layout.length
+    source = ("source",) if layout.masks_source else ()
+    longest = _resized(prompts[0], layout.length - 1, 0)
+    padded = _resized(prompts[-1], bounds["tokens"], min(bounds["tokens"] - 1, 2) * (not layout.cross_groups))
+    with preserve_state(model):
+        steps = [_step_after(each, watcher.empty_cache, generation) for each in (*prompts, padded, longest)]
+    samples = {"prompt": ([*prompts, padded], ("batch", "tokens", *source)), "step": (steps, ("batch", *source))}
+    if layout.encoder is not None:
+        with contextlib.suppress(NotCoveredError):
+            sources = _extremes([layout.encoder_inputs(each) for each in watcher.sources.values()])
+            samples["encoder"] = sources, ("batch", *source)
+
+    def job(role: str) -> Error | None:
+        (module, dispatcher), (inputs, axes) = generation.roles[role], samples[role]
+        shapes = _shapes(role, inputs, {axis: bounds[axis] for axis in axes if bounds[axis] > 1}, layout)
+        calls = [Call(**each) for each in inputs]
+        try:
+            made, _ = convert_kind(view_of(module, dispatcher.function), calls, replace(options, **shapes), budget)
+        except Error as error:
+            return error
+        dispatcher.tracked.append(TrackedEngine(made, Reading(module, dispatcher.function, calls[:1]), (), None))
+        return None
+
+    return Plan(generation, [functools.partial(job, role) for role in samples])
+
+
+def _extremes(calls: Sequence[Inputs]) -> list[Inputs]:
+    """The smallest and the largest."""
+    ordered = sorted(calls, key=lambda inputs: sum(each.numel() for each in inputs.values()))
+    return ordered[:1] + ordered[1:][-1:]
+
+
+def _bounds(prompts: Any) -> dict[str, int]:
+    found = {"batch": 1, "tokens": 1, "source": 1}
+    for name, tensor in (item for inputs in prompts for item in inputs.items()):
+        found.update({axis: max(found[axis], size) for axis, size in zip(_AXES[name], tensor.shape, strict=False)})
+    return found
+
+
+def _resized(prompt: Inputs, length: int, padding: int) -> Inputs:
+    """The prompt repeated to a length, with padding on the left of its last row."""
+    ids = prompt["ids"][:, torch.arange(length) % prompt["ids"].shape[1]]
+    mask = torch.ones_like(ids)
+    mask[-1, :padding] = 0
+    positions = {"positions": (mask.cumsum(1) - 1).clamp(min=0)} if "positions" in prompt else {}
+    return {**prompt, "ids": ids, "mask": mask, **positions}
+
+
+def _step_after(prompt: Inputs, empty_cache: Any, generation: Generation) -> Inputs:
+    """The inputs of the step that follows a prompt. It must give what the model does with its own cache."""
+    layout, (model, dispatcher), cache = generation.layout, generation.roles["step"], copy.deepcopy(empty_cache)
+    if prompt["ids"].shape[1] >= layout.length:
+        prompt = _resized(prompt, layout.length - 1, int((prompt["mask"][-1] == 0).sum()) % (layout.length - 1))
+    forward, count = underneath(model.forward), prompt["ids"].shape[1] + 1
+    try:
+        ids = forward(**layout.arguments(prompt, cache))["logits"][:, -1:].argmax(-1)
+        inputs = {**prompt, "ids": ids, "mask": torch.cat([prompt["mask"], torch.ones_like(ids)], 1)}
+        inputs.update({"positions": prompt["positions"][:, -1:] + 1} if "positions" in prompt else {})
+        step = Buffers(layout, cache).step_inputs(inputs)
+        expected, actual = forward(**layout.arguments(inputs, cache))["logits"], dispatcher.function(model, **step)[0]
+    except Exception as error:
+        raise ExportError(f"Its step fails with a cache of fixed length, at {count} tokens: {brief(error)}") from error
+    if problem := compare_arrays(
+        to_numpy(expected), to_numpy(actual), tolerance_of(dtype_name(expected), True)
+    ).problem:
+        raise ExportError(f"With a cache of fixed length, its step's result at {count} tokens {problem}.")
+    return step
+
+
+def _shapes(role: str, samples: Sequence[Inputs], bounds: Mapping[str, int], layout: Layout) -> dict[str, Any]:
+    """Each axis reaches from 1 to its bound, and is tuned for the smallest sample."""
+    first = samples[0]
+    names: dict[str, Sequence[str]] = {name: _AXES[name] for name in first if name in _AXES}
+    if role == "encoder":
+        names = dict.fromkeys(names, _AXES["source"])
+    tensors = dict(first)
+    for name, axes in (("cache", ("", "batch")), ("cross", ("", "batch", "", "source"))):
+        for number, stack in enumerate(first.get(name, ())):
+            names[f"{name}.{number}"], tensors[f"{name}.{number}"] = axes, stack
+    dynamic = {name: {a: axis for a, axis in enumerate(axes) if axis in bounds} for name, axes in names.items()}
+    sizes = {axis: tensors[name].shape[a] for name, axes in dynamic.items() for a, axis in axes.items()}
+    profile: dict[str, Any] = {axis: (1, size, bounds[axis]) for axis, size in sizes.items()}
+    if role == "step":
+        profile["index"] = (1,), (int(first["index"]),), (layout.length - 1,)
+    return {"dynamic_axes": dynamic, "profiles": profile}

@@ -1,0 +1,116 @@
+"""The encoder, the prompt and the step, as functions of tensors alone. Each becomes one engine.
+
+The step reads a cache of fixed length and a position, so its shapes are the same at every length. It returns only the
+new keys and values, which the caller writes into the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import cache_utils
+
+from ..._runtime.pytorch.view import Function
+from .layout import Groups, Layout, unstacked
+
+
+class _Layer(cache_utils.DynamicLayer):
+    """With `index`, the past has a fixed length, and the new entry takes that place in it.
+
+    It holds every position. For a sliding window, the model's own mask hides those that are too old.
+    """
+
+    def __init__(self, past: tuple[Tensor, Tensor] | None = None, index: Tensor | None = None) -> None:
+        super().__init__()
+        self.index, self.is_compileable, self.is_initialized = index, index is not None, past is not None
+        self.keys, self.values = past or (None, None)
+        self.new: tuple[Tensor, ...] = ()
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.new = keys, values
+        if self.index is not None:
+            assert self.keys is not None and self.values is not None
+            here = (torch.arange(int(self.keys.shape[2]), device=keys.device) == self.index)[:, None]
+            keys, values = torch.where(here, keys, self.keys), torch.where(here, values, self.values)
+        self.keys, self.values = keys, values
+        return keys, values
+
+    def get_seq_length(self) -> Any:
+        return self.index if self.index is not None else self.keys.shape[2] if self.is_initialized else 0  # type: ignore[union-attr]
+
+    def get_mask_sizes(self, query: Any) -> tuple[Any, int]:
+        count = query.shape[0] if isinstance(query, Tensor) and query.dim() else query  # Positions, in some versions.
+        return self.keys.shape[2] if self.is_initialized else count, 0  # type: ignore[union-attr]
+
+
+def _count(groups: Groups) -> int:
+    return sum(map(len, groups)) // 2
+
+
+def _stacked(groups: Groups, layers: Sequence[_Layer]) -> list[Tensor]:
+    return [torch.stack([layers[slot // 2].new[slot % 2] for slot in group]) for group in groups]
+
+
+@dataclass(frozen=True, eq=False)
+class _Decoder:
+    layout: Layout
+    forward: Function
+
+    def logits(self, model: nn.Module, inputs: dict[str, Any], own: list[Any], cross: list[Any]) -> Tensor:
+        cache: Any = cache_utils.Cache(layers=own)
+        if cross:
+            cache = cache_utils.EncoderDecoderCache(cache, cache_utils.Cache(layers=[]))
+            cache.cross_attention_cache.layers = cross
+            cache.is_updated = {number: layer.is_initialized for number, layer in enumerate(cross)}
+        return self.forward(model, **self.layout.arguments(inputs, cache))["logits"]  # type: ignore[no-any-return]
+
+
+class Prompt(_Decoder):
+    def __call__(
+        self,
+        model: nn.Module,
+        ids: Tensor,
+        mask: Tensor,
+        positions: Tensor | None = None,
+        encoded: Tensor | None = None,
+        source_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The logits, and the keys and values of self-attention and of cross-attention."""
+        groups, cross_groups = self.layout.groups, self.layout.cross_groups
+        own, cross = ([_Layer() for _ in range(_count(each))] for each in (groups, cross_groups))
+        inputs = {"ids": ids, "mask": mask, "positions": positions, "encoded": encoded, "source_mask": source_mask}
+        return self.logits(model, inputs, own, cross), _stacked(groups, own), _stacked(cross_groups, cross)
+
+
+class Step(_Decoder):
+    def __call__(
+        self,
+        model: nn.Module,
+        ids: Tensor,
+        mask: Tensor,
+        index: Tensor,
+        cache: Sequence[Tensor],
+        cross: Sequence[Tensor],
+        positions: Tensor | None = None,
+        encoded: Tensor | None = None,
+        source_mask: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits of one token at `index`, and its keys and values."""
+        own = [_Layer(past, index) for past in unstacked(self.layout.groups, cache)]
+        others = [_Layer(past) for past in unstacked(self.layout.cross_groups, cross)]
+        inputs = {"ids": ids, "mask": mask, "positions": positions, "encoded": encoded, "source_mask": source_mask}
+        return self.logits(model, inputs, own, others), _stacked(self.layout.groups, own)
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    layout: Layout
+    forward: Function
+
+    def __call__(self, model: nn.Module, source: Tensor, mask: Tensor | None = None) -> Tensor:
+        given = {self.layout.encoder_input: source, **({} if mask is None else {"attention_mask": mask})}
+        return self.forward(model, **given, **(self.layout.encoder_constants or {}))[0]  # type: ignore[no-any-return]

@@ -1,0 +1,159 @@
+"""How a model's `forward` takes its tokens and its key-value cache, as the calls of `generate` show it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import cache_utils
+
+from ..._core.calls.call import Call
+
+Groups = Sequence[Sequence[int]]  # Slot 2 * n has the keys of layer n, and the next its values.
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
+
+
+class NotCoveredError(Exception):
+    """Says, as a clause, why a call cannot run on the engines."""
+
+
+def arguments_of(method: Callable[..., Any], call: Call) -> dict[str, Any]:
+    """By name, and without those that only switch something off."""
+    names = inspect.signature(method).parameters if call.args else ()
+    given = {**dict(zip(names, call.args, strict=False)), **call.kwargs}
+    return {k: v for k, v in given.items() if v is not None and not (v is False and k.startswith("output_"))}
+
+
+def cache_name(arguments: Mapping[str, Any]) -> str | None:
+    return next((name for name, value in arguments.items() if isinstance(value, cache_utils.Cache)), None)
+
+
+def halves(cache: Any) -> tuple[Any, Any]:
+    """The caches of self-attention and of cross-attention. A decoder alone has None for the second."""
+    own, cross = getattr(cache, "self_attention_cache", cache), getattr(cache, "cross_attention_cache", None)
+    for each in (own, cross):
+        is_plain = type(each) is cache_utils.DynamicCache and not getattr(each, "offloading", False)
+        if each is not None and not (is_plain and all(type(layer).__name__ in _PLAIN_LAYERS for layer in each.layers)):
+            raise NotCoveredError(f"its {type(each).__name__} holds more than keys and values that grow")
+    return own, cross
+
+
+def slots_of(cache: Any) -> list[Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def groups_of(cache: Any) -> list[list[int]]:
+    """The slots, grouped by their heads and head size. Each group is one tensor to the engines."""
+    found: dict[object, list[int]] = {}
+    for slot, tensor in enumerate(slots_of(cache)):
+        if not isinstance(tensor, Tensor) or tensor.dim() != 4:
+            raise NotCoveredError(f"layer {slot // 2} of its cache is not filled with keys and values")
+        found.setdefault((tensor.shape[1], tensor.shape[3], tensor.dtype), []).append(slot)
+    return list(found.values())
+
+
+def unstacked(groups: Groups, stacks: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """The keys and values of each layer."""
+    slots = {slot: stack[row] for group, stack in zip(groups, stacks, strict=True) for row, slot in enumerate(group)}
+    return [(slots[slot], slots[slot + 1]) for slot in range(0, len(slots), 2)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The names of the arguments, the other arguments' values, and the result's class. Files hold these fields.
+
+    `length` is the most tokens that the cache holds. `encoder` is the encoder's path inside the model, if it has one.
+    """
+
+    cache: str
+    constants: Mapping[str, Any]
+    has_positions: bool
+    result: str
+    result_cache: str
+    groups: Groups
+    cross_groups: Groups = ()
+    length: int = 0
+    encoder: str | None = None
+    encoder_input: str = ""
+    encoder_constants: Mapping[str, Any] | None = None
+
+    @property
+    def prefix(self) -> str:
+        return "decoder_" * bool(self.cross_groups)
+
+    @property
+    def masks_source(self) -> bool:
+        """Whether the encoder's input is text, whose mask the decoder needs too."""
+        return self.encoder_input == "input_ids"
+
+    def inputs(self, arguments: Mapping[str, Any], past: int) -> dict[str, Tensor]:
+        """The tensors of a call, under the engines' names, with full masks in place of missing ones."""
+        rest = {name: value for name, value in arguments.items() if name != self.cache}
+        ids, mask, positions = (
+            rest.pop(self.prefix + name, None) for name in ("input_ids", "attention_mask", "position_ids")
+        )
+        if not isinstance(ids, Tensor) or ids.dim() != 2 or (positions is not None) != self.has_positions:
+            raise NotCoveredError("some calls give their tokens or positions in another form")
+        batch, count = ids.shape
+        found = {"ids": ids, "mask": _mask(mask, ids, past + count)}
+        if positions is not None:
+            if positions.dim() != 2:
+                raise NotCoveredError("its positions have several axes")
+            found["positions"] = positions.expand(batch, -1)
+        if self.cross_groups:
+            if "encoder_outputs" not in rest:
+                raise NotCoveredError("some calls have no encoder outputs")
+            found["encoded"], source_mask = rest.pop("encoder_outputs")[0], rest.pop("attention_mask", None)
+            if self.masks_source:
+                found["source_mask"] = _mask(source_mask, ids, found["encoded"].shape[1])
+            elif source_mask is not None and source_mask.shape[1] == found["encoded"].shape[1]:
+                raise NotCoveredError("some calls mask the encoder's outputs")
+        _require_same(rest, self.constants)
+        return found
+
+    def encoder_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        rest = dict(arguments)
+        source, mask = rest.pop(self.encoder_input, None), rest.pop("attention_mask", None)
+        if not isinstance(source, Tensor):
+            raise NotCoveredError(f"some calls have no {self.encoder_input}")
+        if not self.masks_source and mask is not None and not mask.all():
+            raise NotCoveredError("some calls mask the encoder's input")
+        _require_same(rest, self.encoder_constants or {})
+        return {"source": source, **({"mask": _mask(mask, source, source.shape[1])} if self.masks_source else {})}
+
+    def arguments(self, inputs: Mapping[str, Tensor | None], cache: Any) -> dict[str, Any]:
+        """The inverse of `inputs`."""
+        from transformers.modeling_outputs import BaseModelOutput
+
+        names = {"ids": "input_ids", "mask": "attention_mask", "positions": "position_ids"}
+        found: dict[str, Any] = {self.prefix + name: inputs.get(key) for key, name in names.items()}
+        if (encoded := inputs.get("encoded")) is not None:
+            found.update(encoder_outputs=BaseModelOutput(encoded), attention_mask=inputs.get("source_mask"))  # type: ignore[arg-type]
+        return {**{k: v for k, v in found.items() if v is not None}, self.cache: cache, **self.constants}
+
+
+def _mask(given: Any, like: Tensor, length: int) -> Tensor:
+    if given is None:
+        return torch.ones(len(like), length, dtype=torch.int64, device=like.device)
+    if not isinstance(given, Tensor) or given.shape != (len(like), length):
+        raise NotCoveredError("some calls have a mask that is not one flag for each token")
+    return given.long()
+
+
+def _require_same(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    for name in {**given, **wanted}:
+        value = given.get(name, wanted.get(name) if name == "return_dict" else None)
+        if type(value) is not type(wanted.get(name)) or value != wanted.get(name):
+            raise NotCoveredError(f"some calls differ in {name!r}")
+
+
+def constants_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if type(value) in (bool, int, float, str)}
+
+
+def path_of(inner: nn.Module, model: nn.Module) -> str | None:
+    return next((path for path, module in model.named_modules() if module is inner), None)

@@ -1,0 +1,137 @@
+"""Finding the parts of a program that run on engines: its generating models, and the largest other methods."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ..._core.calls import structure
+from ..._core.calls.call import Call
+from ..._core.options import Options
+from ..._core.progress import Display
+from ..._core.retry import Budget
+from ..._export.describe import Source
+from ..._pipeline.calls import convert_kinds
+from ..._pipeline.parts.recording import Recorder, Recording
+from ..._pipeline.parts.search import PartSearch, joined, reason_of
+from ..._pipeline.parts.side_by_side import side_by_side
+from ..._runtime.pytorch.interception import Site
+from ..._runtime.pytorch.memory import is_tensor
+from ..._runtime.pytorch.model_state import owned_tensors, undecorated
+from ..._runtime.pytorch.tracking.attributes import obstacle
+from ..._runtime.pytorch.view import view_of
+from ...errors import Error, ExportError
+from ..dispatch.tracked_engine import Reading, TrackedEngine
+from .part import Part
+from .target import sites_of, why_not_an_engine
+
+
+class ProgramSearch(PartSearch[Part]):
+    def __init__(self, modules: Mapping[str, nn.Module], run: Callable[[], Any], options: Options, display: Display):
+        super().__init__(modules, Budget(options.time_budget))
+        self.failures: list[Error] = []
+        self._decoders: set[nn.Module] = set()
+        self._run, self._display, self._sites = run, display, sites_of(modules)
+        self._options = replace(options, fallback="error", verify=bool(options.verify))
+
+    def add_generation(self, max_tokens: int | None) -> None:
+        """Converts the transformers models that `run` decodes with. The search then passes over those calls."""
+        mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
+        if not (models := {path: module for path, module in self.modules.items() if isinstance(module, mixin)}):
+            return
+        from ..generation.building import Watcher, planned
+
+        watchers = {path: Watcher(model) for path, model in models.items()}
+        with self._display.showing(stage="Recording calls"), undecorated(), contextlib.ExitStack() as stack:
+            for watcher in watchers.values():
+                stack.enter_context(watcher.watching())
+            self._run()
+        for path, watcher in ((path, each) for path, each in watchers.items() if each.layout or each.refusal):
+            site = Site(path, "generate")
+            self._opened.update(each for each in self._sites if each.path == path)
+            try:
+                if reason := obstacle(watcher.model):
+                    raise ExportError(f"It cannot generate on engines, as {reason}.")
+                plan = planned(site, watcher, max_tokens, self._options, self.budget)
+                errors = [each for each in side_by_side(plan.jobs, [_size(watcher.model)] * len(plan.jobs)) if each]
+            except ExportError as error:
+                errors = [error]
+            else:
+                if plan.generation.roles["step"][1].tracked:
+                    self.parts[site] = plan.generation
+                    self._closed.update(
+                        Site(joined(path, name), "forward") for name in [plan.generation.layout.encoder] if name
+                    )
+            # Its other parts would be many small engines, each called for every token.
+            self._decoders.add(watcher.model)
+            self._opened.discard(Site(path, "forward"))
+            self.failures += errors
+            self.left += [{"submodule": str(site), "reason": reason_of(error)} for error in errors]
+
+    def hides(self, module: nn.Module, call: Call) -> bool:
+        return module in self._decoders and any(
+            hasattr(each, "get_seq_length") for each in (*call.args, *call.kwargs.values())
+        )
+
+    def record(self, recorder: Recorder) -> None:
+        with (
+            self._display.showing(stage="Recording calls"),
+            undecorated(),
+            recorder.watching(self._sites) as meter,
+            meter,
+        ):
+            self._run()
+
+    def declines(self, module: nn.Module, call: Call) -> str:
+        has_tensors = structure.describe(vars(call), "", is_tensor).tensor_names
+        reason = why_not_an_engine(module, call) if has_tensors else ""
+        return reason and f"{reason.capitalize()}. Engines run in eval mode, under torch.no_grad()."
+
+    def run_all(self, jobs: Mapping[Site, Callable[[], Part | Error]]) -> dict[Site, Part | Error]:
+        sizes = [_size(self.modules[site.path]) for site in jobs]
+        return dict(zip(jobs, side_by_side(list(jobs.values()), sizes), strict=True))
+
+    def convert(self, site: Site, recording: Recording) -> Part:
+        module = recording.module
+        if recording.loops:
+            raise ExportError("It repeats a step until the data says to stop, so its loop stays in Python.")
+        if reason := obstacle(module):
+            raise ExportError(f"{reason[0].upper()}{reason[1:]}.")
+        part = Part(site, module)
+        dispatcher = part.dispatchers[0]
+        view = view_of(module, dispatcher.function)
+        try:
+            with self._display.showing(part=str(site)):
+                made = convert_kinds(view, recording.stream, self._options, self.budget, _refuse_side_effects)
+        except Error as error:
+            self.failures.append(error)
+            raise
+        for each in made:
+            calls = list(each.calls())
+            reading = Reading(module, dispatcher.function, calls, skips_written=True)
+            dispatcher.tracked.append(TrackedEngine(each.module, reading, (), None))
+        return part
+
+    def error(self) -> Error:
+        if self.failures and self.parts:
+            return self.failures[0]
+        reasons = "".join(f"\n  - {each['submodule'] or 'forward'}: {each['reason']}" for each in self.left[:8])
+        return ExportError(
+            f"Nothing in the program converts, so it is unchanged.{reasons or ' `run` calls no module of the target.'}"
+        )
+
+
+def _size(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in owned_tensors(module).values() if not tensor.is_sparse)
+
+
+def _refuse_side_effects(source: Source) -> None:
+    if evolving := source.effects.evolving:
+        raise ExportError(
+            f"Each call sets {str(evolving[0])!r}, which other code may read. An engine would not set it."
+        )
