@@ -30,7 +30,7 @@ MODELS = {
     "classifiers": ["control_convnet", "convnext_tiny", "timm_vit"],
     "text models": ["bert", "llama", "lstm_tagger"],
     "detectors": ["nms_boxes", "rtdetr", "fasterrcnn_mobilenet"],
-    "voices": ["vits", "speecht5_hifigan"],
+    "voices": ["speecht5_hifigan", "istft_vocoder", "repeat_durations"],
 }
 PRECISIONS = {"float32": None, "fp16": "fp16"}
 TARGET = 0.99
