@@ -14,6 +14,7 @@ from ...helpers import TOLERANCE, assert_graph_converts, assert_same, graph, mod
 
 INF, NAN = math.inf, math.nan
 both_exporters = pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+dynamo_is_slow = pytest.mark.parametrize("exporter", ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)])
 
 
 def assert_right(function, example, *inputs, lengths=None, **options):
@@ -36,7 +37,7 @@ def assert_right(function, example, *inputs, lengths=None, **options):
     return fast
 
 
-@both_exporters
+@dynamo_is_slow
 def test_large_logits_and_masked_log_probabilities(exporter):
     def function(x):
         labels, classes = (x.flip(1) > 0).float(), torch.tensor([1, -100, 3], device=x.device)
@@ -97,7 +98,7 @@ def test_infinity_and_nan(exporter):
     assert_right(function, torch.randn(4, 4), extreme, exporter=exporter)
 
 
-@both_exporters
+@dynamo_is_slow
 def test_remainders_and_quotients_of_floats(exporter):
     def function(x):
         y = x.flip(0)
@@ -107,7 +108,7 @@ def test_remainders_and_quotients_of_floats(exporter):
     assert_right(function, torch.arange(1.0, 13), edges, exporter=exporter)
 
 
-@both_exporters
+@dynamo_is_slow
 def test_roll_by_more_than_the_length(exporter):
     def function(x):
         return x.roll(5, 1), x.roll((-7, 3), (0, 1)), x.roll(11)
@@ -166,7 +167,7 @@ def test_pooling_in_ceil_mode_in_an_onnx_file():
     assert_graph_converts(model, *feeds, rewrite="ceil_mode_pool")
 
 
-@both_exporters
+@dynamo_is_slow
 def test_a_transformer_encoder_has_the_values_of_its_fast_path_where_it_is_padded(exporter):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1, nn.LayerNorm(8))
     nn.init.normal_(encoder.norm.bias)
@@ -176,3 +177,14 @@ def test_a_transformer_encoder_has_the_values_of_its_fast_path_where_it_is_padde
     with torch.no_grad():
         for padding in (*paddings, paddings[1].flip(1)):
             assert_same(model(x, padding), fast(x, padding))
+
+
+def test_indices_from_a_class_or_an_argmax_are_still_guarded():
+    def forward(self, x, classes):
+        return F.cross_entropy(x, classes), self.table[x[0].argmax()[None]], x.argmax(1)
+
+    x, classes = torch.tensor([[3.0, 2, 1], [0, 1, 2]]), torch.tensor([0, 2])
+    fast = t2e.convert(module(forward, table=torch.randn(2)), (x, classes), fallback="error", verify=False)
+    for call in ((x, torch.tensor([0, -1])), (x, torch.tensor([0, 3])), (x.flip(1), classes)):
+        with pytest.raises(t2e.InputError, match="out of range"):
+            fast(*call)

@@ -53,8 +53,7 @@ def vector_as_row(node: ir.Node, ctx: RewriteContext) -> Replacement:
     data = ctx.operand(0)
     if ctx.rank(data) != 1:
         return None
-    result = ctx.add(node.op_type, ctx.Unsqueeze(data, axes=[0]), **{**node.attributes, "axis": 1})
-    return ctx.Squeeze(result, axes=[0])
+    return ctx.Squeeze(ctx.again(ctx.Unsqueeze(data, axes=[0]), axis=1), axes=[0])
 
 
 @rewrite("Mod", name="float_remainder")

@@ -108,6 +108,13 @@ class RewriteContext(Ops):
         doc = self._node.doc_string
         return doc == Origin.parse(doc).doc and not str(self._node.name).startswith("t2e.")
 
+    def again(self, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        """The node itself, with other inputs and attributes. Its name and its marks stay, as later steps read them."""
+        result: ir.Value = self.add(self._node.op_type, *inputs, **{**self._node.attributes, **attributes})
+        self.nodes[-1].name = self._node.name
+        self.nodes[-1].metadata_props.update(self._node.metadata_props)
+        return result
+
     def reduced_axes(self) -> list[int]:
         """The axes of a reduction, from 0 up, at any opset."""
         axes = list(self.attribute("axes", ()) if self.operand(1) is None else self.known(self.operand(1)))

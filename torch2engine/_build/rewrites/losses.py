@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..._core.graph.ops import FLOAT
+from ..._core.graph.ops import END, FLOAT
 from .exponentials import log_probabilities_of
 from .form import Replacement, RewriteContext, rewrite
 
@@ -15,6 +15,8 @@ def _loss(ctx: RewriteContext, log_probabilities: ir.Value) -> ir.Value:
     ignored = None if ignore is None else ctx.Equal(targets, ignore)
     if ignored is not None:
         targets = ctx.Where(ignored, 0, targets)
+    if ctx.is_from_pytorch:  # It refuses a negative class. Gather would count from the end.
+        targets = ctx.Where(ctx.Less(targets, 0), END, targets)
     picked = ctx.GatherElements(log_probabilities, ctx.Unsqueeze(targets, axes=[1]), axis=1)
     losses = ctx.Neg(ctx.cast(ctx.Squeeze(picked, axes=[1]), FLOAT))
     if weights is None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..._core.graph.analysis import Source
+from ..._core.graph.ops import SETTLED
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 
@@ -42,10 +43,14 @@ def extreme_with_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
 def index_of_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """NaN is both the maximum and the minimum. So in a row that has one, only the NaNs are ranked."""
     data = _float_data(ctx)
+    if SETTLED in node.metadata_props:
+        return None
     marks = ctx.cast(ctx.IsNaN(data), data.dtype)
     has_nan = ctx.Greater(ctx.ReduceMax(marks, axes=[ctx.attribute("axis", 0)]), 0)
     keys = ctx.Where(has_nan, marks if node.op_type == "ArgMax" else ctx.Neg(marks), data)
-    return ctx.add(node.op_type, keys, **node.attributes)
+    result = ctx.again(keys)
+    ctx.nodes[-1].metadata_props[SETTLED] = "yes"
+    return result
 
 
 @rewrite("Sign", name="sign_of_nan")

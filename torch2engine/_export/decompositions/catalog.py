@@ -19,6 +19,7 @@ from . import (
     layers,
     losses,
     matrices,
+    negative_indices,
     pooling,
     rearranging,
     scans,
@@ -28,7 +29,7 @@ from . import (
 from .form import held_by
 
 DECOMPOSITIONS = held_by(
-    *(argument_forms, division, experts, losses, pooling),
+    *(argument_forms, division, experts, losses, negative_indices, pooling),
     *(attention, complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
     *(layers, matrices, rearranging, scans, special, windows),
 )

@@ -163,5 +163,5 @@ def max_pool_of_rows(
     if return_indices or not any(isinstance(size, torch.SymInt) for size in input.shape):
         return NotImplemented
     given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
-    options: Any = [[across, *per_axis(along, 1)] for across, along in given]
-    return F.max_pool2d(input.unsqueeze(-2), *options, ceil_mode=ceil_mode).select(-2, 0)
+    window, strides, pads, gaps = ([across, *per_axis(along, 1)] for across, along in given)
+    return F.max_pool2d(input.unsqueeze(-2), window, strides, pads, gaps, ceil_mode).select(-2, 0)
