@@ -29,7 +29,7 @@ from . import (
 from .form import held_by
 
 DECOMPOSITIONS = held_by(
-    *(argument_forms, division, experts, losses, negative_indices, pooling),
+    *(argument_forms, negative_indices, division, experts, losses, pooling),
     *(attention, complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
     *(layers, matrices, rearranging, scans, special, windows),
 )
