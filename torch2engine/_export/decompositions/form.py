@@ -81,7 +81,9 @@ def is_exporting() -> bool:
 def untraced() -> Iterator[None]:
     """Hides calls from TorchScript's tracer and from the decompositions. torch.export still records them."""
     core: Any = torch._C
-    state = core._get_tracing_state()
+    # Inside a constructor such as `torch.IntTensor`, the tracer is off already, and must not be switched.
+    is_off = core._dispatch_tls_is_dispatch_key_excluded("Tracer")
+    state = None if is_off else core._get_tracing_state()
     if state is not None:
         core._set_tracing_state(None)
     try:
