@@ -91,6 +91,7 @@ def test_infinity_and_nan(exporter):
             *(x.clamp(min=0), x.clamp(max=0), x.amax(1), x.amin(0), x.argmax(1), x.argmin(1), *x.cummax(1), x.sign()),
             *(x.cumprod(1), x.atan2(y), x.hypot(y), x.angle(), x.logit(0.1), F.hardshrink(x), F.softshrink(x)),
             *(x.diagonal(), torch.addmm(x, x.new_ones(4, 2), x.new_ones(2, 4), beta=0), x[3].unique()),
+            x.heaviside(y),
             *F.max_pool1d(x[None], 2, return_indices=True),
         )
 

@@ -113,6 +113,11 @@ def logit(input: Tensor, eps: float | None = None) -> Any:
     return input.masked_fill(input < eps, eps).masked_fill(input > 1 - eps, 1 - eps).logit()
 
 
+@replaces(*both("heaviside"))
+def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    return torch.where(input == 0, values, (input > 0).to(input.dtype))
+
+
 @replaces(*both("hardshrink"))
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     return input.masked_fill(input.abs() <= lambd, 0)

@@ -53,11 +53,6 @@ def isneginf(input: Tensor) -> Tensor:
     return input == -torch.inf
 
 
-@replaces(*both("heaviside"))
-def heaviside(input: Tensor, values: Tensor) -> Tensor:
-    return torch.where(input == 0, values, (input > 0).to(input.dtype))
-
-
 @replaces(*both("addcdiv"))
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     return input + value * tensor1 / tensor2
