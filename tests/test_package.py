@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -102,6 +103,11 @@ def test_the_lowest_versions_do_the_main_job(tmp_path, checkout):
     install = ("pip", "install", "--python", interpreter)
     uv(*install, "--resolution", "lowest-direct", "-r", checkout / "pyproject.toml", "--extra", "rtx")
     uv(*install, "--no-deps", checkout)
-    for command in (["-c", JOB], ["-m", "torch2engine", "doctor", "--full"]):
-        done = subprocess.run([interpreter, "-I", *command], cwd=tmp_path, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr[-2000:]
+    job, doctor = (
+        subprocess.run([interpreter, "-I", *command], cwd=tmp_path, capture_output=True, text=True, check=False)
+        for command in (["-c", JOB], ["-m", "torch2engine", "doctor", "--full", "--json"])
+    )
+    assert job.stdout.endswith(" 1 (1, 3)\n"), job.stderr[-2000:]
+    found = json.loads(doctor.stdout)
+    failed = [each["check"] for each in found["checks"] if each["result"] == "failed"]
+    assert failed == ([] if found["gpus"] else ["int8"])  # TensorRT-RTX 1.4 needs a GPU to build int8.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 import sys
 import time
 import warnings
@@ -11,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import onnx.parser
-import onnx.reference
 import onnxruntime
 import torch
 from torch import nn
@@ -39,8 +40,8 @@ class Outcome:
     detail: str
 
 
-class _NeedsGpuError(Exception):
-    pass
+class _SkippedError(Exception):
+    """Says what the check needs."""
 
 
 def _converted(model: Any, *example: Any, **options: Any) -> EngineModule:
@@ -61,10 +62,10 @@ def _on_module(fast: EngineModule, model: nn.Module, *shapes: tuple[int, ...], t
     return _compared(fast, [(model(x), fast(x)) for x in map(torch.randn, shapes)], tolerance)
 
 
-def _on_graph(text: str, *feeds: Mapping[str, Array], reference: Callable[[onnx.ModelProto], Any] | None = None) -> str:
+def _on_graph(text: str, *feeds: Mapping[str, Array]) -> str:
     """The graph has one output. Verification is off, so that no retry hides a wrong layer."""
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {text}')
-    session = reference(model) if reference else onnxruntime.InferenceSession(model.SerializeToString())
+    session = onnxruntime.InferenceSession(model.SerializeToString())
     fast = _converted(model, samples=feeds, verify=False)
     results = (fast(**feed) for feed in feeds)
     return _compared(fast, [(session.run(None, feed)[0], got) for feed, got in zip(feeds, results, strict=True)])
@@ -126,12 +127,21 @@ def _roi_align() -> str:
     return _on_graph(text, *feeds)
 
 
+class _Deformable(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer, self.offsets = layer, nn.Conv2d(4, 18, 3, padding=1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layer(x, self.offsets(x))
+
+
 def _deformable_convolution() -> str:
-    """Older releases of ONNX Runtime lack the operator."""
-    text = """deform (float[1, 2, 6, 7] x, float[1, 8, 5, 6] offsets) => (float[1, 1, 5, 6] y)
-        <float[1, 2, 2, 2] w = {1, -2, 3, 0.5, 2, 1, -1, 4}> { y = DeformConv<kernel_shape = [2, 2]>(x, w, offsets) }"""
-    feed = {"x": _noise(1, 2, 6, 7), "offsets": _noise(1, 8, 5, 6)}
-    return _on_graph(text, feed, reference=onnx.reference.ReferenceEvaluator)
+    """From a module, as older releases of ONNX Runtime cannot run a graph with this operator."""
+    if importlib.util.find_spec("torchvision") is None:
+        raise _SkippedError("needs torchvision")
+    model = _Deformable(importlib.import_module("torchvision").ops.DeformConv2d(4, 6, 3, padding=1)).eval()
+    return _on_module(_converted(model, torch.randn(2, 4, 7, 8), verify=False), model, (2, 4, 7, 8))
 
 
 def _nonzero() -> str:
@@ -170,7 +180,7 @@ class _Gate(nn.Module):
 def _repeated_calls() -> str:
     """Two inputs take turns, so that what one call leaves in memory is wrong for the next."""
     if not torch.cuda.is_available():
-        raise _NeedsGpuError
+        raise _SkippedError("needs a GPU")
     model, inputs = _Gate().eval(), torch.randn(2, 1, 256, 40, 40)
     fast, on_gpu = _converted(model, inputs[0], verify=False), inputs.cuda()
     results = [fast(on_gpu[turn % 2]) for turn in range(100)][4:]  # The first calls may use other kernels.
@@ -181,7 +191,7 @@ def _repeated_calls() -> str:
 
 def _cuda_graphs() -> str:
     if not torch.cuda.is_available():
-        raise _NeedsGpuError
+        raise _SkippedError("needs a GPU")
     model = _convolutions()
     fast = _converted(model, torch.randn(2, 8, 16), **_BATCH)
     detail = _compared(fast, [(model(x), fast(x.cuda())) for x in torch.randn(8, 2, 8, 16)])
@@ -234,8 +244,8 @@ def run_checks() -> list[Outcome]:
             torch.default_generator.manual_seed(0)
             try:
                 result, detail = "passed", check()
-            except _NeedsGpuError:
-                result, detail = "skipped", "needs a GPU"
+            except _SkippedError as need:
+                result, detail = "skipped", str(need)
             except Exception as error:  # Whatever goes wrong belongs in the table.
                 result, detail = "failed", brief(error, 300)
         outcomes.append(Outcome(name, result, round(time.perf_counter() - start, 1), detail))

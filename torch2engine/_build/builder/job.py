@@ -131,8 +131,8 @@ def run_builder(graph: Graph, settings: Settings) -> Built | Refusal:
         (folder / "kernels").touch()
         with (folder / "plan").open("rb") as plan, (folder / "kernels").open("rb") as kernels:
             stored = spool.add(blocks(plan)), spool.add(blocks(kernels))
-        names = {key: tuple(result[key]) for key in ("shape_inputs", "refittable", "shape_outputs")}
-        return Built(result["version"], *stored, **names, output_shapes=result["output_shapes"])
+        inputs, weights, outputs = (tuple(result[key]) for key in ("shape_inputs", "refittable", "shape_outputs"))
+        return Built(result["version"], *stored, inputs, weights, outputs, result["output_shapes"])
 
 
 @contextmanager
