@@ -10,7 +10,7 @@ import sympy
 import torch
 import torchvision
 from torch import nn
-from torch2engine._api.training.attributes import attribute_reads
+from torch2engine._runtime.pytorch.tracking.attributes import attribute_reads
 
 import torch2engine as t2e
 

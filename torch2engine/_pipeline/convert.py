@@ -24,6 +24,7 @@ from .._export.exporters import KEEPING_NUMBERS
 from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.model_state import layout_of
+from .._verify.findings import warnings_for
 from ..errors import BuildError, ConversionWarning, ExportError, VerificationError
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
@@ -174,4 +175,4 @@ def _shortfalls(module: EngineModule, target: Target, options: Options) -> list[
         names = ", ".join(dict.fromkeys(repr(part["submodule"]) if part["submodule"] else "forward" for part in left))
         share = f"{report.engine_share:.0%} of the example's work runs in engines"
         sentences.insert(0, f"Part of the model stays in PyTorch ({names}); {share}. The report says why.")
-    return sentences
+    return sentences + warnings_for(report)

@@ -58,7 +58,7 @@ class Watcher:
 
     def _encode(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = arguments_of(own_call, Call(*args, **kwargs))
-        if isinstance(source := arguments.get(self.model.main_input_name), Tensor):  # type: ignore[arg-type]
+        if isinstance(source := arguments.get(str(self.model.main_input_name)), Tensor):
             self.sources[source.shape] = _copied(arguments)
         return own_call(*args, **kwargs)
 

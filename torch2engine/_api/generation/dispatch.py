@@ -80,7 +80,7 @@ class Generation(Part):
 
     def _forward(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.last.buffers = None
-        if is_being_traced(self.module) or cache_name({**dict(enumerate(args)), **kwargs}) is None:  # type: ignore[dict-item]
+        if is_being_traced(self.module) or cache_name(arguments_of(own_call, Call(*args, **kwargs))) is None:
             return own_call(*args, **kwargs)
         return self._answer("step", own_call, Call(*args, **kwargs), self._decode)
 

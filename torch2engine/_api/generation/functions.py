@@ -30,8 +30,8 @@ class _Layer(cache_utils.DynamicLayer):
         self.keys, self.values = past or (None, None)
         self.new: tuple[Tensor, ...] = ()
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.new = keys, values
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.new = keys, values = key_states, value_states
         if self.index is not None:
             assert self.keys is not None and self.values is not None
             here = (torch.arange(int(self.keys.shape[2]), device=keys.device) == self.index)[:, None]

@@ -128,7 +128,7 @@ def _go_on(
             logits = logits.nan_to_num(0.0)
         scores = processors(tokens[:, :length], logits[:, -1].float())
         chosen = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-        if finished is not None:
+        if finished is not None and end is not None:
             chosen = torch.where(finished, pad, chosen)  # type: ignore[arg-type]
             finished |= (chosen[:, None] == end).any(1)
         tokens[:, length] = chosen

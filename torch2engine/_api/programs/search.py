@@ -100,6 +100,8 @@ class ProgramSearch(PartSearch[Part]):
         module = recording.module
         if recording.loops:
             raise ExportError("It repeats a step until the data says to stop, so its loop stays in Python.")
+        if recording.inner - set(module.modules()):
+            raise ExportError("It calls modules that are not its submodules, so they are converted by themselves.")
         if reason := obstacle(module):
             raise ExportError(f"{reason[0].upper()}{reason[1:]}.")
         part = Part(site, module)

@@ -41,6 +41,7 @@ class Recording:
     """Some calls of one site. `cost` is in the first run. `data_sizes` has the sizes that data had decided by then.
 
     `refusal` says why a call could not be kept. `loops` is set if a call repeats a step until its data says to stop.
+    `inner` has the modules that do heavy work inside the calls.
     """
 
     def __init__(self, module: nn.Module, method: str) -> None:
@@ -50,6 +51,7 @@ class Recording:
         self.data_sizes: set[int] = set()
         self.refusal = ""
         self.loops = False
+        self.inner: set[nn.Module] = set()
         self._seen: dict[Kind, Counter[tuple[Number, ...]]] = {}
 
     def add(self, call: Call) -> None:
@@ -156,7 +158,9 @@ class Recorder:
                 self.nested.add(site)
             flops = meter.total.flops
             result = own_call(*call.args, **call.kwargs)
-            self._steps[site] += meter.total.flops > flops
+            if meter.total.flops > flops and not self._is_hidden:
+                self._steps[site] += 1
+                self.recordings[self._outer].inner.add(module)
             return result
         self._is_hidden = site in self._closed or self._hides(module, call)
         if not self._is_hidden and (reason := self._declines(module, call)):
