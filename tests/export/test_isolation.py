@@ -97,8 +97,8 @@ def test_attribute_reads_are_recorded_for_one_model_only():
     with attribute_reads(model) as reads:
         assert "__getattribute__" not in {*vars(nn.Module), *vars(nn.ReLU)}
         assert (model.layer.in_features, other[0].in_features) == (4, 4)
-    assert (id(model.layer), "in_features") in reads
-    assert {owner for owner, _ in reads} == {id(model), id(model.layer)}
+    assert ("layer", "in_features") in reads
+    assert {owner for owner, _ in reads} == {"", "layer"}
     assert "__getattribute__" not in vars(nn.Linear)
 
 
