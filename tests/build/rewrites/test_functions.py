@@ -94,7 +94,7 @@ def test_rearranging(rows, dim, offset):
             *(x.mT, x.ravel(), x.fliplr(), x.flipud(), x.rot90(offset), x.roll(offset * 7), x.roll(x.shape[1], 0)),
             *(x.diff(1, dim), x.diff(2, prepend=x[:, :1]), x.diag(offset), x[0].diag(offset), x.narrow(dim, -2, 2)),
             *(torch.dstack([x, x]), torch.column_stack([x[:, 0], x]), x.clone().fill_diagonal_(9)),
-            *(x.take_along_dim(x[:1].argsort(dim), dim), torch.cartesian_prod(x[0], x[:, 0])),
+            *(x.take_along_dim(x[:1].argsort(dim) - 1, dim), torch.cartesian_prod(x[0], x[:, 0])),
             *(x[None].movedim((0, 1), (-1, 0)), F.channel_shuffle(x[:, :4, None], 2), x[:2, :2].contiguous().kron(x)),
             torch.nn.utils.rnn.pad_sequence([x[x[:, 0] > 0], x[1:]], bool(dim), -1),
         )

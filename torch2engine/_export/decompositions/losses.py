@@ -64,6 +64,14 @@ def cross_entropy(
     return losses.sum() / shares.masked_fill(ignored, 0).sum()
 
 
+@replaces(F.nll_loss)
+def unbatched_nll_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """ONNX's operator needs a batch axis."""
+    if input.dim() != 1:
+        return NotImplemented
+    return F.nll_loss(input[None], target.reshape(1), *args, **kwargs).reshape(())
+
+
 @replaces(torch._C._nn.soft_margin_loss)  # type: ignore[attr-defined]
 def soft_margin_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Any:
     return _reduced((-target * input).exp().log1p(), reduction)

@@ -27,8 +27,8 @@ def embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tenso
 
 @replaces(torch.index_select, Tensor.index_select)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
-    if not input.dim():
-        return NotImplemented
+    if not input.dim():  # ONNX gathers only along an axis.
+        return index_select(input.reshape(1), 0, index).reshape(())
     return torch.index_select(input, dim, _never_from_the_end(index, input.shape[dim]))
 
 

@@ -52,9 +52,10 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     if dim is None:
         return input.reshape(-1)[indices.reshape(-1)]
     axis = dim % input.dim()
+    from_the_start = indices + (indices < 0).to(indices.dtype) * input.shape[axis]
     # A size of 1 broadcasts in either direction, which expanding to the other's sizes would not allow.
     input = input * torch.ones_like(indices.sum(axis, keepdim=True), dtype=input.dtype)
-    return input.gather(axis, indices + torch.zeros_like(input.narrow(axis, 0, 1), dtype=indices.dtype))
+    return input.gather(axis, from_the_start + torch.zeros_like(input.narrow(axis, 0, 1), dtype=indices.dtype))
 
 
 @replaces(Tensor.fill_diagonal_)

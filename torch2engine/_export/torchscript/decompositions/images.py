@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...decompositions.form import example_size, per_axis, replaces, sizes_tensor
+from ...decompositions.form import per_axis, replaces, sizes_tensor
 from ...decompositions.images import scaled
 from .operators import onnx_operator
 
@@ -32,14 +32,6 @@ def interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, **opt
     return onnx_operator(
         "Resize", lambda: F.interpolate(input, size, scale_factor, **options), input, None, *operands, **attributes
     )
-
-
-@replaces(torch.pixel_unshuffle)
-def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Any:
-    """TorchScript's own form ends the process where the input is empty."""
-    if 0 in map(example_size, input.shape):
-        raise NotImplementedError("pixel_unshuffle of an empty tensor")
-    return NotImplemented
 
 
 @replaces(F.fold)

@@ -49,12 +49,6 @@ def movedim(input: Tensor, source: Any, destination: Any) -> Any:
     return input.permute(order)
 
 
-@replaces(*both("take"))
-def take(input: Tensor, index: Tensor) -> Tensor:
-    """TorchScript's own form ends the process where the index is empty."""
-    return input.reshape(-1)[index]
-
-
 @replaces(*both("masked_select"))
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """TorchScript's own form broadcasts only the mask."""
