@@ -66,7 +66,7 @@ def test_large_logits_and_masked_log_probabilities(exporter):
     assert_right(function, torch.randn(3, 4), large, masked, exporter=exporter)
 
 
-@both_exporters
+@dynamo_is_slow
 def test_large_integers_are_exact(exporter):
     def function(x):
         y, shifts = x.flip(1), x % 70 - 3
@@ -83,7 +83,7 @@ def test_large_integers_are_exact(exporter):
     assert_right(function, torch.randint(1, 9, (3, 5)), *large, lengths=(2, 20), exporter=exporter)
 
 
-@both_exporters
+@dynamo_is_slow
 def test_infinity_and_nan(exporter):
     def function(x):
         y = x.flip(1)
