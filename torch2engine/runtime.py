@@ -88,7 +88,7 @@ class EngineModule(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         result, guards = self._start(self._tensors(args, kwargs))
         self._last_call.replace(guards)  # This call is under way first, so that the GPU is never idle.
-        return result
+        return self._signature.delivered(result, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """It stands in for the model: `dtype`, and the model's public attributes that hold no weights, can be read."""

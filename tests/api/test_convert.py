@@ -127,9 +127,23 @@ def test_a_model_that_changes_its_inputs_or_weights_is_refused_unharmed(forward,
     assert (x.tolist(), model.layer.bias.tolist()) == ([1, 1], [0, 0])
 
 
-def test_a_model_that_changes_a_container_among_its_arguments_is_refused():
-    with pytest.raises(t2e.ExportError, match="changes a list"):
-        t2e.convert(module(lambda self, x, history: history.append(x) or x + 1), (torch.ones(2), []))
+def test_containers_among_the_arguments_change_as_the_model_changes_them(tmp_path):
+    def forward(self, x, history, batch):
+        history[0].append(x * 2)
+        batch["features"] = batch.pop("image") + x
+        return x + 1
+
+    def arguments(x):
+        return x, [[x]], {"image": -x}
+
+    model = module(forward)
+    fast = t2e.convert(model, arguments(torch.ones(2)), fallback="error")
+    fast.save(tmp_path / "model.t2e")
+    for each in (fast, t2e.load(tmp_path / "model.t2e")):
+        ours, theirs = arguments(x := torch.randn(2)), arguments(x)
+        inner = ours[1][0]
+        assert_same((model(*theirs), theirs), (each(*ours), ours))
+        assert ours[1][0] is inner and list(ours[2]) == ["features"]
 
 
 @pytest.mark.parametrize("indirect", [False, True])

@@ -10,9 +10,9 @@ import sympy
 import torch
 import torchvision
 from torch import nn
-from torch2engine._runtime.pytorch.tracking.attributes import attribute_reads
 
 import torch2engine as t2e
+from torch2engine._runtime.pytorch.tracking.attributes import attribute_reads
 
 from ..helpers import linear, module, python
 

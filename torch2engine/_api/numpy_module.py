@@ -111,7 +111,8 @@ class NumpyModule:
         # pycuda would need a CUDA compiler to take complex numbers apart, so those come as NumPy arrays only.
         is_tensor = NumpyMemory().is_tensor if signature.complex_parts else self._memory.is_tensor
         tensors = signature.flatten(args, kwargs, is_tensor)
-        return structure.assemble(signature.result, iter(self._run(self._executors[kind], tensors)))
+        outputs = self._run(self._executors[kind], tensors)
+        return signature.delivered(structure.assemble(signature.result, iter(outputs)), args, kwargs)
 
     def _run(self, executor: Executor, tensors: Sequence[Any]) -> list[Array]:
         with self._memory.call():

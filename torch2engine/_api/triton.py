@@ -97,6 +97,8 @@ def _objection(program: Program) -> str | None:
         return "it holds the parts of a program, which only that program can call. Convert one part by itself."
     if program.state is not None:
         return f"it keeps state in {', '.join(program.state.attributes)}. Pass the state in and out as arguments."
+    if program.signature.changes:
+        return f"it changes its argument {program.signature.changes[0]!r}. Return the new value instead."
     if program.others:
         return f"it has {len(program.kinds)} kinds of call, and a served model has one. Convert each by itself."
     if program.host is not None:

@@ -107,7 +107,8 @@ def verifier_for(reference: Reference, calls: Sequence[Sequence[Array]], samples
 
     def accept(*sides: Sequence[Array]) -> bool:
         assert callable(verify)
-        return bool(verify(*(structure.assemble(reference.signature.result, map(from_numpy, side)) for side in sides)))
+        results = (structure.assemble(reference.signature.result, map(from_numpy, side)) for side in sides)
+        return bool(verify(*(each[0] if reference.signature.changes else each for each in results)))
 
     own = accept if callable(verify) else None
     return Verifier(reference, calls, samples, options.tolerance, own, allows_tf32, options._may_decline)

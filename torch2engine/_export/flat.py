@@ -45,8 +45,7 @@ class Flat(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self._around(tensors) as extra:
-            call = self._signature.call(tensors)
-            result = self.model(*call.args, **call.kwargs)
+            result = self._signature.run(self.model, self._signature.call(tensors))
             outputs = structure.flatten(self._signature.result, result, _is_traced_tensor, _same_number)
             outputs = [tensor.clone() for tensor in outputs]  # As a use, which brings in what was written to views.
         return (*outputs, *extra)

@@ -73,11 +73,11 @@ class KindsModule(EngineModule):
             kind, _ = self._route(Call(*args, **kwargs), None)
             result, guards = kind._start(kind._tensors(args, kwargs))
             self._last_call.replace(guards)
-            return result
+            return kind._signature.delivered(result, args, kwargs)
         with self._lock:
             kind, call = self._route(Call(*args, **kwargs), self._carried)
             # This waits for the guards, so that a call that trips one leaves the state as it was.
-            result, self._carried = kind._run(kind._tensors(call.args, call.kwargs))
+            result, self._carried = _called(kind, call)
             return result
 
     def reset(self) -> None:
@@ -92,7 +92,7 @@ class KindsModule(EngineModule):
             kind.warm_up([call])
             if self._state is not None:
                 with torch.no_grad():
-                    carried = kind._run(kind._tensors(call.args, call.kwargs))[1]
+                    carried = _called(kind, call)[1]
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[LayerTime]:
         kind, call = self._route(Call(*args, **kwargs), self._carried)
@@ -130,3 +130,7 @@ class KindsModule(EngineModule):
         memo[id(self)] = twin = KindsModule(copy.deepcopy(self._kinds, memo), self._state, self._wrap)
         twin._carried = self._carried
         return twin
+
+
+def _called(kind: EngineModule, call: Call) -> Any:
+    return kind._signature.delivered(kind._run(kind._tensors(call.args, call.kwargs)), call.args, call.kwargs)

@@ -82,16 +82,22 @@ def time_both(module: EngineModule, source: Source) -> dict[str, float]:
     try:
         is_there = runner.device.type == "cuda"
         model = runner.model if is_there else private_copy(runner.model, device)
-        call = source.signature.call(tensors if is_there else [tensor.to(device) for tensor in tensors])
+        tensors = tensors if is_there else [tensor.to(device) for tensor in tensors]
+        call = source.signature.call(tensors)
+
+        def timed(function: Callable[..., object]) -> Callable[[], object]:
+            signature = source.signature
+            return lambda: signature.run(function, signature.call(tensors) if signature.changes else call)
+
         with _at_full_speed(reference.is_random, device):
-            theirs = milliseconds(lambda: model(*call.args, **call.kwargs), runner.device if is_there else device)
+            theirs = milliseconds(timed(model), runner.device if is_there else device)
     except (RuntimeError, TypeError, Error) as error:
         log.info("The original was not timed: %s", brief(error))
         return {}
     finally:
         reference.own.restore()
     with _at_full_speed(reference.is_random, device):
-        return {"PyTorch": theirs, "converted": milliseconds(lambda: module(*call.args, **call.kwargs), device)}
+        return {"PyTorch": theirs, "converted": milliseconds(timed(module), device)}
 
 
 @contextmanager

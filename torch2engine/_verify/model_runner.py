@@ -10,14 +10,24 @@ import torch
 from torch import nn
 
 from .._core.arrays import Array
+from .._core.calls.call import Call
 from .._core.calls.signature import Signature
 from .._runtime.pytorch.memory import from_numpy, is_tensor
 from .._runtime.pytorch.model_state import ModelChangesStateError, WriteGuard, owned_tensors
 from .._runtime.pytorch.randomness import PrivateRandomness
 from .._runtime.pytorch.snapshot import Snapshot
-from ..errors import InputError, brief
+from ..errors import brief
 from .reference import ReferenceFailedError
 from .watching import IndexGuard
+
+
+class ChangesArgumentsError(ModelChangesStateError):
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(
+            f"The model changes the contents of its argument {names[0]!r}, in a way that an engine cannot reproduce. "
+            "Pass it tensors, and return the new ones."
+        )
+        self.names = tuple(names)
 
 
 class ModelRunner:
@@ -57,7 +67,8 @@ class ModelRunner:
                 IndexGuard(known_only=self._is_copy),
                 watch or contextlib.nullcontext(),
             ):
-                result = self.model(*map(rearrange, call.args), **{k: rearrange(v) for k, v in call.kwargs.items()})
+                given = Call(*map(rearrange, call.args), **{k: rearrange(v) for k, v in call.kwargs.items()})
+                result = self._signature.run(self.model, given)
         except ModelChangesStateError:
             raise
         except Exception as error:
@@ -65,23 +76,10 @@ class ModelRunner:
         self.drew_random_numbers = randomness.drew
         if self.writing_call is None and self._snapshot.changed():
             self.writing_call = arrays
-        try:
-            after = zip(names, tensors, self._signature.flatten(call.args, call.kwargs, is_tensor), strict=True)
-            changed = any(a is not b and not self._is_same_part(name, a, b) for name, a, b in after)
-        except InputError:
-            changed = True
-        if changed:
-            raise ModelChangesStateError(
-                "The model changes a list, mapping, object or complex tensor among its arguments, which an engine "
-                "cannot reproduce. Pass it tensors, and return the new ones."
-            )
+        changed = self._signature.changed_by(call, tensors, is_tensor)
+        if set(changed) - set(self._signature.changes):
+            raise ChangesArgumentsError(changed)
         return result
-
-    def _is_same_part(self, name: str, before: torch.Tensor, after: torch.Tensor) -> bool:
-        """Numbers and the parts of a complex tensor are new objects each time."""
-        if name in self._signature.number_names:
-            return bool(before.item() == after.item() or before != before)
-        return name in self._signature.complex_parts and torch.equal(before.nan_to_num(), after.nan_to_num())
 
 
 def home_of(model: nn.Module) -> torch.device | None:

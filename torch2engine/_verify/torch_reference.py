@@ -30,7 +30,7 @@ from .._runtime.pytorch.memory import dtype_name, is_tensor, to_numpy
 from .._runtime.pytorch.model_state import ModelChangesStateError, owned_tensors
 from ..errors import Error, ExportError, InputError, brief
 from .compare import compare_outputs
-from .model_runner import ModelRunner, home_of
+from .model_runner import ChangesArgumentsError, ModelRunner, home_of
 from .perturbed import perturbed_results
 from .ranges import RangeRecorder, RoundingSimulator
 from .reference import Reference, ReferenceFailedError
@@ -107,7 +107,12 @@ class TorchReference(Reference):
         self.ranges = RecordedRanges() if record_ranges else None
         try:
             copy = None if gpu is None or self.on_gpu else self._copy_to(torch.device("cuda", gpu))
-            first = self._learn_result()
+            try:
+                first = self._learn_result()
+            except ChangesArgumentsError as error:
+                self._return_arguments(error)
+                copy = copy and ModelRunner(copy.model, self.signature, copy.devices, is_copy=True)
+                first = self._learn_result()
             if copy is None:
                 self._require_no_state(first)
             elif not self._adopt(copy, first):
@@ -115,6 +120,15 @@ class TorchReference(Reference):
             self._learn_whether_order_matters()
         except ReferenceFailedError as error:
             raise InputError(f"The model itself fails on the example: {error}.{self._hint}") from error
+
+    def _return_arguments(self, error: ChangesArgumentsError) -> None:
+        """From now on, the lists, mappings and objects that the model changes count as part of its result."""
+        trees = [tree for name in error.names for tree in self.signature.arguments[name].walk()]
+        if any(tree.kind == "complex" for tree in trees):
+            raise error
+        self.own.restore()
+        self.signature = replace(self.signature, changes=error.names)
+        self.own = ModelRunner(self.model, self.signature, self.own.devices)
 
     def _learn_result(self) -> list[Array]:
         buffers = {name: value for name, value in self.model.state_dict(keep_vars=True).items() if is_tensor(value)}

@@ -124,3 +124,11 @@ def test_a_size_that_float32_would_round_otherwise_is_not_kept():
     model = module(lambda self, x: x[: int(x.shape[0] * 0.29)] + 1)
     with pytest.raises(t2e.VerificationError, match="0.29"):
         t2e.convert(model, samples=[torch.randn(10), torch.randn(110)], exporter="torchscript", fallback="error")
+
+
+def test_a_random_model_with_constants_is_traced():
+    def forward(self, x):
+        return x[:, : torch.IntTensor([2])[0]] * 2 + x[:, 2:] * 2 + torch.randn_like(x[:, :2]) * 0
+
+    fast = t2e.convert(module(forward), torch.randn(3, 4), backend="onnxruntime", fallback="error")
+    assert fast.report.exporter == "torchscript"

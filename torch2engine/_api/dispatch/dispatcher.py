@@ -82,9 +82,9 @@ class Dispatcher:
             except InputError as refusal:
                 return self._on_refusal(model, tracked, call, refusal)
             self.served += 1
-            return tracked.as_pytorch_gives(
-                started[0], functools.partial(view_of, model, self.function), given, tensors
-            )
+            view = functools.partial(view_of, model, self.function)
+            result = tracked.as_pytorch_gives(started[0], view, given, tensors)
+            return tracked.module._signature.delivered(result, given.args, given.kwargs)
 
     def _find(self, call: Call) -> tuple[TrackedEngine | None, Sequence[Tensor]]:
         for index, tracked in enumerate(self.tracked):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._core.calls import structure
 from ..._core.calls.call import Call
+from ..._core.calls.signature import Signature
 from ..._core.options import Options
 from ..._core.progress import log
 from ..._pipeline.constants import exports_the_same
@@ -24,6 +26,7 @@ from ...errors import BuildError, InputError, VerificationError, brief
 from ...runtime import EngineModule
 
 _Places = list[tuple[torch.device, torch.dtype]]
+_Outcome = dict[str | None, _Places]  # Of the result, and by name of each argument after the call.
 
 
 class Reading:
@@ -41,16 +44,24 @@ class Reading:
         skips_written: bool = False,
     ) -> None:
         view = view_of(model, function)
-        self.results: list[tuple[Call, _Places]] = []
+        self.results: list[tuple[Call, _Outcome]] = []
         with preserve_state(view):
             snapshot = Snapshot(view)
             with attribute_reads(view) as seen:
                 for call in calls:
-                    self.results.append((call, _places(view(*call.args, **call.kwargs))))
+                    self.results.append((call, _run(view, call)))
             self.reads = {*reads, *seen} - set(snapshot.changed() if skips_written else ())
         self.attributes = AttributeSnapshot(model, self.reads, function)
         self.values = self.attributes.read(model)
         self.checksums = self.attributes.checksums(model)
+
+
+def _run(view: nn.Module, call: Call) -> _Outcome:
+    """On a copy of the arguments, as the model may change them."""
+    signature = Signature.of(view.forward, call, is_tensor)
+    signature = replace(signature, changes=tuple(signature.arguments))
+    result, arguments = signature.run(view, signature.call(input_tensors(signature, call.args, call.kwargs)))
+    return {name: _places(value) for name, value in {None: result, **arguments}.items()}
 
 
 def _places(result: Any) -> _Places:
@@ -67,7 +78,7 @@ class TrackedEngine:
         self._side: torch.cuda.Stream | None = None
         self._hopeless: tuple[object, str] | None = None
         self._places: dict[object, _Places | None] = {}
-        self._known: dict[object, _Places] = {
+        self._known: dict[object, _Outcome] = {
             ((None, None), *(tensor.device for tensor in self.tensors(call) or ())): places
             for call, places in reading.results
         }
@@ -139,12 +150,13 @@ class TrackedEngine:
         tree, types = self.module._program.signature.result, autocast_state()
         setting = (types, *(tensor.device for tensor in tensors))
         if setting not in self._places:
-            if (places := self._known.get(setting)) is None:
+            if (outcome := self._known.get(setting)) is None:
                 bare = view()
                 with preserve_state(bare), contextlib.ExitStack() as stack:
                     for kind, dtype in zip(("cpu", "cuda"), types, strict=True):
                         stack.enter_context(torch.autocast(kind, dtype) if dtype else contextlib.nullcontext())
-                    places = _places(bare(*call.args, **call.kwargs))
+                    outcome = _run(bare, call)
+            places = [place for name in (None, *self.module._signature.changes) for place in outcome[name]]
             self._places[setting] = None if places == _places(result) else places
         if (wanted := self._places[setting]) is None:
             return result

@@ -111,7 +111,8 @@ class BuildingDispatcher(Dispatcher):
         if self._pending is None:
             view = view_of(model, self.function)
             with preserve_state(view):
-                view(*call.args, **call.kwargs)  # A call that the model itself refuses gets the model's own error.
+                copy = _kept(view, call)
+                view(*copy.args, **copy.kwargs)  # A call that the model itself refuses gets the model's own error.
             self._begin(model, order(_kept(view, call)), replaced)
         return IN_PYTORCH
 

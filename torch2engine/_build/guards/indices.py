@@ -75,6 +75,8 @@ def _sizes(ops: Ops, node: ir.Node) -> ir.Value | None:
     else:
         return None
     if (shape := static_shape(data)) is not None:
+        if not all(-len(shape) <= axis < len(shape) for axis in np.ravel(axes)):  # The build reports that.
+            return None
         return ops.constant(np.take(shape, axes), INT64)
     sizes: ir.Value = ops.Gather(ops.Shape(data), axes)
     return sizes

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ...errors import InputError
 from . import structure
 from .call import Call
@@ -25,6 +27,7 @@ class Signature:
     given_by_position: int
     result: Tree
     takes_feeds: bool = False  # As ONNX graphs do: NumPy arrays, and one mapping of all inputs by name.
+    changes: tuple[str, ...] = ()  # The arguments whose containers the model changes. `result` then has them too.
 
     @classmethod
     def of(cls, function: Callable[..., Any], call: Call, is_tensor: IsTensor) -> Signature:
@@ -135,6 +138,36 @@ class Signature:
             args += values.pop(self.variadic)
         return Call(*args, **values)
 
+    def run(self, function: Callable[..., Any], call: Call) -> Any:
+        """The function's result in the form of `result`: with the arguments that it changes, if there are any."""
+        result = function(*call.args, **call.kwargs)
+        if not self.changes:
+            return result
+        given = self._by_name(call.args, call.kwargs)
+        return result, {name: given[name] for name in self.changes}
+
+    def delivered(self, result: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The inverse of `run`: changes the caller's arguments as the model would, and gives its own result."""
+        if not self.changes:
+            return result
+        given = self._by_name(args, kwargs)
+        for name, value in result[1].items():
+            structure.updated(given.get(name), value)
+        return result[0]
+
+    def changed_by(self, call: Call, tensors: Sequence[Any], is_tensor: IsTensor) -> tuple[str, ...]:
+        """The arguments of a call that was made from `tensors`, which hold something else by now."""
+        given, found = self._by_name(call.args, call.kwargs), []
+        before = dict(zip(self.tensor_names, tensors, strict=True))
+        made_anew = self.number_names | self.complex_parts
+        for name, tree in self.arguments.items():
+            try:
+                now = zip(tree.tensor_names, structure.flatten(tree, given[name], is_tensor), strict=True)
+                found += [name] * any(_differ(before[k], v) if k in made_anew else before[k] is not v for k, v in now)
+            except InputError:
+                found.append(name)
+        return tuple(found)
+
     def __str__(self) -> str:
         return f"({', '.join(f'{name}={structure.sketch(tree)}' for name, tree in self.arguments.items())})"
 
@@ -147,6 +180,7 @@ class Signature:
             "given_by_position": self.given_by_position,
             "result": structure.to_json(self.result),
             "takes_feeds": self.takes_feeds,
+            "changes": self.changes,
         }
 
     @classmethod
@@ -159,4 +193,10 @@ class Signature:
             data["given_by_position"],
             structure.from_json(data["result"], known),
             data["takes_feeds"],
+            tuple(data.get("changes", ())),
         )
+
+
+def _differ(before: Any, now: Any) -> bool:
+    now = now.item() if isinstance(now, np.ndarray) else now
+    return bool(((before != now) & (before == before)).any())

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import operator
 import types
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -222,6 +223,30 @@ def assemble(tree: Tree, tensors: Iterator[Any]) -> Any:
     for name, item in fields.items():
         object.__setattr__(instance, name, item)
     return instance
+
+
+def updated(target: Any, value: Any) -> Any:
+    """Gives the lists, mappings and objects in `target` the contents of `value`, and returns what takes its place."""
+    if isinstance(target, (list, tuple)) and isinstance(value, (list, tuple)):
+        items = [updated(target[i] if i < len(target) else None, item) for i, item in enumerate(value)]
+        if isinstance(target, list):
+            target[:] = items
+        return target if len(items) == len(target) and all(map(operator.is_, items, target)) else value
+    are_mappings = isinstance(value, Mapping) and isinstance(target, MutableMapping)
+    if not (are_mappings or isinstance(value, Record) or type(value) is type(target)) or hasattr(target, "shape"):
+        return value
+    fields = target if isinstance(target, MutableMapping) else _fields(target)
+    new = value if isinstance(value, Mapping) else _fields(value)
+    if fields is None or new is None:
+        return value
+    for key in [key for key in fields if key not in new]:
+        del fields[key]
+    for key, item in list(new.items()):
+        kept = updated(fields.get(key), item)
+        fields[key] = kept
+        if fields is not target:
+            object.__setattr__(target, key, kept)
+    return target
 
 
 def _as_number(leaf: Any) -> Any:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._core.graph.graph import Graph
 from ..._core.graph.origin import Origin, user_location
@@ -60,14 +61,23 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
     for module in job.model.modules() if job.refittable else ():  # The tracer makes constants of all other tensors.
         floats = {name for name, each in module._buffers.items() if each is not None and each.is_floating_point()}
         module._non_persistent_buffers_set.difference_update(floats)
-    with captured_warnings() as log:
+    # The exporter's passes fail under a dispatch mode, so those are active only while the model runs.
+    with captured_warnings() as log, _disable_current_modes() as dispatch_modes:
         recorder = GuardRecorder(job.model, log)
 
         @contextmanager
         def around(_: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
             torch._C._jit_set_onnx_log_enabled(False)  # `verbose` keeps source lines, but would print the graph too.
             mode = Decomposing(DECOMPOSITIONS)
-            with process_wide_patches(job.model, mode, readers, recorder), Views(), recorder, mode:
+            with (
+                ExitStack() as stack,
+                process_wide_patches(job.model, mode, readers, recorder),
+                Views(),
+                recorder,
+                mode,
+            ):
+                for each in reversed(dispatch_modes):
+                    stack.enter_context(each)
                 yield recorder.flags
 
         flat = Flat(job.model, job.signature, around)

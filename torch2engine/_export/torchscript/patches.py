@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import Tensor, nn
 
 from ..decomposing import Decomposing, patched, scopes_of
@@ -43,19 +42,16 @@ def process_wide_patches(
 
 @contextmanager
 def safe_reshapes() -> Iterator[None]:
-    """Translates the reshape of an empty tensor as a new empty tensor.
+    """Marks a size of 0 as meant in the reshape that torch writes for an assignment to a slice.
 
-    torch's shape inference divides by zero there, which ends the process.
+    Otherwise torch's shape inference divides by zero where the slice is empty, which ends the process.
     """
     helpers: Any = importlib.import_module("torch.onnx._internal.torchscript_exporter.symbolic_helper")
     own = helpers._reshape_helper
 
     def reshape(graph: Any, data: Any, shape: Any, allowzero: int = 0) -> Any:
-        if 0 not in (helpers._get_tensor_sizes(data) or ()) or (dtype := data.type().dtype()) is None:
-            return own(graph, data, shape, allowzero)
-        sizes = shape if helpers._is_value(shape) else graph.op("Constant", value_t=torch.tensor(shape))
-        sizes = graph.op("Max", sizes, graph.op("Constant", value_t=torch.tensor([0])))
-        return graph.op("ConstantOfShape", sizes, value_t=torch.zeros(1, dtype=dtype))
+        is_assignment = sys._getframe(1).f_code.co_name == "index_put" and graph.opset >= 14
+        return own(graph, data, shape, 1 if is_assignment else allowzero)
 
     with mock.patch.object(helpers, "_reshape_helper", reshape):
         yield

@@ -236,9 +236,8 @@ def _merged(search: _Search, engine_spec: EngineSpec) -> Report:
 
 def _verify(module: EngineModule, source: Source, program: Program, target: Target) -> Findings:
     def run(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        call = source.signature.call(tensors)
         try:
-            result = module(*call.args, **call.kwargs)
+            result = module._run(tensors)
         except (RuntimeError, TypeError, AttributeError) as error:
             raise BuildError(f"the model failed around its engines: {brief(error)}") from error
         return structure.flatten(source.signature.result, result, is_tensor)

@@ -86,7 +86,7 @@ def _shortcut(
         return own_call(*args, **kwargs)
     if (log := ENGINE_CALLS.get()) is not None:
         log.append((part, execute, [tensor.clone() for tensor in tensors]))
-    return structure.assemble(part.signature.result, iter(outputs))
+    return part.signature.delivered(structure.assemble(part.signature.result, iter(outputs)), args, kwargs)
 
 
 class HybridModule:
@@ -110,4 +110,4 @@ class HybridModule:
             [tensor.to(device) for tensor, device in zip(tensors, self._devices, strict=True)]
         )
         with undecorated(), torch.no_grad(), torch.autocast(self._devices[0].type, enabled=False):
-            return self._model(*call.args, **call.kwargs)
+            return program.signature.run(self._model, call)

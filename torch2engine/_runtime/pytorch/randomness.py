@@ -54,8 +54,6 @@ class PrivateRandomness(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.aten._local_scalar_dense.default and not isinstance(args[0], torch.Tensor):
-            return args[0]  # TorchScript's tracer reads a scalar operand, which reaches a mode as a number already.
         if torch.Tag.nondeterministic_seeded not in func.tags or _is_faking():
             return func(*args, **kwargs)
         given = {each.name: each.default_value for each in func._schema.arguments}
