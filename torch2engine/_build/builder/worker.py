@@ -117,6 +117,7 @@ class _Build:
             level = getattr(trt.HardwareCompatibilityLevel, HARDWARE_LEVELS[name], None)
             self.require(level is not None, "start", f"TensorRT {trt.__version__} has no hardware compatibility {name}")
             config.hardware_compatibility_level = level
+            self.require(config.hardware_compatibility_level == level, "start", f"TensorRT did not take {name}")
 
     def load_timings(self, config: Any) -> Any:
         """Loads the timing cache. One that is missing, damaged or from another GPU is replaced by an empty one."""
