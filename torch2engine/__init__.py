@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from ._build.rewrites.catalog import register_rewrite
     from ._core.calls.call import Call
     from ._core.engine import Engine
+    from ._core.gpu.builder_config import BuilderConfig
     from ._core.graph.graph import Graph
     from ._core.report.report import Report
     from ._export.decomposing import register_decomposition
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 
 # Imported at first use, as most of them bring in torch or onnx.
 _HOMES = {
+    "BuilderConfig": "._core.gpu.builder_config",
     "Call": "._core.calls.call",
     "Engine": "._core.engine",
     "EngineModule": ".runtime",
@@ -64,6 +66,7 @@ _HOMES = {
 __all__ = [
     "Blocker",
     "BuildError",
+    "BuilderConfig",
     "Call",
     "ConversionWarning",
     "Engine",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,21 +46,6 @@ __all__ = ["BuilderConfig", "Engine", "build_engine"]
 _SAMPLES_FOR_SHAPES = 4
 
 
-@dataclass(frozen=True)
-class BuildOptions(Options):
-    """The options of a conversion, with the settings for TensorRT's builder."""
-
-    builder_config: BuilderConfig = field(default_factory=BuilderConfig)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require("builder_config", isinstance(self.builder_config, BuilderConfig), "a BuilderConfig")
-
-
-def _builder_config(options: Options) -> BuilderConfig:
-    return options.builder_config if isinstance(options, BuildOptions) else BuilderConfig()
-
-
 def build_engine(
     graph_or_path: Graph | PathLike | onnx.ModelProto,
     *,
@@ -75,7 +60,7 @@ def build_engine(
     builder_config: BuilderConfig | None = None,
 ) -> Engine:
     """Rewrites what TensorRT rejects, and builds. Nothing is verified. The options are those of `convert`."""
-    options = BuildOptions(
+    options = Options(
         profiles=profiles,
         workspace=workspace,
         max_loop_steps=max_loop_steps,
@@ -83,7 +68,7 @@ def build_engine(
         timeout=timeout,
         progress=progress,
         plugins=plugins,
-        builder_config=builder_config or BuilderConfig(),
+        builder_config=builder_config,
         guards=False,
     )
     index = gpu_index(device)
@@ -114,7 +99,7 @@ def build_engine(
 
 
 def settings_for(variant: TensorRTVariant, device: int | None, options: Options) -> Settings:
-    config, cache = _builder_config(options), Cache.of(options.cache)
+    config, cache = options.builder_config or BuilderConfig(), Cache.of(options.cache)
     wanted = {
         "plugins": options.plugins,
         "version compatibility": config.version_compatible,
@@ -189,7 +174,7 @@ def rewritten(
 
 def finished(graph: Graph, variant: TensorRTVariant | None, calls: Calls, options: Options, tf32: bool) -> Graph:
     """A rewritten graph as TensorRT gets it: with its weights folded, and all its guards merged into two outputs."""
-    tf32 = tf32 and _builder_config(options).tf32
+    tf32 = tf32 and (options.builder_config or BuilderConfig()).tf32
     graph = _applied(graph, [last_rewrites_for(variant, tf32)], rewriting_for(graph, calls, options))
     graph = merge_guard_outputs(fold_weights(graph))
     return with_range_guards(graph, calls) if options.guards else graph

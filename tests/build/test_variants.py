@@ -25,6 +25,7 @@ from torch2engine._core.gpu.tensorrt import RTX, STANDARD
 from torch2engine._core.graph.graph import Graph
 from torch2engine._core.graph.onnx_files import read_onnx
 from torch2engine._core.options import Options
+from torch2engine._core.storage.cache import environment
 from torch2engine._runtime.loaded import with_remedies
 from torch2engine.build import BuilderConfig
 
@@ -172,7 +173,7 @@ def test_settings_reach_tensorrts_own_config(trt):
 
 @pytest.mark.parametrize("settings", [{"version_compatible": True}, {"hardware_compatibility": "ampere+"}])
 def test_rtx_refuses_the_settings_that_it_would_ignore_or_fail_on(settings):
-    options = build.BuildOptions(builder_config=BuilderConfig(**settings))
+    options = Options(builder_config=BuilderConfig(**settings))
     assert build.settings_for(STANDARD, None, options).config == options.builder_config
     with pytest.raises(t2e.EnvironmentProblem, match="TensorRT-RTX has no .* compatibility"):
         build.settings_for(RTX, None, options)
@@ -180,7 +181,7 @@ def test_rtx_refuses_the_settings_that_it_would_ignore_or_fail_on(settings):
 
 def test_the_timing_cache_can_be_named(tmp_path):
     def timings(variant, path):
-        return build.settings_for(variant, None, build.BuildOptions(builder_config=BuilderConfig(timing_cache=path)))
+        return build.settings_for(variant, None, Options(builder_config=BuilderConfig(timing_cache=path)))
 
     assert timings(STANDARD, tmp_path / "t.cache").timings == tmp_path / "t.cache"
     with pytest.warns(t2e.ConversionWarning, match="times no kernels"):
@@ -191,7 +192,7 @@ def test_the_timing_cache_can_be_named(tmp_path):
 
 def test_without_tf32_rtx_splits_its_products():
     model = read_onnx(graph("g (float[2, 3] x, float[3, 3] w) => (float[2, 3] y) { y = MatMul(x, w) }"))
-    options = build.BuildOptions(builder_config=BuilderConfig(tf32=False))
+    options = Options(builder_config=BuilderConfig(tf32=False))
     finished = build.finished(model, RTX, [synthetic_call(model.engine_spec, {})], options, tf32=True)
     assert "split_products" in finished.rewrites
 
@@ -200,3 +201,19 @@ def test_without_tf32_rtx_splits_its_products():
 def test_bad_settings_are_refused(bad):
     with pytest.raises(t2e.InputError, match=f"{next(iter(bad))}="):
         BuilderConfig(**bad)
+
+
+def test_a_saved_file_keeps_the_settings_for_its_raw_plan(tmp_path):
+    model = graph("g (float[4] x, int64[2] at) => (float[2] y) { y = Gather(x, at) }")
+    fast = t2e.convert(model, builder_config=t2e.BuilderConfig(optimization_level=1), simplify=False, verify=False)
+    fast.save(tmp_path / "m.t2e")
+    (engine,) = t2e.load(tmp_path / "m.t2e").engines
+    assert engine.info == fast.engines[0].info
+    assert (engine.unguarded is engine, engine.unguarded.info.config.optimization_level) == (False, 1)
+
+
+def test_native_layers_are_part_of_the_cache_key(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt", types.SimpleNamespace(__version__="10.8"))
+    default = environment(STANDARD, None)
+    monkeypatch.setenv("TORCH2ENGINE_NATIVE_LAYERS", "1")
+    assert environment(STANDARD, None) != default

@@ -10,6 +10,7 @@ import onnx
 
 from .._core.calls.axes import DynamicAxes, Profiles
 from .._core.calls.call import collect_calls
+from .._core.gpu.builder_config import BuilderConfig
 from .._core.options import Options
 from .._core.storage.files import PathLike
 from .._pipeline.calls import convert_calls, owner_of
@@ -59,6 +60,7 @@ def convert(  # type: ignore[misc]
     device: Any = None,
     progress: bool | None = None,
     plugins: Sequence[PathLike] = (),
+    builder_config: BuilderConfig | None = None,
 ) -> Any:
     """Exports a model to ONNX, builds a TensorRT engine, verifies it, and returns it as an `EngineModule`.
 
@@ -96,6 +98,7 @@ def convert(  # type: ignore[misc]
         device: The GPU. By default the model's, else the current one.
         progress: Whether to show the stage, the attempt and the time so far. By default, on a terminal and in Jupyter.
         plugins: Paths of TensorRT plugin libraries.
+        builder_config: Settings for TensorRT's builder, such as its optimization level.
     """
     given = locals()
     is_graph = isinstance(model, (str, os.PathLike, onnx.ModelProto))

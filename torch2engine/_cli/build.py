@@ -12,7 +12,6 @@ from .._core.arrays import Array
 from .._core.gpu.devices import gpu_index
 from .._core.graph.onnx_files import read_onnx
 from .._core.storage.files import as_path, opened
-from ..build import BuildOptions
 from ..errors import InputError, LoadError, brief
 from .main import Result, tell
 from .options import build_options
@@ -35,12 +34,10 @@ def run(arguments: argparse.Namespace) -> Result:
     gpu = gpu_index(arguments.device)
     if arguments.saveEngine and choose_variant(gpu) is None:
         require_working(gpu)
-    from .._pipeline.calls import convert_calls  # It brings in torch, which the checks above need not wait for.
+    from .._api.convert import convert  # It brings in torch, which the checks above need not wait for.
 
     samples = arguments.samples and map(_sample, arguments.samples)
-    module = convert_calls(
-        source, None, samples, BuildOptions(**options, guards=bool(output) and not arguments.no_guards)
-    )
+    module = convert(source, samples=samples, guards=bool(output) and not arguments.no_guards, **options)
     if output:
         module.save(output)
     if arguments.saveEngine:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import InputError
 from .calls.axes import DynamicAxes, Profiles
+from .gpu.builder_config import BuilderConfig
 from .storage.files import PathLike
 
 BACKENDS = ("auto", "tensorrt", "onnxruntime")
@@ -62,6 +63,7 @@ class Options:
     time_budget: float | None = None
     guards: bool = True
     check_new_shapes: bool = False
+    builder_config: BuilderConfig | None = None
     _tries_size_one: bool = False  # Not the user's: the profiles were guessed, and their minimums may be lowered.
     _may_decline: bool = False  # Not the user's: PyTorch stands by for the shapes that the graph does not hold for.
     _is_lenient: bool = False  # Not the user's: the axes and profiles may name inputs of other kinds of call.
@@ -89,6 +91,7 @@ class Options:
             "cache", isinstance(self.cache, (bool, str, os.PathLike)) and self.cache != "", "a folder or a bool"
         )
         self._require("plugins", isinstance(self.plugins, (list, tuple)), "a list of paths")
+        self._require("builder_config", isinstance(self.builder_config, BuilderConfig | None), "a BuilderConfig")
 
     def _require(self, name: str, fine: bool, allowed: str) -> None:
         if not fine:

@@ -23,7 +23,7 @@ from ..calls import structure
 from ..calls.kinds import State
 from ..calls.signature import Signature
 from ..calls.spec import SEED, EngineSpec
-from ..engine import Engine
+from ..engine import BuildInfo, Engine
 from ..gpu.tensorrt import VARIANTS
 from ..graph.graph import Graph, all_graphs, all_nodes
 from ..program import Host, Part, Program, StoredTestCase
@@ -149,6 +149,7 @@ class _Writer:
                 "version": engine.version,
                 "tf32": engine.tf32,
                 "refittable": engine.refittable,
+                "info": engine.info.to_json(),
                 "data": self.member(f"{folder}/plan", engine.stored_plan),
                 "kernels": self.member(f"{folder}/kernels", engine.kernels),
             },
@@ -285,6 +286,7 @@ class _Reader:
                 *stored,
                 plan["tf32"],
                 tuple(plan.get("refittable", ())),
+                info=BuildInfo.from_json(plan.get("info")),
             )
         if sides := entry["reference"]:
             test_case = StoredTestCase(*(list(self.arrays(sides[side]).values()) for side in ("inputs", "outputs")))

@@ -147,7 +147,7 @@ def environment(variant: TensorRTVariant | None, gpu: int | None, plugins: Itera
     """All outside the model and its options that an engine depends on."""
     facts: list[object] = [_own_code(), os.environ.get("NVIDIA_TF32_OVERRIDE")]
     facts += [importlib.import_module(name).__version__ for name in ("numpy", "onnx", "onnx_ir", "onnxruntime")]
-    facts += [variant.module, variant.load().__version__] if variant else []
+    facts += [variant.module, variant.load().__version__, variant.uses_native_layers] if variant else []
     facts += [] if gpu is None else [cuda.describe(gpu), cuda.driver_version()]
     for path in filter(os.path.isfile, plugins):  # The build reports those that are missing.
         with opened(path) as file:
