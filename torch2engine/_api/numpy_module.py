@@ -117,5 +117,7 @@ class NumpyModule:
     def _run(self, executor: Executor, tensors: Sequence[Any]) -> list[Array]:
         with self._memory.call():
             outputs = executor(tensors)
-            on_host = all(isinstance(tensor, np.ndarray) for tensor in tensors)
-            return list(map(self._memory.to_host, outputs)) if on_host else outputs
+            if all(isinstance(tensor, np.ndarray) for tensor in tensors):
+                # This frees the GPU's copies here. Where pycuda's context is not current, that ends the process.
+                outputs = list(map(self._memory.to_host, outputs))
+            return outputs

@@ -12,7 +12,20 @@ import torch2engine as t2e
 
 from ...helpers import DEVICE, QUICK, assert_same, net, randomize
 
-HEAVY = {"aten::linear", "aten::convolution", "aten::gru"}
+
+class Counting(torch.overrides.TorchFunctionMode):
+    layers = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.layers += getattr(func, "__name__", "") in (
+            "linear",
+            "addmm",
+            "conv1d",
+            "conv_transpose1d",
+            "conv2d",
+            "gru",
+        )
+        return func(*args, **(kwargs or {}))
 
 
 @pytest.fixture(autouse=True)
@@ -23,9 +36,8 @@ def without_gradients():
 
 def counted(action):
     """The action's result, and how many layers with weights PyTorch itself ran."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        result = action()
-    return result, sum(event.name in HEAVY for event in profile.events())
+    with Counting() as counting:
+        return action(), counting.layers
 
 
 def sound(length):

@@ -29,6 +29,7 @@ from . import (
     selection,
     sequences,
     signal,
+    strided_matmul,
     suppression,
     top_k,
 )
@@ -101,6 +102,7 @@ REWRITES: list[Rewrite] = [
     selection.unique,
     signal.fourier_transform,
     signal.short_time_fourier_transform,
+    strided_matmul.matmul_of_flat_rows,
     suppression.non_max_suppression,
     top_k.large_top_k,
 ]

@@ -1,0 +1,153 @@
+"""transformers' `generate`, with small random models."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers as hf
+
+import torch2engine as t2e
+
+from ...helpers import DEVICE, QUICK, assert_same
+from .test_accelerate import counted
+
+COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def with_a_sliding_window():
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 5}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "initializer_range": 0.3}
+    return hf.MistralForCausalLM(hf.MistralConfig(**heads, **sizes, **COMMON))
+
+
+def gpt2():
+    return hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=2, n_head=2, initializer_range=0.3, **COMMON))
+
+
+def t5():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4, "initializer_factor": 3.0}
+    return hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=99, decoder_start_token_id=0, **sizes))
+
+
+def bart():
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 32))}
+    return hf.BartForConditionalGeneration(hf.BartConfig(d_model=32, init_std=0.3, **sizes, **COMMON))
+
+
+def ids(*shape):
+    return torch.randint(5, 90, shape, device=DEVICE)
+
+
+def write(model, prompt, new, padding=0, **options):
+    mask = torch.ones_like(prompt)
+    mask[-1, :padding] = 0
+    return model.generate(prompt, attention_mask=mask, max_new_tokens=new, **options)
+
+
+def accelerated(make, **options):
+    torch.manual_seed(0)
+    model = make().eval().to(DEVICE)
+    original = copy.deepcopy(model)
+
+    def run():
+        return write(model, ids(4, 12), 6, min_new_tokens=6)
+
+    return model, original, t2e.accelerate(model, run, max_tokens=32, precision="fp32", cache=False, **options)
+
+
+@pytest.fixture(scope="module")
+def windowed():
+    return accelerated(with_a_sliding_window, **QUICK)
+
+
+def assert_on_engines(model, original, *args, **options):
+    torch.manual_seed(1)
+    actual, layers = counted(lambda: write(model, *args, **options))
+    torch.manual_seed(1)
+    assert_same(write(original, *args, **options), actual)
+    assert layers == 0
+    return actual
+
+
+def assert_generates(model, original):
+    assert_on_engines(model, original, ids(1, 1), 20)
+    assert_on_engines(model, original, ids(3, 11), 9, padding=4, repetition_penalty=1.5, min_new_tokens=4)
+    assert_on_engines(model, original, ids(1, 7), 9, num_beams=3, no_repeat_ngram_size=2)
+
+
+def test_grouped_heads_and_a_sliding_window(windowed):
+    assert_generates(*windowed[:2])
+
+
+@pytest.mark.parametrize("make", [t5, *(pytest.param(each, marks=pytest.mark.slow) for each in (gpt2, bart))])
+def test_other_families_generate_and_load(make, tmp_path):
+    model, original, engines = accelerated(make)
+    assert_generates(model, original)
+    engines.save(tmp_path / "model.t2e")
+    t2e.load(tmp_path / "model.t2e", model=(other := copy.deepcopy(original)))
+    assert_generates(other, original)
+
+
+def test_rows_finish_at_different_steps(windowed):
+    model, original, _ = windowed
+    prompt = ids(3, 6)
+    tokens = write(original, prompt, 20, min_new_tokens=20)
+    for steps in ((8, 11, 19), (6, 6, 6), (6, 7, 7)):
+        ends = [tokens[row, step].item() for row, step in enumerate(steps)]
+        assert assert_on_engines(model, original, prompt, 20, eos_token_id=ends).shape[1] <= max(steps) + 1
+
+
+def test_sampling_follows_the_seed_and_pytorchs_distribution(windowed):
+    model, original, _ = windowed
+    options = {"do_sample": True, "temperature": 0.8, "top_k": 4, "top_p": 0.95, "min_new_tokens": 4}
+    prompt = ids(1, 5).expand(4, -1)
+    assert_on_engines(model, original, prompt, 12, **options)
+    drawn = [torch.cat([write(each, prompt, 4, **options)[:, -1] for _ in range(100)]) for each in (model, original)]
+    ours, theirs = (each.bincount(minlength=99).double() for each in drawn)
+    seen = ours + theirs > 0
+    chi_square, freedom = ((ours - theirs)[seen] ** 2 / (ours + theirs)[seen]).sum(), seen.sum() - 1
+    assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
+
+
+def test_the_users_processors_criteria_and_streamer_see_every_step(windowed):
+    model, original, _ = windowed
+    prompt, seen = ids(1, 5), {}
+    for each in (model, original):
+        log = seen[each] = []
+        streamer = type(
+            "Streamer", (), {"put": lambda _, ids, log=log: log.append(ids.tolist()), "end": lambda _: None}
+        )
+        processor = lambda ids, scores, log=log: log.append(ids.shape) or -scores  # noqa: E731
+        criterion = lambda ids, scores: torch.tensor([ids.shape[1] == 15], device=DEVICE)  # noqa: E731
+        log.append(write(each, prompt, 20, streamer=streamer()).tolist())
+        log.append(write(each, prompt, 20, logits_processor=[processor], stopping_criteria=[criterion]).tolist())
+    assert seen[model] == seen[original]
+    ours, theirs = (write(each, prompt, 9, return_dict_in_generate=True, output_scores=True) for each in seen)
+    assert_same((theirs.sequences, theirs.scores), (ours.sequences, ours.scores))
+
+
+def test_calls_beyond_the_bounds_run_in_pytorch(windowed):
+    model, original, engines = windowed
+    with pytest.warns(t2e.ConversionWarning) as caught:
+        for prompt, new in ((ids(1, 10), 40), (ids(5, 4), 3)):
+            assert_same(*(write(each, prompt, new, min_new_tokens=new) for each in (original, model)))
+    assert "beyond 32 tokens" in str(caught[0].message) and "batch=5" in str(caught[1].message)
+    assert engines.report.missed[0]["submodule"] == "generate"
+
+
+def test_an_interrupt_leaves_the_model_usable_and_threads_share_no_cache(windowed):
+    model, original, _ = windowed
+
+    def interrupt(ids, scores):
+        if ids.shape[1] == 9:
+            raise KeyboardInterrupt
+        return scores
+
+    with pytest.raises(KeyboardInterrupt):
+        write(model, ids(1, 5), 9, min_new_tokens=9, logits_processor=[interrupt])
+    prompts = list(ids(8, 1, 6))
+    with ThreadPoolExecutor(2) as pool:
+        assert_same(
+            [write(original, each, 20) for each in prompts], list(pool.map(lambda p: write(model, p, 20), prompts))
+        )
