@@ -1,70 +1,52 @@
-"""An autoregressive decoder with a stop token, as one engine with a Loop.
+"""torchaudio's Tacotron 2, whose `infer` is a Python loop around a step with state, on engines and unedited.
 
     python examples/tacotron.py
 
-The decoder is an ordinary module with a Python `while` loop. Its weights are random, except that attention moves
-forward through the text and the stop token fires at its end, as training would teach them to.
+The weights are random, so each text runs to the last step. The prenet's dropout stays random, as in the original.
 """
 
 import argparse
+import time
+import warnings
 
 import torch
-from torch import nn
+import torchaudio
 
 import torch2engine as t2e
 
-
-class Decoder(nn.Module):
-    def __init__(self, width=64, mels=80):
-        super().__init__()
-        self.embedding = nn.Embedding(100, width)
-        self.prenet = nn.Sequential(nn.Linear(mels, width), nn.ReLU())
-        self.cell = nn.GRUCell(2 * width, width)
-        self.advance = nn.Linear(width, 1)
-        self.to_frame = nn.Linear(2 * width, mels)
-
-    def forward(self, text):
-        memory = self.embedding(text)
-        places = torch.arange(text.shape[1], device=text.device).to(memory.dtype)
-        state = torch.zeros_like(memory[:, 0])
-        frame = self.to_frame(torch.cat([state, state], 1))
-        focus = torch.zeros_like(state[:, :1])
-        frames = []
-        stopped = False
-        while not stopped:
-            attention = torch.softmax(-((places - focus) ** 2), 1)
-            context = (attention.unsqueeze(2) * memory).sum(1)
-            state = self.cell(torch.cat([self.prenet(frame), context], 1), state)
-            frame = self.to_frame(torch.cat([state, context], 1))
-            frames.append(frame)
-            focus = focus + 0.5 * torch.sigmoid(self.advance(state))
-            stop_token = torch.sigmoid(focus - places.max())
-            stopped = bool(stop_token.min() > 0.5)
-        return torch.stack(frames, 1)
+TINY = dict.fromkeys(("symbol_embedding_dim", "encoder_embedding_dim", "postnet_embedding_dim", "prenet_dim"), 16)
+TINY.update(decoder_rnn_dim=16, attention_rnn_dim=16, encoder_n_convolution=1, postnet_n_convolution=2)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--longest", type=int, default=120, help="the most tokens in a text")
-    longest = parser.parse_args().longest
+    parser.add_argument("--steps", type=int, default=200, help="the most frames")
+    parser.add_argument("--tiny", action="store_true", help="a small model")
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "Reached max decoder steps")
     torch.manual_seed(0)
-    model = Decoder().eval()
-    fast = t2e.convert(
-        model,
-        torch.randint(100, (1, 8)),
-        dynamic_axes={"text": {1: "tokens"}},
-        profiles={"tokens": (2, 8, longest)},
-        max_loop_steps=10 * longest,
-        fallback="error",
-    )
-    print(fast.report)
-    print("Loops in the graph:", sum(node.op_type == "Loop" for node in fast.engines[0].graph.model.graph.node))
-    for tokens in (5, longest):
-        text = torch.randint(100, (1, tokens))
-        with torch.no_grad():
-            expected, frames = model(text), fast(text).cpu()
-        error = (frames - expected).norm() / expected.norm()
-        print(f"{tokens} tokens: {frames.shape[1]} frames (PyTorch: {expected.shape[1]}), relative error {error:.1e}")
+    torch.set_grad_enabled(False)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    sizes = TINY if arguments.tiny else {}
+    model = torchaudio.models.Tacotron2(**sizes, decoder_max_step=arguments.steps, gate_threshold=0.99)
+    model.eval().to(device)
+
+    def speak(tokens):
+        return model.infer(torch.arange(tokens, device=device)[None] % 100)[0].cpu()
+
+    def measure(label):
+        speak(tokens := arguments.longest // 2), speak(tokens)
+        start = time.perf_counter()
+        first = speak(tokens)
+        milliseconds = 1000 * (time.perf_counter() - start) / first.shape[2]
+        spread = (speak(tokens) - first).norm() / first.norm()
+        print(f"{label}: {first.shape[2]} frames, {milliseconds:.2f} ms each; two runs differ by {spread:.1e}")
+
+    measure("PyTorch")
+    engines = t2e.accelerate(model, lambda: [speak(4), speak(arguments.longest)], precision="fp16")
+    measure("engines")
+    print(engines.report)
 
 
 if __name__ == "__main__":

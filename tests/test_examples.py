@@ -25,11 +25,19 @@ def test_training():
     assert "after a refit" in output
 
 
-def test_tacotron():
-    output = run("tacotron.py", "--longest", 12)
+def test_decoder_loop():
+    output = run("decoder_loop.py", "--longest", 12)
     assert "Loops in the graph: 1" in output
     results = re.findall(r"(\d+) frames \(PyTorch: (\d+)\), relative error (\S+)", output)
     assert [(ours == theirs, float(error) < 5e-3) for ours, theirs, error in results] == [(True, True)] * 2
+
+
+@pytest.mark.slow
+def test_tacotron():
+    output = run("tacotron.py", "--tiny", "--longest", 12, "--steps", 10)
+    assert re.search(r"decoder.decode: .* 20 calls", output) and "missed calls none" in output
+    theirs, ours = map(float, re.findall(r"10 frames.*differ by (\S+)", output))
+    assert theirs / 3 < ours < 3 * theirs
 
 
 @pytest.mark.parametrize(
@@ -65,3 +73,11 @@ def test_speech_is_intelligible(tmp_path, model):
     assert "brown fox jumps over the lazy dog" in output.partition("Whisper hears:")[2].lower()
     with wave.open(str(tmp_path / "out.wav")) as file:
         assert 1 < file.getnframes() / file.getframerate() < 6
+
+
+@pytest.mark.slow
+def test_transcription(tmp_path):
+    run("tts.py", "The quick brown fox jumps over the lazy dog.", tmp_path / "fox.wav", "--longest", 150)
+    output = run("transcribe.py", tmp_path / "fox.wav", "--model", "openai/whisper-tiny", "--precision", "fp32")
+    theirs, ours = re.findall(r" s\): (.*)", output)
+    assert ours == theirs and "lazy dog" in ours and "missed calls none" in output

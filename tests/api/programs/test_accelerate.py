@@ -17,14 +17,7 @@ class Counting(torch.overrides.TorchFunctionMode):
     layers = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.layers += getattr(func, "__name__", "") in (
-            "linear",
-            "addmm",
-            "conv1d",
-            "conv_transpose1d",
-            "conv2d",
-            "gru",
-        )
+        self.layers += getattr(func, "__name__", "").startswith(("linear", "addmm", "conv", "gru", "lstm"))
         return func(*args, **(kwargs or {}))
 
 

@@ -1,6 +1,7 @@
 """transformers' `generate`, with small random models."""
 
 import copy
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -89,6 +90,23 @@ def test_other_families_generate_and_load(make, tmp_path):
     assert_generates(other, original)
 
 
+def test_greedy_search_and_sampling_leave_the_loop_of_transformers_after_one_step(windowed, monkeypatch):
+    model, steps = windowed[0], []
+    own = type(model)._update_model_kwargs_for_generation
+    monkeypatch.setattr(type(model), own.__name__, lambda *args, **kwargs: steps.append(1) or own(*args, **kwargs))
+    for options in ({}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "suppress_tokens": [7]}):
+        steps.clear()
+        assert write(model, ids(2, 5), 25, min_new_tokens=25, **options).shape == (2, 30)
+        assert len(steps) <= 3
+
+
+def test_a_cache_of_the_users_own_is_filled(windowed):
+    prompt, caches = ids(1, 3), [hf.DynamicCache(config=each.config) for each in windowed[:2]]
+    for each, cache in zip(windowed[:2], caches, strict=True):
+        write(each, prompt, 9, min_new_tokens=9, past_key_values=cache)
+    assert_same(*([cache.get_seq_length(), cache.layers[0].keys] for cache in caches))
+
+
 def test_rows_finish_at_different_steps(windowed):
     model, original, _ = windowed
     prompt = ids(3, 6)
@@ -115,12 +133,10 @@ def test_the_users_processors_criteria_and_streamer_see_every_step(windowed):
     prompt, seen = ids(1, 5), {}
     for each in (model, original):
         log = seen[each] = []
-        streamer = type(
-            "Streamer", (), {"put": lambda _, ids, log=log: log.append(ids.tolist()), "end": lambda _: None}
-        )
+        streamer = types.SimpleNamespace(put=lambda ids, log=log: log.append(ids.tolist()), end=lambda: None)
         processor = lambda ids, scores, log=log: log.append(ids.shape) or -scores  # noqa: E731
         criterion = lambda ids, scores: torch.tensor([ids.shape[1] == 15], device=DEVICE)  # noqa: E731
-        log.append(write(each, prompt, 20, streamer=streamer()).tolist())
+        log.append(write(each, prompt, 20, streamer=streamer).tolist())
         log.append(write(each, prompt, 20, logits_processor=[processor], stopping_criteria=[criterion]).tolist())
     assert seen[model] == seen[original]
     ours, theirs = (write(each, prompt, 9, return_dict_in_generate=True, output_scores=True) for each in seen)
@@ -148,6 +164,5 @@ def test_an_interrupt_leaves_the_model_usable_and_threads_share_no_cache(windowe
         write(model, ids(1, 5), 9, min_new_tokens=9, logits_processor=[interrupt])
     prompts = list(ids(8, 1, 6))
     with ThreadPoolExecutor(2) as pool:
-        assert_same(
-            [write(original, each, 20) for each in prompts], list(pool.map(lambda p: write(model, p, 20), prompts))
-        )
+        written = list(pool.map(lambda prompt: write(model, prompt, 20), prompts))
+    assert_same([write(original, prompt, 20) for prompt in prompts], written)

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import torch2engine as t2e
-from examples.tacotron import Decoder
+from examples.decoder_loop import Decoder
 
 from ...helpers import assert_converts, assert_graph_converts, assert_same, graph, module
 

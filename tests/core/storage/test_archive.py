@@ -19,6 +19,8 @@ from ...helpers import BATCH, ROOT, assert_same, linear, module, python
 
 FORMAT_1 = ROOT / "tests/data/format-1.t2e"
 FORMAT_2 = ROOT / "tests/data/format-2.t2e"
+FORMAT_3_STATE = ROOT / "tests/data/format-3-state.t2e"
+FORMAT_3_PROGRAM = ROOT / "tests/data/format-3-program.t2e"
 pytestmark = pytest.mark.filterwarnings("ignore:.*was rebuilt")
 
 
@@ -83,9 +85,9 @@ def test_loading_imports_nothing_that_the_file_names(tmp_path):
 
 def test_a_newer_format_is_named(tmp_path):
     path = rewritten(
-        tmp_path / "m.t2e", lambda name, data: json.dumps({"format": 3}) if name.endswith(".json") else data
+        tmp_path / "m.t2e", lambda name, data: json.dumps({"format": 4}) if name.endswith(".json") else data
     )
-    with pytest.raises(t2e.LoadError, match="format 3.*Upgrade"):
+    with pytest.raises(t2e.LoadError, match="format 4.*Upgrade"):
         t2e.load(path)
 
 
@@ -129,9 +131,9 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m.t2e", "old")]
 
 
-def with_manifest(path, change):
-    """The format 2 fixture with its manifest changed, and the manifest's checksum made right again."""
-    with zipfile.ZipFile(FORMAT_2) as old, zipfile.ZipFile(path, "w") as new:
+def with_manifest(path, change, fixture=FORMAT_2):
+    """A fixture with its manifest changed, and the manifest's checksum made right again."""
+    with zipfile.ZipFile(fixture) as old, zipfile.ZipFile(path, "w") as new:
         manifest = json.loads(old.read("torch2engine.json"))
         change(manifest)
         text = json.dumps(manifest).encode()
@@ -150,7 +152,29 @@ def test_a_format_2_file_opens_and_refits():
     assert_same(model(x), loaded(x), 1e-2)
 
 
-def test_a_manifest_with_any_value_anywhere_gives_a_load_error_or_a_module(tmp_path):
+def test_a_format_3_file_with_state_opens():
+    """It holds a running sum of `x * gain`, which starts as None. The model has `sample_rate = 16000`."""
+    loaded = t2e.load(FORMAT_3_STATE)
+    assert [loaded(torch.ones(2), gain).tolist() for gain in (1.0, 0.5, 3.0)] == [[1, 1], [1.5, 1.5], [4.5, 4.5]]
+    assert loaded.sample_rate == 16000
+
+
+def two_layers():
+    layers = {"first": nn.Linear(2, 2, bias=False), "second": nn.Linear(2, 2, bias=False)}
+    for number, layer in enumerate(layers.values()):
+        layer.weight.data = torch.arange(4.0).view(2, 2) + number
+    return {name: layer.eval() for name, layer in layers.items()}
+
+
+def test_a_format_3_file_from_accelerate_opens():
+    engines = t2e.load(FORMAT_3_PROGRAM, model=(layers := two_layers()))
+    with torch.no_grad():
+        assert layers["second"](layers["first"](torch.ones(1, 2))).tolist() == [[11, 23]]
+    assert ([part.name for part in engines.report.parts], engines.report.missed) == (["first", "second"], [])
+
+
+@pytest.mark.parametrize("fixture", [FORMAT_2, FORMAT_3_STATE, FORMAT_3_PROGRAM], ids=lambda path: path.stem)
+def test_a_manifest_with_any_value_anywhere_gives_a_load_error_or_a_module(tmp_path, fixture):
     chance, refused = random.Random(0), 0
     values = [None, True, -1, 0, 2**70, 1e308, "", "x", "../../x", [], [[]], [2**39] * 60, {}, {"kind": 1}, ["x"]]
 
@@ -164,8 +188,10 @@ def test_a_manifest_with_any_value_anywhere_gives_a_load_error_or_a_module(tmp_p
         node.pop(key) if chance.random() < 0.2 else node.__setitem__(key, chance.choice(values))
 
     for _ in range(600):
+        model = two_layers() if fixture == FORMAT_3_PROGRAM else None
         try:
-            assert str(t2e.load(with_manifest(tmp_path / "m.t2e", change), backend="onnxruntime").report)
+            path = with_manifest(tmp_path / "m.t2e", change, fixture)
+            assert str(t2e.load(path, model=model, backend="onnxruntime").report)
         except t2e.LoadError:
             refused += 1
     assert refused > 200

@@ -18,6 +18,7 @@ from transformers.generation import utils
 from ..._core.calls.spec import OutOfRange
 from ..dispatch.dispatcher import is_being_traced
 from .buffers import Buffers
+from .layout import cache_name
 
 if TYPE_CHECKING:
     from .dispatch import Generation
@@ -42,7 +43,7 @@ def generate(generation: Generation, own_call: Any, /, *args: Any, **kwargs: Any
         len(args) <= 1 and not is_distributed and all(kwargs.get(name) in (None, False) for name in _FOR_OTHER_LOOPS)
     )
     try:
-        if is_plain and not is_being_traced(generation.module):
+        if is_plain and cache_name(kwargs) is None and not is_being_traced(generation.module):
             with contextlib.suppress(_StartAgain):
                 return own_call(*args, **{**kwargs, "custom_generate": decode})
         return own_call(*args, **kwargs)
@@ -73,8 +74,9 @@ def _decode(generation: Generation, ids: Tensor, processors: Any, criteria: Any,
         for each in processors
     ) and all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
     has_hooks = bool(model._forward_hooks or model._forward_pre_hooks)
-    wants_cache = config.return_dict_in_generate or getattr(rest.get(generation.layout.cache), "_is_user_defined", True)
-    is_plain = is_plain and own_loop is utils.GenerationMixin._sample and not (has_hooks or wants_cache)
+    is_plain = (
+        is_plain and own_loop is utils.GenerationMixin._sample and not (has_hooks or config.return_dict_in_generate)
+    )
     if not is_plain or step is None or step.device != ids.device or not _fits(generation, criteria, rest):
         return own_loop(model, ids, logits_processor=processors, stopping_criteria=criteria, **rest)
     hand_over = _HandOver(generation)

@@ -20,7 +20,7 @@ from ..._runtime.pytorch.memory import from_numpy
 from ..._runtime.pytorch.snapshot import Attribute
 from ..._runtime.pytorch.tracking.attributes import first_difference
 from ..._verify.model_runner import home_of
-from ...errors import LoadError
+from ...errors import LoadError, brief
 from ...runtime import EngineModule
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.tracked_engine import Reading, TrackedEngine
@@ -48,8 +48,11 @@ def install(
         module = modules[site.path]
         if not callable(getattr(module, site.method, None)):
             raise LoadError(f"model= is not the program that {path} was saved from: it has no method {site}.")
-        parts[site] = parts.get(site) or _part(site, module, reads)
-        module, dispatcher = parts[site].roles[reads["role"]]
+        try:
+            parts[site] = parts.get(site) or _part(site, module, reads)
+            module, dispatcher = parts[site].roles[reads["role"]]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise LoadError(f"{path} describes {site} in a way that does not fit model= ({brief(error)}).") from error
         reading = _reading(module, dispatcher, program)
         checksums = reading.attributes.checksums(module, lenient=True)
         if name := first_difference(saved_checksums, {key: checksums.get(key) for key in saved_checksums}):
@@ -86,10 +89,10 @@ def _reading(module: nn.Module, dispatcher: Dispatcher, program: Program) -> Rea
     reads = [Attribute(*each) for each in program.reads["attributes"]]
     engine_spec, signature, home = program.engine_spec, program.signature, home_of(module) or torch.device("cpu")
     test_case = program.parts[0].test_case
-    arrays = [each.read() for each in test_case.inputs] if test_case else None
-    arrays = arrays or list(synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1)))
-    calls: list[Call] = [signature.call([from_numpy(array).to(home) for array in arrays])]
     try:
+        arrays = [each.read() for each in test_case.inputs] if test_case else None
+        arrays = arrays or list(synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1)))
+        calls: list[Call] = [signature.call([from_numpy(array).to(home) for array in arrays])]
         return Reading(module, dispatcher.function, calls, reads, skips_written=True)
     except Exception:
         return Reading(module, dispatcher.function, (), reads)
