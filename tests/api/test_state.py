@@ -205,3 +205,12 @@ def test_a_decorated_model_with_state_runs_in_pytorch():
     with pytest.warns(t2e.ConversionWarning, match="keeps state in 'hidden'"):
         for chunk in chunks(3):
             assert_same(original(chunk), model(chunk))
+
+
+def test_a_count_that_is_passed_in_may_run_far_beyond_the_samples():
+    def forward(self, x, count):
+        return x[: min(count.item(), 3)].sum(0), count + 1
+
+    model, x = module(forward), torch.randn(4, 2)
+    fast = t2e.convert(model, samples=[(x, torch.tensor([n], dtype=torch.int32)) for n in (1, 2, 4)], fallback="error")
+    assert_same(model(x, late := torch.tensor([50_000], dtype=torch.int32)), fast(x, late))

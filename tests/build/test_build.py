@@ -36,9 +36,12 @@ def during_the_build(monkeypatch, action):
     """Calls `action` when the real builder reports that it has begun."""
 
     def run(module, request, timeout, listen):
-        return run_in_child(
-            module, request, timeout, lambda event: action() if event.get("stage") == "parse" else listen(event)
-        )
+        def act(event):
+            listen(event)
+            if event.get("stage") == "parse":
+                action()
+
+        return run_in_child(module, request, timeout, act)
 
     monkeypatch.setattr(job, "run_in_child", run)
 

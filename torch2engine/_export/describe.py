@@ -36,6 +36,7 @@ from .._verify.state import Effects, KeepsStateError, find_effects
 from .._verify.torch_reference import TorchReference
 from .._verify.verifier import Verifier
 from ..errors import Error, InputError
+from .counters import with_counter_ranges
 from .exporters import exporters_for
 from .job import ExportJob, run_exporter
 
@@ -146,6 +147,8 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         if len({str(engine_spec.sizes_of(call)) for call in verifier.calls}) == 1:
             verifier.probe(engine_spec, [corner(engine_spec.profiles[0], 2)], "")
         effects = _effects(reference, None)
+    named = options.profiles if isinstance(options.profiles, (list, tuple)) else [options.profiles or {}]
+    engine_spec = with_counter_ranges(engine_spec, verifier, {key for each in named for key in each})
     ways = exporters_for(options.exporter)
 
     def export(name: str, limit: float | None) -> Graph:

@@ -78,9 +78,9 @@ def _convert_module(
     try:
         made, with_state = convert_kinds(model, stream, options, budget), None
     except KeepsStateError as error:
-        with_state = carried(model, error.state, stream, options)
+        with_state = carried(model, error.state, stream)
     if with_state is not None:
-        made = convert_kinds(with_state.model, with_state.stream, replace(with_state.options, _is_lenient=True), budget)
+        made = convert_kinds(with_state.model, with_state.stream, replace(options, _is_lenient=True), budget)
     modules = [each.module for each in made]
     if len(modules) > 1 or with_state is not None:
         require_all_used(options.dynamic_axes, options.profiles, [each._program.engine_spec for each in modules])

@@ -7,18 +7,16 @@ import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from .._core.arrays import StoredArray
-from .._core.calls.axes import furthest
 from .._core.calls.call import Call
 from .._core.calls.kinds import LAYOUT, MOST_KINDS, State
-from .._core.options import Options
 from .._runtime.pytorch.memory import is_tensor, to_numpy
 from .._runtime.pytorch.model_state import ModelChangesStateError, WriteGuard, owned_tensors, preserve_state
 from .._runtime.pytorch.snapshot import Attribute, Snapshot
@@ -29,7 +27,6 @@ from ..errors import Error, InputError, brief
 from .kinds import Stream
 
 _CALLS_TO_SETTLE = 2  # So many calls in a row must leave the state's layout as it is.
-_LARGEST_COUNT = 2**20
 _lock = threading.RLock()  # A call sets the model's attributes, and streams may share a model.
 
 
@@ -37,14 +34,13 @@ _lock = threading.RLock()  # A call sets the model's attributes, and streams may
 class Carried:
     """`model` takes and returns the state, and `wrap` makes another such of a model like the original.
 
-    `stream` has its calls, and `options` the ranges of its counters.
+    `stream` has its calls.
     """
 
     model: nn.Module
     wrap: Callable[[nn.Module], nn.Module]
     stream: Stream
     state: State
-    options: Options
 
 
 def _flat(values: Values) -> dict[str, Any]:
@@ -108,7 +104,7 @@ def _device_of(call: Call) -> torch.device:
     return next((leaf.device for leaf in tree_leaves((call.args, call.kwargs)) if is_tensor(leaf)), torch.device("cpu"))
 
 
-def carried(model: nn.Module, attributes: Sequence[Attribute], stream: Stream, options: Options) -> Carried:
+def carried(model: nn.Module, attributes: Sequence[Attribute], stream: Stream) -> Carried:
     """Runs the stream to learn the forms that the state takes, and gives each call the state that it starts from."""
     declared = inspect.signature(model.forward)
     argument = next(name for name in ("state", "state_", "t2e_state") if name not in declared.parameters)
@@ -133,16 +129,13 @@ def carried(model: nn.Module, attributes: Sequence[Attribute], stream: Stream, o
 
         for call, before, after in run.steps(stream):
             add(call, before, after)
-        ranges = _count_ranges(run, carrier, call, before)
         for before, *later in list(starts.values()):  # A form that only one sample met must take the others too.
             for call in _one_of_each_shape(stream) if not later else ():
                 if (step := run.tried(before, call)) is not None:
                     add(call, before, step[1])
         initial = carrier.packed(run.initial, torch.device("cpu"))
     stored = {name: StoredArray.of(to_numpy(tensor), None) for name, tensor in initial.items() if name != LAYOUT}
-    profiles: Any = [options.profiles or {}] if not isinstance(options.profiles, (list, tuple)) else options.profiles
-    options = replace(options, profiles=[{**ranges, **each} for each in profiles]) if ranges else options
-    return Carried(wrap(model), wrap, with_state, State(argument, list(map(str, attributes)), stored), options)
+    return Carried(wrap(model), wrap, with_state, State(argument, list(map(str, attributes)), stored))
 
 
 class _Run:
@@ -197,20 +190,3 @@ def _one_of_each_shape(calls: Iterable[Call]) -> Iterator[Call]:
         if (key := repr([getattr(leaf, "shape", leaf) for leaf in tree_leaves((call.args, call.kwargs))])) not in seen:
             seen.add(key)
             yield call
-
-
-def _count_ranges(run: _Run, carrier: _Carrier, call: Call, values: Values) -> dict[str, Any]:
-    """How far each integer counter can go. TensorRT needs that where the count sets a shape, as in a slice."""
-
-    def shapes(name: str, count: int) -> Any:
-        moved = {k: mapped(v, str(k), lambda key, leaf: count if key == name else leaf) for k, v in values.items()}
-        step = run.tried(moved, call)
-        return step and [leaf.shape for leaf in tree_leaves(step[0]) if isinstance(leaf, Tensor)]
-
-    ranges = {}
-    for name, count in _flat(values).items():
-        if name in carrier.counters and type(count) is int and 0 <= count < _LARGEST_COUNT:
-            usual = shapes(name, count)
-            high = furthest(count, _LARGEST_COUNT, lambda other, n=name, u=usual: shapes(n, other) == u)  # type: ignore[misc]
-            ranges[f"{carrier.argument}.{name}"] = ((0,), (count,), (high,))
-    return ranges

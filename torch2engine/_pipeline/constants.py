@@ -16,7 +16,7 @@ from .._runtime.pytorch.model_state import preserve_state
 from .._runtime.pytorch.tracking.attributes import AttributeSnapshot, attribute_reads, first_difference
 from .._runtime.pytorch.view import own_forward
 from .._verify.torch_reference import TorchReference
-from ..errors import Error, InputError
+from ..errors import Error, VerificationError
 from .caching import graph_digest
 
 
@@ -57,7 +57,7 @@ def require_same_constants(model: nn.Module, program: Program, basis: Basis) -> 
     runner = TorchReference.like(model, program.signature, program.engine_spec, basis.on_cpu, False).own
     calls = [program.signature.call(runner.tensors(arrays)) for arrays in basis.samples]
     if not exports_the_same(model, calls, constants.options, basis):
-        raise InputError(
+        raise VerificationError(
             f"The model differs from the one that was converted in {name!r}, which the engine has built in. "
-            "A refit changes only parameters and buffers. Convert the model again. The engine is unchanged."
+            "So it computes something else now. Convert it again. The engine keeps its old weights."
         )

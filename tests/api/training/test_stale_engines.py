@@ -95,6 +95,6 @@ def test_refit_takes_buffers_and_names_anything_else_that_has_changed(name):
     with torch.no_grad():
         assert_same(expected := model(x), fast(x))
         changes[name]()
-        with pytest.raises(t2e.InputError, match=f"differs from the one that was converted in '.*{name}"):
+        with pytest.raises(t2e.VerificationError, match=f"differs from the one that was converted in '.*{name}"):
             fast.refit(model)
         assert_same(expected, fast(x))

@@ -109,7 +109,7 @@ def test_complex_inputs_and_outputs(tmp_path):
     assert_same(model(large), on_arrays(large.numpy()))
     with pytest.raises(t2e.InputError, match="converted for a complex tensor"):
         fast(large.real)
-    with pytest.raises(t2e.ExportError, match="complex tensor among its arguments"):
+    with pytest.raises(t2e.ExportError, match="contents of its argument 'z'"):
         t2e.convert(module(lambda self, z: z.mul_(2)), small)
 
 

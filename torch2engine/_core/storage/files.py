@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 import stat
 import tempfile
 import uuid
@@ -59,10 +60,15 @@ def reporting_a_full_disk() -> Iterator[None]:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
+    """Its name is chosen before it is made, so that Ctrl-C at no moment leaves it behind."""
     with writing_temporary_files():
-        folder = tempfile.TemporaryDirectory(prefix="torch2engine-")
-    with folder as name:
-        yield Path(name)
+        folder = Path(tempfile.gettempdir(), f"torch2engine-{uuid.uuid4().hex}")
+    try:
+        with writing_temporary_files():
+            folder.mkdir(0o700)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
