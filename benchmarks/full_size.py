@@ -180,10 +180,12 @@ def summary(results):
     mine = [row["ours"] for row in results.values()]
     reduced = sum(r["outcome"] == "one engine" and (r["report"]["reduced_share"] or 0) >= 0.8 for r in mine)
     seconds = [r["seconds"] for r in mine if "seconds" in r]
+    slowest = max((r["seconds"] for r in mine if "report" in r), default=0)
     outcomes = ", ".join(f"{count} {outcome}" for outcome, count in Counter(r["outcome"] for r in mine).most_common())
     lines = [
         f"Of {len(mine)} models: {outcomes}. {reduced} are one engine with at least 80% of their FLOPs in fp16.",
-        f"Conversion takes {statistics.median(seconds):.0f} s at the median, and {max(seconds):.0f} s at most.",
+        f"Conversion takes {statistics.median(seconds):.0f} s at the median, and {slowest:.0f} s for the slowest "
+        "that finished.",
     ]
     both = [
         row for row in results.values() if row.get("plain", {}).get("outcome") == "ran" and "seconds" in row["ours"]
@@ -228,6 +230,8 @@ def table(results):
         cells[-1] += f", {mine['lost rows']:.1%} of rows lost" if "lost rows" in mine else ""
         cells += [str(len(report.get("attempts", ()))), f"{mine.get('seconds', 0):.0f}"]
         cells += [f"{report.get('seconds', {}).get(stage, 0):.0f}" for stage in STAGES]
+        if not report:
+            cells[2:] = [""] * len(cells[2:])
         cells += [f"{theirs['seconds']:.0f}" if theirs["outcome"] == "ran" else theirs["outcome"]]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

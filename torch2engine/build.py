@@ -175,7 +175,7 @@ def rewritten(
 def finished(graph: Graph, variant: TensorRTVariant | None, calls: Calls, options: Options, tf32: bool) -> Graph:
     """A rewritten graph as TensorRT gets it: with its weights folded, and all its guards merged into two outputs."""
     tf32 = tf32 and (options.builder_config or BuilderConfig()).tf32
-    graph = _applied(graph, [last_rewrites_for(variant, tf32)], rewriting_for(graph, calls, options))
+    graph = _applied(graph, last_rewrites_for(variant, tf32), rewriting_for(graph, calls, options))
     graph = merge_guard_outputs(fold_weights(graph))
     return with_range_guards(graph, calls) if options.guards else graph
 

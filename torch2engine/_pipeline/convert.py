@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -29,6 +30,7 @@ from ..errors import BuildError, ConversionWarning, ExportError, VerificationErr
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
 from .constants import constants_of
+from .known_faults import NOTE, must_check_shapes
 from .parts.fallback import convert_in_parts
 from .raw_plans import with_raw_plan
 from .results import Converted, Target
@@ -73,10 +75,8 @@ def convert_kind(
                 if times := time_both(module, source):
                     _add_to_report(module, milliseconds=times, speedup=times["PyTorch"] / times["converted"])
         shortfalls = list(filter(None, [*_shortfalls(module, target, options), slowdown(module, source)]))
-        if options.check_new_shapes:
-            original = None if source.model is None else private_copy(source.model, module.device)
-            on_cpu = () if original is None else source.torch_reference.inputs_on_cpu
-            module._check_new_shapes(options, original, on_cpu)
+        if options.check_new_shapes or must_check_shapes(module._program, source.gpu):
+            _check_new_shapes(module, source, options)
         _add_to_report(module, seconds=clock.seconds, attempts=clock.attempts)
     return module, shortfalls
 
@@ -130,6 +130,16 @@ def _as_module(whole: Converted, source: Source, options: Options) -> EngineModu
     module = EngineModule(program, [whole.executor], source.gpu, fallback_model)
     module._basis = Basis(exported=whole.exported)
     return module
+
+
+def _check_new_shapes(module: EngineModule, source: Source, options: Options) -> None:
+    original = None
+    # Unasked, a model that cannot be copied is compared with its graph.
+    with contextlib.suppress(*() if options.check_new_shapes else (ExportError,)):
+        original = None if source.model is None else private_copy(source.model, module.device)
+    if not options.check_new_shapes:
+        _add_to_report(module, notes=[*module.report.notes, NOTE])
+    module._check_new_shapes(options, original, () if original is None else source.torch_reference.inputs_on_cpu)
 
 
 def _declines_a_size(whole: Converted, source: Source) -> bool:

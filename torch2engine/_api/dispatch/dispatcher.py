@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.calls.call import Call
-from ..._core.calls.spec import OutOfRange
+from ..._core.calls.spec import BrokenAssumption, OutOfRange
 from ..._runtime.pytorch.calls import without_autocast
 from ..._runtime.pytorch.capture import is_capturing
 from ..._runtime.pytorch.model_state import IS_UNDECORATED
 from ..._runtime.pytorch.tracking.attributes import obstacle
 from ..._runtime.pytorch.view import Function, view_of
-from ...errors import ConversionWarning, InputError, brief
+from ...errors import ConversionWarning, InputError, VerificationError, brief
 from ...runtime import EngineModule
 from .tracked_engine import TrackedEngine
 
@@ -98,6 +98,8 @@ class Dispatcher:
             return tracked.module._start(tensors)
         except InputError as refusal:
             return refusal
+        except VerificationError as failure:  # The engine has failed its check at this shape.
+            return BrokenAssumption(failure.summary)
 
     def _prepare(self, model: nn.Module, call: Call) -> None:
         """A dispatcher that builds engines adds them here."""

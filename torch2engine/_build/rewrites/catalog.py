@@ -104,7 +104,6 @@ REWRITES: list[Rewrite] = [
     selection.unique,
     signal.fourier_transform,
     signal.short_time_fourier_transform,
-    strided_matmul.matmul_of_flat_rows,
     suppression.non_max_suppression,
     top_k.large_top_k,
 ]
@@ -139,9 +138,10 @@ def rewrites_for(variant: TensorRTVariant | None, refittable: bool) -> tuple[lis
     return [*_registered, *TIDYING], [*_registered, *needed, *(FOR_REFITTING if refittable else ())]
 
 
-def last_rewrites_for(variant: TensorRTVariant | None, tf32: bool) -> list[Rewrite]:
-    """Those for what is still in float32 once the precision is settled."""
-    return [full_precision.split_products] if variant and "TF32 switch" in variant.lacks and not tf32 else []
+def last_rewrites_for(variant: TensorRTVariant | None, tf32: bool) -> list[list[Rewrite]]:
+    """Those for what is still in float32 once the precision is settled, in two phases."""
+    splits = variant and "TF32 switch" in variant.lacks and not tf32
+    return [[strided_matmul.matmul_of_flat_rows], [full_precision.split_products] if splits else []]
 
 
 def rewrites_at_build(variant: TensorRTVariant) -> list[Rewrite]:
