@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 import onnx
+from torch.export import ExportedProgram
 
 from .._core.calls.axes import DynamicAxes, Profiles
 from .._core.calls.call import collect_calls
@@ -18,15 +19,16 @@ from ..errors import InputError
 from ..runtime import EngineModule
 from .training.decorator import decorated
 
+_Captured = PathLike | onnx.ModelProto | ExportedProgram
 _Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 
 @overload
-def convert(model: Callable[..., Any] | PathLike | onnx.ModelProto, example: Any, **options: Any) -> EngineModule: ...
+def convert(model: Callable[..., Any] | _Captured, example: Any, **options: Any) -> EngineModule: ...
 @overload
 def convert(model: Callable[..., Any], *, samples: Iterable[Any], **options: Any) -> EngineModule: ...
 @overload
-def convert(model: PathLike | onnx.ModelProto, **options: Any) -> EngineModule: ...
+def convert(model: _Captured, **options: Any) -> EngineModule: ...
 @overload
 def convert(model: _Decorated, **options: Any) -> _Decorated: ...
 @overload
@@ -68,7 +70,8 @@ def convert(  # type: ignore[misc]
     `samples`, it returns that same trainable model, which converts itself at its first eval call without gradients.
 
     Args:
-        model: An `nn.Module` or one of its methods, which is left unchanged; or an ONNX file or `onnx.ModelProto`.
+        model: An `nn.Module` or one of its methods, which is left unchanged; an `ExportedProgram` or a TorchScript
+            module, or a file of either, whose loading can run code; or an ONNX file or `onnx.ModelProto`.
         example: One call: a tensor, a tuple of arguments, a mapping of keyword arguments, or a `Call`.
         samples: More calls. Axes and Python numbers that differ among the calls become dynamic. Calls that differ
             in any other way each get an engine. For a model that keeps state, they are one stream, in order.
@@ -101,7 +104,7 @@ def convert(  # type: ignore[misc]
         builder_config: Settings for TensorRT's builder, such as its optimization level.
     """
     given = locals()
-    is_graph = isinstance(model, (str, os.PathLike, onnx.ModelProto))
+    is_graph = isinstance(model, (str, os.PathLike, onnx.ModelProto, ExportedProgram))
     decorates = example is None and (model is None or (samples is None and not is_graph))
     if decorates and owner_of(model) is not None:
         raise InputError(

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> Result:
             "report": whole.to_dict(),
         }
     else:
-        graph = read_onnx(path)
+        graph = read_onnx(path, as_written=True)
         data = {
             "kind": "onnx",
             "opset": graph.opset,

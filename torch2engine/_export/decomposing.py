@@ -75,6 +75,8 @@ class Decomposing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # Inside torch.cond and its like.
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if key_of(func) in self.table:
             with self:  # A replacement may use functions that are replaced in turn.

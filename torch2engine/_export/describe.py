@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from .._core.calls.signature import Signature
 from .._core.calls.spec import EngineSpec, corner
 from .._core.calls.stored import StoredCalls
 from .._core.gpu.devices import execution_device
+from .._core.graph.expansions.apply import expanded
+from .._core.graph.expansions.catalog import PLUGIN_OPERATORS, RUNTIME_OPERATORS
 from .._core.graph.graph import Graph
 from .._core.graph.normalize import with_inputs
 from .._core.graph.onnx_files import read_onnx
@@ -37,6 +40,11 @@ from .._verify.torch_reference import TorchReference
 from .._verify.verifier import Verifier
 from ..errors import Error, InputError
 from .exporters import exporters_for
+from .forms.control_flow import allow_control_flow
+from .forms.fake_quantization import with_frozen_quantizers
+from .forms.files import loaded
+from .forms.programs import with_modes
+from .forms.scripts import Scripted
 from .job import ExportJob, run_exporter
 
 DEFAULT_OPSET = 20
@@ -78,28 +86,36 @@ def described(
     """Meanwhile a module is in eval mode, with no gradients. Afterwards it is as it was, and so are random states."""
     with ExitStack() as stack:
         with (clock or Clock())("describe"):
-            if isinstance(model, (str, os.PathLike, onnx.ModelProto)):
-                source = _describe_onnx(read_onnx(model), collect_calls(example, samples), options)
+            if isinstance(model := loaded(model), (str, os.PathLike, onnx.ModelProto)):
+                source = _describe_onnx(read_onnx(model, as_written=True), collect_calls(example, samples), options)
             else:
                 source = _describe_module(unwrapped(model), collect_calls(example, samples), options, stack)
         yield source
 
 
 def unwrapped(model: Any, usable: bool = True) -> nn.Module:
-    """The module inside wrappers that only distribute or compile it. One that is `usable` has its weights."""
+    """The module inside wrappers that only distribute or compile it.
+
+    One that is `usable` has its weights, and is an ordinary module whatever form the model came in.
+    """
+    if usable and isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
     if not isinstance(model, nn.Module):
-        raise InputError(f"model must be an nn.Module, an ONNX file's path or an onnx.ModelProto, not {model!r:.80}.")
+        raise InputError(
+            "model must be an nn.Module, an ExportedProgram, an onnx.ModelProto, or the path of an ONNX, .pt2 or "
+            f"TorchScript file, not {model!r:.80}."
+        )
     while isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or "_orig_mod" in model._modules:
         model = model._modules.get("_orig_mod") or model.module
     if isinstance(model, torch.jit.ScriptModule):
-        raise InputError(
-            "model is a TorchScript module. Pass the nn.Module that it was made from, or an ONNX file of it."
-        )
+        if not usable:
+            raise InputError("model is a TorchScript module, which cannot convert itself. Pass an example call too.")
+        return Scripted(copy.deepcopy(model))
     if usable and any(isinstance(value, nn.UninitializedParameter) or value.is_meta for value in model.parameters()):
         raise InputError(
             "The model has lazy or meta parameters without values. Load its weights, or call it once, first."
         )
-    return model  # type: ignore[no-any-return]
+    return with_frozen_quantizers(with_modes(model)) if usable else model  # type: ignore[no-any-return]
 
 
 def verifier_for(reference: Reference, calls: Sequence[Sequence[Array]], samples: int, options: Options) -> Verifier:
@@ -115,6 +131,7 @@ def verifier_for(reference: Reference, calls: Sequence[Sequence[Array]], samples
 
 
 def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, stack: ExitStack) -> Source:
+    allow_control_flow()
     stack.enter_context(preserve_state(model, private_randomness=False))
     with PrivateRandomness():  # A data loader draws its seeds.
         if (first := next(calls, None)) is None:
@@ -146,7 +163,7 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         if len({str(engine_spec.sizes_of(call)) for call in verifier.calls}) == 1:
             verifier.probe(engine_spec, [corner(engine_spec.profiles[0], 2)], "")
         effects = _effects(reference, None)
-    ways = exporters_for(options.exporter)
+    ways = exporters_for(options.exporter, model)
 
     def export(name: str, limit: float | None) -> Graph:
         tensors = reference.own.tensors(_call_to_trace(verifier, engine_spec))
@@ -198,7 +215,9 @@ def _describe_onnx(graph: Graph, calls: Iterable[Call], options: Options) -> Sou
     axes = plan_axes(declared.inputs, arrays, options.dynamic_axes, options.profiles, declared=True)
     engine_spec = replace(axes.engine_spec, outputs=declared.outputs)
     graph = with_inputs(graph, engine_spec)
+    graph = graph if options.plugins else expanded(graph, PLUGIN_OPERATORS)  # ONNX Runtime runs the others as they are.
+    standard = functools.cache(lambda: expanded(graph, RUNTIME_OPERATORS))
     seen = arrays or [synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1))]
     verifier = verifier_for(OnnxReference(graph, signature), seen, len(arrays), options)
     gpu = execution_device(options.backend, options.device)
-    return Source(verifier, engine_spec, axes.open_minimum, {"onnx": lambda _: graph}, gpu)
+    return Source(verifier, engine_spec, axes.open_minimum, {"onnx": lambda _: standard()}, gpu)

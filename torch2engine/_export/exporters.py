@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+from torch import nn
 
 from .._core.graph.graph import Graph
-from ..errors import ExportError
+from ..errors import ExportError, InputError
+from .forms.programs import is_exported
+from .forms.scripts import Scripted
 from .job import ExportJob
 from .quiet import quiet
 
 KEEPING_NUMBERS = "torchscript (numbers kept)"
 
 
-def exporters_for(wanted: str) -> dict[str, Callable[[ExportJob], Graph]]:
+def exporters_for(wanted: str, model: nn.Module | None = None) -> dict[str, Callable[[ExportJob], Graph]]:
     """By name, those that the `exporter` option allows."""
-    known = {**_torchscript_exports(), "dynamo": _dynamo_export}
+    known = {**_torchscript_exports(isinstance(model, Scripted)), "dynamo": _dynamo_export}
+    # Neither exporter can follow the sizes in a model that the other has captured.
+    if (
+        only := "torchscript"
+        if isinstance(model, Scripted)
+        else "dynamo"
+        if model is not None and is_exported(model)
+        else ""
+    ):
+        if wanted not in ("auto", only):
+            raise InputError(f"Only exporter={only!r} takes a model in this form. Leave exporter out.")
+        wanted = only
     chosen = {name: export for name, export in known.items() if wanted == "auto" or name.startswith(wanted)}
     if not chosen:
         raise ExportError(
@@ -25,7 +39,7 @@ def exporters_for(wanted: str) -> dict[str, Callable[[ExportJob], Graph]]:
     return chosen
 
 
-def _torchscript_exports() -> dict[str, Callable[[ExportJob], Graph]]:
+def _torchscript_exports(is_compiled: bool) -> dict[str, Callable[[ExportJob], Graph]]:
     """None once torch drops that exporter, or once its package is removed from this library."""
     try:
         from .torchscript import exporter
@@ -35,6 +49,8 @@ def _torchscript_exports() -> dict[str, Callable[[ExportJob], Graph]]:
         return {}
     if not exporter.is_available():
         return {}
+    if is_compiled:
+        return {"torchscript": exporter.export_compiled}
     return {
         "torchscript": exporter.export,
         "torchscript (scripted)": exporter.export_scripted,

@@ -43,6 +43,13 @@ class Flat(nn.Module):
     def train(self, mode: bool = True) -> Flat:
         return self
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Without the packed weights and the settings of quantized layers, which the tracer cannot take as inputs."""
+        entries = super().state_dict(*args, **kwargs)
+        for name in [name for name, value in entries.items() if not is_tensor(value) or value.is_quantized]:
+            del entries[name]
+        return entries
+
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self._around(tensors) as extra:
             result = self._signature.run(self.model, self._signature.call(tensors))

@@ -21,6 +21,7 @@ from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
 from .._runtime.pytorch.snapshot import Attribute, Snapshot
 from ..errors import Blocker, Error, ExportError, brief
+from .decompositions.sparse import make_dense
 from .quiet import quiet
 
 NO_OPERATOR_REMEDY = "Write it with other operators, in the model or through torch2engine.register_decomposition."
@@ -60,6 +61,7 @@ def run_exporter(
     try:
         for attribute, value in values.items():
             attribute.set(job.model, copy.copy(value))
+        make_dense(job.model)
         with _one_at_a_time, quiet(), _limited(time_limit):
             return export(job)
     except _OutOfTime:

@@ -21,6 +21,8 @@ from .._core.options import Options
 from .._core.progress import progress_display
 from .._core.retry import Budget
 from .._export.describe import Source, unwrapped
+from .._export.forms.files import loaded
+from .._export.forms.programs import stored_example
 from .._runtime.pytorch.interception import underneath
 from .._runtime.pytorch.randomness import PrivateRandomness
 from .._runtime.pytorch.view import view_of_method
@@ -53,7 +55,8 @@ def owner_of(method: Any) -> nn.Module | None:
 
 
 def convert_calls(model: Any, example: Any, samples: Iterable[Any] | None, options: Options) -> EngineModule:
-    budget, calls = Budget(options.time_budget), collect_calls(example, samples)
+    budget, model = Budget(options.time_budget), loaded(model)
+    calls = collect_calls(stored_example(model) if example is None and samples is None else example, samples)
     with progress_display(options.progress):
         if isinstance(model, (str, os.PathLike, onnx.ModelProto)):
             module, shortfalls = convert_kind(model, calls, options, budget)

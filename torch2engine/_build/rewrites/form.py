@@ -13,7 +13,7 @@ from ..._core.arrays import Array, Shape
 from ..._core.calls.spec import SEED, SEED_SHAPE, Guard
 from ..._core.graph.analysis import Dependence, Source, constant
 from ..._core.graph.graph import Graph
-from ..._core.graph.ops import Ops
+from ..._core.graph.ops import NodeOps
 from ..._core.graph.origin import Origin
 from ..._core.graph.overlap import racing_operands
 from ..._runtime.observation import Shapes
@@ -76,31 +76,23 @@ class ShapeInfo:
     rewriting: Rewriting
     sources: Mapping[str | None, Dependence]
     checks: list[tuple[Guard, ir.Value]] = field(default_factory=list)
+    answers: dict[object, bool] = field(default_factory=dict)
 
     @cached_property
     def races(self) -> dict[str | None, list[int]]:
         return racing_operands(self.graph)
 
 
-class RewriteContext(Ops):
+class RewriteContext(NodeOps):
     """Writes the nodes that replace one node, and answers questions about the values around it."""
 
     def __init__(self, node: ir.Node, info: ShapeInfo, names: Iterator[str], root: ir.Graph) -> None:
-        super().__init__(info.graph.opset, names, node.doc_string)
+        super().__init__(node, info.graph.opset, names)
         self.limits = info.rewriting.limits
         self.checks: list[tuple[Guard, ir.Value]] = []
-        self._node = node
         self._info = info
         self.can_check = node.graph is root
         self._root = root
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        attribute = self._node.attributes.get(name)
-        return default if attribute is None else attribute.value
-
-    def operand(self, index: int) -> Any:
-        """An input of the node, or None where it is left out."""
-        return self._node.inputs[index] if index < len(self._node.inputs) else None
 
     @property
     def is_from_pytorch(self) -> bool:
@@ -154,6 +146,12 @@ class RewriteContext(Ops):
     def is_sized_by_data(self, value: ir.Value) -> bool:
         found = self._info.sources.get(value.name)
         return found is not None and found.shape > Source.INPUT_SHAPES
+
+    def holds_for_any_node(self, test: Callable[[RewriteContext, ir.Node], bool]) -> bool:
+        """Of the whole graph. The first answer stands for the rest of the pass."""
+        if test not in self._info.answers:
+            self._info.answers[test] = any(test(self, node) for node in self._root.all_nodes())
+        return self._info.answers[test]
 
     def racing_operands(self) -> list[int]:
         return self._info.races.get(self._node.outputs[0].name, [])

@@ -11,8 +11,9 @@ from ..._core.graph.ops import BOOL, FLOAT, INT32, INT64, SETTLED
 from .form import ANY_OPERATOR, Replacement, RewriteContext, rewrite
 
 _LOGIC = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
-_SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16)
+_SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16, ir.DataType.UINT16)
 _CAN_OVERFLOW = {"Cast", "Add", "Sub", "Mul", "Neg", "Abs", "Pow", "BitShift", "BitwiseNot", "ReduceSum", "CumSum"}
+_ONLY_OF_FLOATS = ("MaxPool", "Resize")
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -55,16 +56,16 @@ def bit_shift(node: ir.Node, ctx: RewriteContext) -> Replacement:
     data = ctx.operand(0)
     if data.dtype not in _SMALL_INTEGERS:
         return None
-    factor = ctx.Gather(ctx.constant(2 ** np.arange(17), INT32), ctx.Min(_as_int32(ctx, ctx.operand(1)), 16))
-    shifted = ctx.add("Mul" if ctx.attribute("direction") == "LEFT" else "Div", _as_int32(ctx, data), factor)
-    return _cast_down(ctx, shifted, data.dtype, wrap=True)
+    factor = ctx.Gather(ctx.constant(2 ** np.arange(17), INT32), ctx.Min(as_int32(ctx, ctx.operand(1)), 16))
+    shifted = ctx.add("Mul" if ctx.attribute("direction") == "LEFT" else "Div", as_int32(ctx, data), factor)
+    return cast_down(ctx, shifted, data.dtype, wrap=True)
 
 
-def _as_int32(ctx: RewriteContext, value: ir.Value) -> ir.Value:
+def as_int32(ctx: RewriteContext, value: ir.Value) -> ir.Value:
     if (array := constant(value)) is not None:
         return ctx.constant(array, INT32)
-    if (cast_down := producer(value, "Cast")) and SETTLED in cast_down.metadata_props:
-        through = producer(cast_down.inputs[0], "Cast")
+    if (narrowing := producer(value, "Cast")) and SETTLED in narrowing.metadata_props:
+        through = producer(narrowing.inputs[0], "Cast")
         assert through is not None and through.inputs[0] is not None
         return through.inputs[0]
     return ctx.cast(_edge_cast(ctx, value, FLOAT), INT32)
@@ -77,7 +78,7 @@ def _edge_cast(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType) -> ir.V
     return result
 
 
-def _cast_down(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType, wrap: bool) -> ir.Value:
+def cast_down(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType, wrap: bool) -> ir.Value:
     if wrap:
         low = int(np.iinfo(dtype.numpy()).min)
         value = ctx.cast(ctx.Add(ctx.Mod(ctx.Sub(value, low), 2**dtype.bitwidth), low), INT32)
@@ -102,11 +103,12 @@ def narrow_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
     if node.op_type == "Cast" and operands[0].is_graph_input() and result in (FLOAT, ir.DataType.FLOAT16):
         return None
     inputs = [
-        _as_int32(ctx, value) if value is not None and value.dtype in _SMALL_INTEGERS else value
-        for value in node.inputs
+        as_int32(ctx, value) if value is not None and value.dtype in _SMALL_INTEGERS else value for value in node.inputs
     ]
     kinds = [INT32 if value.dtype in _SMALL_INTEGERS else value.dtype for value in node.outputs]
     attributes: dict[str, object] = dict(node.attributes)
+    if node.op_type in _ONLY_OF_FLOATS:
+        inputs[0], kinds[0] = ctx.cast(as_int32(ctx, operands[0]), FLOAT), FLOAT
     if node.op_type == "Cast" and result in _SMALL_INTEGERS:
         wide = INT64 if operands[0].dtype == INT64 else INT32
         kinds, attributes["to"] = [wide], int(wide)
@@ -115,7 +117,9 @@ def narrow_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
     outputs = ctx.add(node.op_type, *inputs, results=kinds, **attributes)
     pairs = zip(node.outputs, outputs if isinstance(outputs, list) else [outputs], strict=True)
     return [
-        _cast_down(ctx, new, old.dtype, node.op_type in _CAN_OVERFLOW) if old.dtype in _SMALL_INTEGERS else new
+        cast_down(ctx, ctx.cast(new, INT32) if new.dtype == FLOAT else new, old.dtype, node.op_type in _CAN_OVERFLOW)
+        if old.dtype in _SMALL_INTEGERS
+        else new
         for old, new in pairs
     ]
 

@@ -13,7 +13,10 @@ from ..arrays import DTYPES, FLOATS, StoredArray
 from ..calls.spec import EngineSpec, TensorSpec
 from ..storage.files import PathLike, as_path, explain_file, opened
 from ..storage.spool import Spool
+from ..storage.torch_files import torch_format
 from .element_types import type_name
+from .expansions.apply import expanded
+from .expansions.catalog import PLUGIN_OPERATORS, RUNTIME_OPERATORS
 from .graph import Graph
 from .normalize import normalize
 
@@ -22,8 +25,16 @@ _LARGEST_CONSTANT = 16  # Smaller float initializers stay visible to the passes:
 _NEWEST_IR = 11
 
 
-def read_onnx(source: PathLike | onnx.ModelProto) -> Graph:
-    """Reads an ONNX model. In its spec, dynamic axes have the file's names for them, or "" if they have none."""
+def read_onnx(source: PathLike | onnx.ModelProto, *, as_written: bool = False, has_plugins: bool = False) -> Graph:
+    """Reads an ONNX model. In its spec, dynamic axes have the file's names for them, or "" if they have none.
+
+    Operators from outside the standard are expanded, except `as_written`, or for plugins if the caller has its own.
+    """
+    graph = _read(source)
+    return graph if as_written else expanded(graph, {**RUNTIME_OPERATORS, **({} if has_plugins else PLUGIN_OPERATORS)})
+
+
+def _read(source: PathLike | onnx.ModelProto) -> Graph:
     label = "The ONNX model" if isinstance(source, onnx.ModelProto) else str(source)
     proto = source if isinstance(source, onnx.ModelProto) else _parse(as_path(source))
     opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
@@ -56,6 +67,11 @@ def _data_folder(model: ir.Model, path: Path) -> Path:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    if kind := torch_format(path):
+        raise LoadError(
+            f"{path} is not an ONNX model: it is {kind}. `convert` and `torch2engine build` take one, "
+            "if its name does not end in .onnx."
+        )
     with opened(path) as file:
         if cause := explain_file(file):
             raise LoadError(f"{path} is not an ONNX model: it is {cause}")

@@ -161,6 +161,22 @@ class Ops:
         return final if isinstance(final, list) else [final]
 
 
+class NodeOps(Ops):
+    """Writes the nodes that replace one node."""
+
+    def __init__(self, node: ir.Node, opset: int, names: Iterator[str]) -> None:
+        super().__init__(opset, names, node.doc_string)
+        self._node = node
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        attribute = self._node.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+    def operand(self, index: int) -> Any:
+        """An input of the node, or None where it is left out."""
+        return self._node.inputs[index] if index < len(self._node.inputs) else None
+
+
 def _result_type(operator: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.DataType | None:
     if operator in ("Constant", "ConstantOfShape"):
         return ir.DataType(attributes["value"].dtype)

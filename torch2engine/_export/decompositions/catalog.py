@@ -13,6 +13,7 @@ from . import (
     elementwise,
     embeddings,
     experts,
+    fake_quantization,
     fourier,
     images,
     indexing,
@@ -23,6 +24,7 @@ from . import (
     pooling,
     rearranging,
     scans,
+    sparse,
     special,
     windows,
 )
@@ -32,4 +34,5 @@ DECOMPOSITIONS = held_by(
     *(argument_forms, negative_indices, division, experts, losses, pooling),
     *(attention, complex_numbers, corrections, counting, detection, elementwise, embeddings, fourier, images, indexing),
     *(layers, matrices, rearranging, scans, special, windows),
+    *(fake_quantization, sparse),
 )

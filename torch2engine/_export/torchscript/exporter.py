@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,16 +20,20 @@ from ..._runtime.pytorch.snapshot import Snapshot
 from ...errors import Blocker, ExportError
 from ..decomposing import Decomposing
 from ..flat import PREFIX, Flat, as_graph
+from ..forms.scripts import Scripted
 from ..job import NO_OPERATOR_REMEDY, ExportJob, NotApplicableError
 from ..quiet import captured_warnings
 from .cells import swap_cells
 from .decompositions.catalog import DECOMPOSITIONS
-from .patches import process_wide_patches, safe_reshapes
+from .functions import compiled_functions
+from .patches import process_wide_patches, safe_reshapes, single_trace
+from .quantized import QuantizedTensors
 from .tracing import GuardRecorder
 from .views import Views
 
 Scopes = Sequence[dict[str, Any]]
 NEWEST_OPSET = 20
+_QUANTIZED_LAYERS = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
 _FRAME = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
 
 
@@ -61,6 +65,7 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
     for module in job.model.modules() if job.refittable else ():  # The tracer makes constants of all other tensors.
         floats = {name for name, each in module._buffers.items() if each is not None and each.is_floating_point()}
         module._non_persistent_buffers_set.difference_update(floats)
+    is_quantized = any(type(module).__module__.startswith(_QUANTIZED_LAYERS) for module in job.model.modules())
     # The exporter's passes fail under a dispatch mode, so those are active only while the model runs.
     with captured_warnings() as log, _disable_current_modes() as dispatch_modes:
         recorder = GuardRecorder(job.model, log)
@@ -75,13 +80,14 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
                 Views(),
                 recorder,
                 mode,
+                QuantizedTensors() if is_quantized else nullcontext(),
             ):
                 for each in reversed(dispatch_modes):
                     stack.enter_context(each)
                 yield recorder.flags
 
         flat = Flat(job.model, job.signature, around)
-        with safe_reshapes():
+        with safe_reshapes(), single_trace():
             model = _run(flat, job, verbose=True)
     guarded = replace(job, engine_spec=replace(job.engine_spec, checks=tuple(recorder.guards)))
     return model, flat, guarded, list(recorder.readers.values())
@@ -93,13 +99,23 @@ def export_scripted(job: ExportJob) -> Graph:
         raise NotApplicableError
     try:
         swap_cells(job.model)
-        scripted = torch.jit.script(job.model)
+        with compiled_functions(job.model):
+            scripted = torch.jit.script(job.model)
         graph = _finish(_run(scripted, job, verbose=False), job.model, job)
     except Exception:  # Most models are not written in the subset of Python that compiles.
         raise NotApplicableError from None
     if "Loop" not in graph.operators:  # TensorRT's If is no gain on a guard, as it cannot change a shape.
         raise NotApplicableError
     return graph
+
+
+def export_compiled(job: ExportJob) -> Graph:
+    """For a model that is TorchScript already. Tracing a call of it copies its graph, with its branches and loops."""
+    assert isinstance(job.model, Scripted)
+    flat = Flat(job.model._script, job.signature, lambda _: nullcontext(()))
+    with _disable_current_modes(), safe_reshapes():
+        traced = torch.jit.trace(flat, tuple(job.tensors), check_trace=False)
+        return _finish(_run(traced, job, verbose=False), flat, job)
 
 
 def _input_names(job: ExportJob) -> list[str]:

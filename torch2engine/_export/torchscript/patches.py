@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..decomposing import Decomposing, patched, scopes_of
 from ..stand_ins import length
 from . import numbers
+from .functions import traced_functions
 from .tracing import GuardRecorder
 
 
@@ -34,10 +35,16 @@ def process_wide_patches(
     patches += mode.plain_function_patches(model)
     with (
         patched(patches),
+        traced_functions(),
         mock.patch.object(Tensor, "__round__", numbers.to_nearest, create=True),
         mock.patch.object(Tensor, "__hash__", lambda tensor: recorder.hash_of(tensor, sys._getframe(1))),
     ):
         yield
+
+
+def single_trace() -> AbstractContextManager[Any]:
+    """Stops torch from tracing a quantized model beforehand for its own ONNX forms, which `quantized.py` replaces."""
+    return mock.patch("torch.onnx._internal.torchscript_exporter.utils._pre_trace_quant_model", lambda model, _: model)
 
 
 @contextmanager

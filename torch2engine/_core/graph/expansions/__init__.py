@@ -1,0 +1,1 @@
+"""Operators from outside the ONNX standard, written with standard ones."""

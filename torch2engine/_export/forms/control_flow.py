@@ -1,0 +1,40 @@
+"""Letting `torch.cond` and `torch.while_loop` run while this library watches a model's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.while_loop import while_loop_op
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = Callable[..., Any]
+
+
+def _cond(mode: TorchDispatchMode, predicate: Any, yes: Function, no: Function, operands: Sequence[Any]) -> Any:
+    with mode:
+        return (yes if predicate else no)(*operands)
+
+
+def _while_loop(
+    mode: TorchDispatchMode, goes_on: Function, body: Function, state: Sequence[Any], others: Sequence[Any]
+) -> Any:
+    with mode:
+        while goes_on(*state, *others):
+            state = body(*state, *others)
+        return tuple(state)
+
+
+def _descendants(kind: type) -> Iterator[type]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+def allow_control_flow() -> None:
+    """torch wants a rule for each such operator and each dispatch mode. Ours run it as Python, and so see inside."""
+    for kind in _descendants(TorchDispatchMode):
+        for operator, rule in ((cond_op, _cond), (while_loop_op, _while_loop)):
+            if kind.__module__.startswith("torch2engine.") and kind not in operator.python_key_table:
+                operator.py_impl(kind)(rule)
