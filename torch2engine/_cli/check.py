@@ -8,6 +8,7 @@ from typing import Any
 
 from .._core.graph.graph import Graph
 from .._core.graph.onnx_files import read_onnx
+from .._core.storage.torch_files import is_torch_file
 from ..build import build_engine
 from ..errors import BuildError
 from .main import Result
@@ -17,7 +18,12 @@ _DEFAULT_SIZES = (1, 64)  # For a leading axis and for the others, where no shap
 
 
 def run(arguments: argparse.Namespace) -> Result:
-    graph = read_onnx(arguments.file)
+    if is_torch_file(arguments.file):
+        from .torch_files import TorchFile  # It brings in torch.
+
+        graph = TorchFile(arguments.file, arguments).graph
+    else:
+        graph = read_onnx(arguments.file, has_plugins=bool(arguments.plugins))
     options = shared_options(arguments, lambda: graph)
     guesses = [_assumed_shapes(graph, given) for given in options["profiles"]]
     options["profiles"] = [

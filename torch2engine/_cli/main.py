@@ -30,12 +30,12 @@ _EXIT_HELP = """exit codes:
   4 the result would be wrong   5 a library, driver or GPU is missing"""
 _COMMANDS = {
     "build": (
-        "build and verify an engine from an ONNX file",
+        "build and verify an engine from an ONNX, .pt2 or TorchScript file",
         "build model.onnx -o model.t2e",
         "build model.onnx -o model.t2e --minShapes=x:1x3x64x64 --optShapes=x:8x3x64x64 --maxShapes=x:32x3x64x64",
         "--onnx=m.onnx --workspace=2048 --saveEngine=m.engine --shapes=input:1x3x650x417 --fp16 --explicitBatch",
     ),
-    "check": ("list what stops an ONNX file from converting; needs no GPU", "check model.onnx"),
+    "check": ("list what stops a model file from converting; needs no GPU", "check model.onnx"),
     "inspect": (
         "show the inputs, outputs, profiles and report of an ONNX, plan or .t2e file",
         "inspect model.t2e --json",
@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
         if name == "build":
             add("--time-budget", type=_positive, metavar="SECONDS", help="when to stop retrying")
             add("-o", "--output", help="the .t2e file to write")
-            add("--no-verify", action="store_true", help="do not compare the engine with ONNX Runtime")
+            add("--no-verify", action="store_true", help="do not compare the engine with the model")
             add("--tolerance", type=_positive, help="the relative L2 error allowed for each output")
             precision: dict[str, Any] = {"dest": "precisions", "default": []}
             choices = ["fp32", "fp16", "bf16", "int8", "fp8"]

@@ -17,17 +17,11 @@ from .quiet import quiet
 KEEPING_NUMBERS = "torchscript (numbers kept)"
 
 
-def exporters_for(wanted: str, model: nn.Module | None = None) -> dict[str, Callable[[ExportJob], Graph]]:
+def exporters_for(wanted: str, model: nn.Module) -> dict[str, Callable[[ExportJob], Graph]]:
     """By name, those that the `exporter` option allows."""
     known = {**_torchscript_exports(isinstance(model, Scripted)), "dynamo": _dynamo_export}
-    # Neither exporter can follow the sizes in a model that the other has captured.
-    if (
-        only := "torchscript"
-        if isinstance(model, Scripted)
-        else "dynamo"
-        if model is not None and is_exported(model)
-        else ""
-    ):
+    if isinstance(model, Scripted) or is_exported(model):  # Neither exporter follows the sizes in the other's graphs.
+        only = "dynamo" if is_exported(model) else "torchscript"
         if wanted not in ("auto", only):
             raise InputError(f"Only exporter={only!r} takes a model in this form. Leave exporter out.")
         wanted = only

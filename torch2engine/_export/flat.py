@@ -39,6 +39,7 @@ class Flat(nn.Module):
         self.training = False
         self._signature = signature
         self._around = around
+        self.runner: Callable[..., Sequence[torch.Tensor]] | None = None  # It gets `run` and the inputs.
 
     def train(self, mode: bool = True) -> Flat:
         return self
@@ -51,6 +52,9 @@ class Flat(nn.Module):
         return entries
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.run(*tensors) if self.runner is None else tuple(self.runner(self.run, tensors))
+
+    def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self._around(tensors) as extra:
             result = self._signature.run(self.model, self._signature.call(tensors))
             outputs = structure.flatten(self._signature.result, result, _is_traced_tensor, _same_number)

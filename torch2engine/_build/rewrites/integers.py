@@ -79,6 +79,7 @@ def _edge_cast(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType) -> ir.V
 
 
 def cast_down(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType, wrap: bool) -> ir.Value:
+    value = ctx.cast(value, INT32) if value.dtype == FLOAT else value
     if wrap:
         low = int(np.iinfo(dtype.numpy()).min)
         value = ctx.cast(ctx.Add(ctx.Mod(ctx.Sub(value, low), 2**dtype.bitwidth), low), INT32)
@@ -117,9 +118,7 @@ def narrow_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
     outputs = ctx.add(node.op_type, *inputs, results=kinds, **attributes)
     pairs = zip(node.outputs, outputs if isinstance(outputs, list) else [outputs], strict=True)
     return [
-        cast_down(ctx, ctx.cast(new, INT32) if new.dtype == FLOAT else new, old.dtype, node.op_type in _CAN_OVERFLOW)
-        if old.dtype in _SMALL_INTEGERS
-        else new
+        cast_down(ctx, new, old.dtype, node.op_type in _CAN_OVERFLOW) if old.dtype in _SMALL_INTEGERS else new
         for old, new in pairs
     ]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import Source, constant, static_shape
+from ..._core.graph.analysis import Source, constant, producer, static_shape
 from ..._core.graph.operators import QUANTIZED_IN_FLOAT
-from ..._core.graph.ops import FLOAT, INT32
+from ..._core.graph.ops import FLOAT, INT32, SETTLED
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 from .integers import as_int32, cast_down
 
@@ -37,7 +37,8 @@ def _exceeds_tensorrt(ctx: RewriteContext, node: ir.Node) -> bool:
 def _float(ctx: RewriteContext, codes: ir.Value) -> ir.Value:
     if (array := constant(codes)) is not None:
         return ctx.constant(array, FLOAT)
-    return ctx.cast(codes if codes.is_graph_input() or codes.dtype == INT32 else as_int32(ctx, codes), FLOAT)
+    cast = producer(codes, "Cast")
+    return ctx.cast(as_int32(ctx, codes) if cast and SETTLED in cast.metadata_props else codes, FLOAT)
 
 
 def _is_single(value: ir.Value) -> bool:
@@ -60,7 +61,7 @@ def _centred(ctx: RewriteContext, codes: ir.Value, zero_point: ir.Value | None) 
 
 def _coded(ctx: RewriteContext, steps: ir.Value, zero_point: ir.Value | None, dtype: Any) -> ir.Value:
     rounded = ctx.Round(steps) if zero_point is None else ctx.Add(ctx.Round(steps), zero_point)
-    return cast_down(ctx, ctx.cast(ctx.Clip(rounded, dtype.min, dtype.max), INT32), dtype, wrap=False)
+    return cast_down(ctx, ctx.Clip(rounded, dtype.min, dtype.max), dtype, wrap=False)
 
 
 def _pair(node: ir.Node, ctx: RewriteContext) -> Replacement:

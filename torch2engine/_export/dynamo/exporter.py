@@ -18,11 +18,12 @@ from torch.export import Dim, ExportedProgram
 from ..._core.calls.relations import expanded, size_of
 from ..._core.calls.spec import corner
 from ..._core.graph.graph import Graph
+from ..._runtime.pytorch.snapshot import Snapshot
 from ..decomposing import Decomposing, patched
 from ..decompositions.form import held_by
 from ..flat import Flat, as_graph
 from ..job import ExportJob
-from . import decompositions, recurrent
+from . import decompositions, gradients, recurrent
 from .arithmetic import make_exact, shape_function_patches
 from .assumptions import Assumptions
 from .numbers import method_patches, numbers_as_text
@@ -47,7 +48,12 @@ def export(job: ExportJob) -> Graph:
         torch._dynamo.config.patch(do_not_emit_runtime_asserts=True),
         patched(shape_function_patches()),
     ):
-        flat, program, assumptions = _trace(job)
+        snapshot = Snapshot(job.model)
+        try:
+            flat, program, assumptions = _trace(job, takes_gradients=False)
+        except gradients.TakesGradients:
+            snapshot.restore()
+            flat, program, assumptions = _trace(job, takes_gradients=True)
         model = _to_onnx(program, assumptions, max(job.opset, OLDEST_OPSET))
     write_origins(model)
     conditions, guards = assumptions.resolve(model)
@@ -70,7 +76,7 @@ def export(job: ExportJob) -> Graph:
     return graph.edited(model)
 
 
-def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
+def _trace(job: ExportJob, takes_gradients: bool) -> tuple[Flat, ExportedProgram, Assumptions]:
     recorder, specs = Recorder(job.model), job.engine_spec.inputs
     axes: dict[Any, str] = {}
 
@@ -86,7 +92,7 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
             with suppress(KeyError):  # torch has fixed one of its axes.
                 torch._check(first[formula] == size_of(formula, {k: v for k, v in first.items() if k != formula}))
         faking: Any = detect_fake_mode()
-        mode = Decomposing(_DECOMPOSITIONS)
+        mode = Decomposing(_DECOMPOSITIONS if takes_gradients else [*_DECOMPOSITIONS, gradients.announced])
         patches = [
             *mode.plain_function_patches(job.model),
             *method_patches(job.model),
@@ -100,6 +106,7 @@ def _trace(job: ExportJob) -> tuple[Flat, ExportedProgram, Assumptions]:
         torch._dynamo.config.do_not_emit_runtime_asserts = True  # torch.export has set this, and will set it back.
 
     flat = Flat(job.model, job.signature, around)
+    flat.runner = gradients.with_backward_passes if takes_gradients else None
     state = (*flat.named_parameters(remove_duplicate=False), *flat.named_buffers(remove_duplicate=False))
     real = [*(tensor for _, tensor in state), *job.tensors]
     dynamic = tuple(

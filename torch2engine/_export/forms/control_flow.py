@@ -26,15 +26,15 @@ def _while_loop(
         return tuple(state)
 
 
-def _descendants(kind: type) -> Iterator[type]:
+def descendants(kind: type) -> Iterator[Any]:
     for child in kind.__subclasses__():
         yield child
-        yield from _descendants(child)
+        yield from descendants(child)
 
 
 def allow_control_flow() -> None:
     """torch wants a rule for each such operator and each dispatch mode. Ours run it as Python, and so see inside."""
-    for kind in _descendants(TorchDispatchMode):
+    for kind in descendants(TorchDispatchMode):
         for operator, rule in ((cond_op, _cond), (while_loop_op, _while_loop)):
             if kind.__module__.startswith("torch2engine.") and kind not in operator.python_key_table:
                 operator.py_impl(kind)(rule)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import textwrap
+import threading
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -17,45 +19,30 @@ from torch.autograd import Function
 
 from ..decomposing import Patch, patched, scopes_of
 from ..decompositions.form import untraced
-
-
-class _Context:
-    """Takes what a `forward` keeps for a backward pass that never comes."""
-
-    def __init__(self, count: int) -> None:
-        self.needs_input_grad = (False,) * count
-
-    def _ignore(self, *_: Any) -> None:
-        pass
-
-    save_for_backward = save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = _ignore
+from ..forms.control_flow import descendants
 
 
 def _takes_context(function: type[Function]) -> bool:
     return function.setup_context is Function.setup_context
 
 
+def _hidden(forward: Callable[..., Any]) -> Any:
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with untraced() if threading.get_ident() == thread else nullcontext():
+            return forward(*args, **kwargs)
+
+    thread = threading.get_ident()
+    return staticmethod(run)
+
+
 @contextmanager
-def traced_functions() -> Iterator[None]:
-    """A function with a `symbolic` is exported by that, whatever its `forward` does. Any other is traced through."""
-    own = inspect.getattr_static(Function, "apply")
-
-    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.jit.is_tracing() or torch.is_grad_enabled():  # The model may want the function's own gradient.
-            return own.__get__(None, function)(*args, **kwargs)
-        forward = function.forward
-        if not hasattr(function, "symbolic"):
-            return forward(*[_Context(len(args))] * _takes_context(function), *args, **kwargs)
-
-        def hidden(*args: Any, **kwargs: Any) -> Any:
-            with untraced():
-                return forward(*args, **kwargs)
-
-        hidden.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
-        with mock.patch.object(function, "forward", staticmethod(hidden)):
-            return own.__get__(None, function)(*args, **kwargs)
-
-    with mock.patch.object(Function, "apply", classmethod(apply)):
+def opaque_forwards() -> Iterator[None]:
+    """A function with a `symbolic` is exported by that, so nothing that its `forward` reads needs a guard."""
+    with ExitStack() as stack:
+        for function in set(descendants(Function)):
+            if hasattr(function, "symbolic") and not function.__module__.startswith(("torch.", "torch2engine.")):
+                stack.enter_context(mock.patch.object(function, "forward", _hidden(function.forward)))
         yield
 
 
@@ -76,13 +63,14 @@ def _compiled(function: type[Function]) -> Any:
         WithoutContext().visit(definition)
     scope = types.SimpleNamespace(**{**forward.__globals__, **inspect.getclosurevars(forward).nonlocals})
     unit = torch.jit.CompilationUnit()
-    unit.define(ast.unparse(definition), torch._jit_internal.createResolutionCallbackFromEnv(scope))
+    unit.define(ast.unparse(definition) + "\n", torch._jit_internal.createResolutionCallbackFromEnv(scope))
     return getattr(unit, definition.name)
 
 
 def _stand_in(value: Any) -> Any:
     """For a function's class or its `apply`. None for anything else."""
-    function = value.__self__ if inspect.ismethod(value) and value.__name__ == "apply" else value
+    is_apply = isinstance(value, (types.MethodType, types.BuiltinMethodType)) and value.__name__ == "apply"
+    function = value.__self__ if is_apply else value
     if not (isinstance(function, type) and issubclass(function, Function)) or hasattr(function, "symbolic"):
         return None
     try:

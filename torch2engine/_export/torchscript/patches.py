@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..decomposing import Decomposing, patched, scopes_of
 from ..stand_ins import length
 from . import numbers
-from .functions import traced_functions
+from .functions import opaque_forwards
 from .tracing import GuardRecorder
 
 
@@ -35,7 +35,7 @@ def process_wide_patches(
     patches += mode.plain_function_patches(model)
     with (
         patched(patches),
-        traced_functions(),
+        opaque_forwards(),
         mock.patch.object(Tensor, "__round__", numbers.to_nearest, create=True),
         mock.patch.object(Tensor, "__hash__", lambda tensor: recorder.hash_of(tensor, sys._getframe(1))),
     ):

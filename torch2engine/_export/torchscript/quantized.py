@@ -34,13 +34,13 @@ def _linear(x: Tensor, packed: Any, *_: Any) -> Tensor:
 def _convolution(x: Tensor, packed: Any, *_: Any) -> Tensor:
     weight, bias = _unpacked(packed)
     rank = x.dim() - 2
-    options = {name: getattr(packed, name)()[-rank:] for name in ("stride", "padding", "dilation")}
-    if packed.transpose():
-        options["output_padding"] = packed.output_padding()[-rank:]
     with untraced():
+        transposed, groups = packed.transpose(), packed.groups()
+        names = ("stride", "padding", "dilation", *["output_padding"] * transposed)
+        options = {name: getattr(packed, name)()[-rank:] for name in names}
         weight = weight.squeeze(2) if weight.dim() > x.dim() else weight  # A 1-D convolution is packed as a 2-D one.
-    function = getattr(F, f"conv{'_transpose' * packed.transpose()}{rank}d")
-    return function(x, weight, bias, groups=packed.groups(), **options)  # type: ignore[no-any-return]
+    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    return function(x, weight, bias, groups=groups, **options)  # type: ignore[no-any-return]
 
 
 def _dynamic_linear(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:

@@ -35,9 +35,8 @@ def _survivors(ops: Expanding, boxes: ir.Value, scores: ir.Value, are_shared: bo
     else:
         groups = ops.Mul(batch, classes)
         boxes, scores = ops.reshape(boxes, groups, count, 4), ops.reshape(scores, groups, 1, count)
-    least = np.nextafter(
-        np.float32(ops.attribute("score_threshold")), np.float32(-np.inf)
-    )  # The plugin's is inclusive.
+    # The plugin keeps a score that equals the threshold, and ONNX does not.
+    least = np.nextafter(np.float32(ops.attribute("score_threshold")), np.float32(-np.inf))
     limits = [ops.attribute("max_output_boxes")], [ops.attribute("iou_threshold")], [least]
     kept = ops.NonMaxSuppression(boxes, scores, *limits, results=[INT64])
     image, label, box = (ops.Gather(kept, column, axis=1) for column in range(3))
