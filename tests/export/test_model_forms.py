@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from tests.helpers import QUICK, assert_converts, assert_same, module, small_cnn
+from tests.helpers import QUICK, assert_same, module, small_cnn
 from torch2engine._cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore:.*torch.jit.*not supported")
@@ -207,7 +207,8 @@ def test_autograd_function_with_its_own_onnx_form():
         def forward(ctx, x):
             return torch.from_numpy(np.logaddexp(x.cpu().numpy(), 0)).to(x)
 
-    assert_converts(lambda x: Opaque.apply(x * 2), torch.randn(2, 8), torch.randn(5, 8), **QUICK)
+    model = module(lambda self, x: Opaque.apply(x * 2))
+    check(model, model, [torch.randn(2, 8), torch.randn(5, 8)], torch.randn(3, 8))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
@@ -215,14 +216,14 @@ def test_autograd_function_with_its_own_onnx_form():
 def test_sparse_buffer(layout):
     matrix = (torch.rand(6, 6) * (torch.rand(6, 6) < 0.4)).to_sparse(layout=layout)
     model = module(lambda self, x: torch.sparse.mm(self.matrix, x) + self.matrix @ x, matrix=matrix)
-    assert_converts(model, torch.randn(6, 3), torch.randn(6, 5), **QUICK)
+    check(model, model, [torch.randn(6, 3), torch.randn(6, 5)], torch.randn(6, 4))
     assert model.matrix is matrix and "matrix" in model.state_dict()
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_sparse_matrix_from_the_inputs():
-    def spread(edges, weights, x):
+    def spread(self, edges, weights, x):
         return torch.sparse.mm(torch.sparse_coo_tensor(edges, weights, (x.size(0), x.size(0))).coalesce(), x)
 
-    calls = [(torch.randint(n, (2, 3 * n)), torch.rand(3 * n), torch.randn(n, 4)) for n in (3, 7)]
-    assert_converts(spread, *calls, **QUICK)
+    calls = [(torch.randint(n, (2, 3 * n)), torch.rand(3 * n), torch.randn(n, 4)) for n in (3, 7, 5)]
+    check(module(spread), module(spread), calls[:2], calls[2])

@@ -12,7 +12,7 @@ STEP = 2e-2  # A value on the edge of a quantization step may round either way.
 
 def check(model, *shape):
     calls = [torch.randn(size, *shape) for size in (2, 6, 4)]
-    fast = t2e.convert(model, samples=calls[:2], fallback="error", precision="fp32", **QUICK)
+    fast = t2e.convert(model, samples=calls[:2], fallback="error", precision="fp32", tolerance=STEP, **QUICK)
     with torch.no_grad():
         assert_same(model(calls[2] * 3), fast(calls[2] * 3), STEP)
 

@@ -81,6 +81,8 @@ CASES = {
         [*coded(1, 2, 5, 5), i8(3, 2, 3, 3), scale(3), np.zeros(3, np.int8), scale() * 9, u8(), i32(5, -900, 70)],
         "uint8",
     ),
+    "norm with statistics": single("LayerNormalization", [TOKENS, f(8), f(8)], THREE, epsilon=0.1),
+    "capped attention": single("Attention", [Input(f(1, 2, 3, 4)) for _ in range(3)], opset=23, softcap=0.5),
     "pooling of bytes": single("MaxPool", [Input(u8(1, 2, 4, 4))], "uint8", kernel_shape=[2, 2]),
     "add": ms("QLinearAdd", [*coded(3, 4), *coded(3, 4), scale() * 2, u8()], "uint8"),
     "concat": ms("QLinearConcat", [scale(), u8(), *coded(3, 4), *coded(3, 2)], "uint8", axis=1),
@@ -128,7 +130,7 @@ def test_same_as_onnx_runtime(case, options):
     model, feeds = CASES[case]
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     fast = t2e.convert(model, feeds, verify=False, precision="fp32", **options)
-    assert any(name.startswith(("expanded_", "quantized_", "narrow_")) for name in fast.report.rewrites)
+    assert any(name.startswith(("expanded_", "quantized_", "narrow_", "function_")) for name in fast.report.rewrites)
     assert_same(expected, fast(**feeds))
 
 
@@ -138,7 +140,7 @@ def test_symmetric_int8_stays_quantized():
 
 
 def test_a_form_without_an_expansion_is_named():
-    model, feeds = ms("QLinearGlobalAveragePool", [*coded(1, 3, 3, 3), scale(), u8()], "uint8", channels_last=1)
+    model, _ = ms("QLinearGlobalAveragePool", [*coded(1, 3, 3, 3), scale(), u8()], "uint8", channels_last=1)
     with pytest.warns(t2e.ConversionWarning, match="channels_last=1"), pytest.raises(t2e.BuildError):
         t2e.build_engine(model)
 
@@ -156,7 +158,7 @@ def test_efficient_nms(form, options):
         given = [torchvision.ops.box_convert(given[0], "xyxy", "cxcywh"), scores.logit()]
         scores = scores * torch.tensor([0, 1, 1])
     operands = [Input(each.numpy()) for each in given]
-    model, feeds = single("TRT::EfficientNMS_TRT", operands, "int32 float32 float32 int32", **attributes)
+    model, feeds = single("TRT::EfficientNMS_TRT", operands, "int32 float32 float32 int32", 11, **attributes)
     results = t2e.convert(model, feeds, **options)(**feeds)
     for image in range(2):
         row, label = (scores[image] >= 0.6).nonzero(as_tuple=True)

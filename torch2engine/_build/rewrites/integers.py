@@ -52,9 +52,9 @@ def bitwise_not(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("BitShift", name="bit_shift")
 def bit_shift(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """ONNX shifts only unsigned numbers, which is multiplying or dividing by a power of two."""
+    """Shifting an unsigned number is multiplying or dividing by a power of two."""
     data = ctx.operand(0)
-    if data.dtype not in _SMALL_INTEGERS:
+    if data.dtype != ir.DataType.UINT8:
         return None
     factor = ctx.Gather(ctx.constant(2 ** np.arange(17), INT32), ctx.Min(as_int32(ctx, ctx.operand(1)), 16))
     shifted = ctx.add("Mul" if ctx.attribute("direction") == "LEFT" else "Div", as_int32(ctx, data), factor)

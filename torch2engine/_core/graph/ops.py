@@ -17,6 +17,7 @@ SETTLED = "t2e.settled"  # Marks a node that a rewrite wrote, and must not match
 
 _COMPARISONS = {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"}
 _ONE_TYPE = {*_COMPARISONS, "Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Clip", "Range", "Concat", "MatMul", "Pow"}
+_OF_FLOATS_BEFORE_12 = ("Min", "Max", "Clip")
 _RESULT_TYPES = {
     **dict.fromkeys((*_COMPARISONS, "IsNaN", "IsInf"), BOOL),
     **dict.fromkeys(("Shape", "Size", "ArgMax", "ArgMin", "NonZero"), INT64),
@@ -68,6 +69,8 @@ class Ops:
             raise OpsetTooOldError(operator)
         peers = inputs[1:] if operator == "Where" else inputs if operator in _ONE_TYPE else ()
         common = next((value.dtype for value in peers if isinstance(value, ir.Value)), None)
+        if operator in _OF_FLOATS_BEFORE_12 and self.opset < 12 and common is not None and common.is_integer():
+            raise OpsetTooOldError(operator)
         kinds = [BOOL if operator == "Where" else common] + [common] * len(inputs)
         values = [
             v if v is None or isinstance(v, ir.Value) else self.constant(v, kind)

@@ -1,0 +1,69 @@
+"""Operators that the ONNX standard defines by other operators, in the forms that TensorRT has no layer for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from .form import NotHereError, Replacement, RewriteContext, rewrite
+
+
+def _is_unusual_attention(node: ir.Node, ctx: RewriteContext) -> bool:
+    if len(node.outputs) > 1 or ctx.attribute("softcap") or ctx.attribute("softmax_precision"):
+        return True
+    key_width, value_width = (ctx.static_size(ctx.operand(index), -1) for index in (1, 2))
+    return None not in (key_width, value_width) and key_width != value_width
+
+
+_LACKED: dict[str, Callable[[ir.Node, RewriteContext], bool]] = {
+    "Attention": _is_unusual_attention,
+    "LayerNormalization": lambda node, _: len(node.outputs) > 1,
+    **dict.fromkeys(("CausalConvWithState", "CenterCropPad", "LinearAttention"), lambda *_: True),
+}
+
+
+def _body_of(node: ir.Node, opset: int) -> ir.Function:
+    schema: Any = onnx.defs.get_schema(node.op_type, opset)
+    versions = [version for version in schema.context_dependent_function_opset_versions if version <= opset]
+    if not versions or any(value is not None and value.type is None for value in node.inputs):
+        raise NotHereError
+    types = [(onnx.TypeProto() if each is None else ir.to_proto(each).type).SerializeToString() for each in node.inputs]
+    data = schema.get_context_dependent_function_with_opset_version(
+        max(versions), ir.to_proto(node).SerializeToString(), types
+    )
+    if not data:
+        raise NotHereError
+    body = onnx.FunctionProto.FromString(data)
+    body.attribute_proto.extend(each.default_value for each in schema.attributes.values() if each.default_value.name)
+    return ir.serde.deserialize_function(body)
+
+
+@rewrite(*_LACKED, name="function_body")
+def function_body(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Inlines the standard's own definition of the node."""
+    if node.domain or not _LACKED[node.op_type](node, ctx):
+        return None
+    body = _body_of(node, ctx.opset)
+    settings = {**body.attributes, **node.attributes}
+    given = dict(zip(body.inputs, map(ctx.operand, range(len(body.inputs))), strict=True))
+    for inner in body.all_nodes():
+        for index, value in enumerate(inner.inputs):
+            if value in given:
+                inner.replace_input_with(index, given[value])
+        for name, reference in [(name, each) for name, each in inner.attributes.items() if each.is_ref()]:
+            del inner.attributes[name]
+            if (setting := settings.get(str(reference.ref_attr_name))) is not None and setting.value is not None:
+                inner.attributes[name] = ir.Attr(name, setting.type, setting.value)
+        inner.name, inner.doc_string = ctx.value(None).name, node.doc_string
+        for value in (each for each in inner.outputs if each.name):
+            value.name = ctx.value(None).name
+    for value in (value for graph in body.subgraphs() for value in graph.inputs):
+        value.name = ctx.value(None).name
+    results, nodes = list(body.outputs), list(body)
+    body.outputs.clear()
+    body.remove(nodes)
+    ctx.nodes += nodes
+    return [new if old.name else None for old, new in zip(node.outputs, results, strict=False)]
