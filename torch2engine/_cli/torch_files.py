@@ -31,7 +31,7 @@ class TorchFile:
     def __init__(self, path: PathLike, arguments: Any, samples: Sequence[Mapping[str, Array]] = ()) -> None:
         self.model = loaded(path)
         self._forward, self._example = unwrapped(self.model).forward, stored_example(self.model)
-        self._signature = self._example and Signature.of(self._forward, self._example, is_tensor)
+        self._signature = Signature.of(self._forward, self._example, is_tensor) if self._example else None
         self.profiles = profiles_of(arguments, self.input_names)
         given = [{name: from_numpy(array) for name, array in sample.items()} for sample in samples]
         self.calls = [self._call(tensors) for tensors in given or [self._made_up(self.profiles[0])]]

@@ -14,6 +14,8 @@ from .form import NotHereError, Replacement, RewriteContext, rewrite
 def _is_unusual_attention(node: ir.Node, ctx: RewriteContext) -> bool:
     if len(node.outputs) > 1 or ctx.attribute("softcap") or ctx.attribute("softmax_precision"):
         return True
+    if ctx.attribute("is_causal") and ctx.operand(3) is not None:
+        return True
     key_width, value_width = (ctx.static_size(ctx.operand(index), -1) for index in (1, 2))
     return None not in (key_width, value_width) and key_width != value_width
 
@@ -38,6 +40,7 @@ def _body_of(node: ir.Node, opset: int) -> ir.Function:
         raise NotHereError
     body = onnx.FunctionProto.FromString(data)
     body.attribute_proto.extend(each.default_value for each in schema.attributes.values() if each.default_value.name)
+    body.output[:] = [name for name, value in zip(body.output, node.outputs, strict=False) if value.name]
     return ir.serde.deserialize_function(body)
 
 
@@ -66,4 +69,4 @@ def function_body(node: ir.Node, ctx: RewriteContext) -> Replacement:
     body.outputs.clear()
     body.remove(nodes)
     ctx.nodes += nodes
-    return [new if old.name else None for old, new in zip(node.outputs, results, strict=False)]
+    return [results.pop(0) if old.name else None for old in node.outputs]

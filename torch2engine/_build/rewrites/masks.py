@@ -52,7 +52,8 @@ def _everywhere(ctx: RewriteContext, value: Any, mask: ir.Value, target: ir.Valu
     node = producer(value, *_ELEMENTWISE)
     if node is None or (node.op_type == "Div" and not (value.dtype and value.dtype.is_floating_point())):
         raise NotHereError  # An integer outside the mask may be 0.
-    return ctx.add(node.op_type, *(_everywhere(ctx, each, mask, target) for each in node.inputs), **node.attributes)
+    operands = [_everywhere(ctx, each, mask, target) for each in node.inputs]
+    return getattr(ctx, node.op_type)(*operands, **node.attributes)
 
 
 @rewrite("ScatterND", name="masked_update")

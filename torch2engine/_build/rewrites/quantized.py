@@ -94,7 +94,7 @@ def _product(node: ir.Node, ctx: RewriteContext) -> Replacement:
     channel = ctx.rank(b) - 2 if is_conv else 0
 
     def times_right(value: ir.Value) -> Any:
-        return ctx.add("Conv" if is_conv else "MatMul", value, right, **node.attributes)
+        return (ctx.Conv if is_conv else ctx.MatMul)(value, right, **node.attributes)
 
     if is_scaled:
         total = times_right(left)

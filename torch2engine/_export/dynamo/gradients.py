@@ -31,7 +31,7 @@ def with_backward_passes(run: Run, tensors: Sequence[torch.Tensor]) -> Sequence[
 
     Both see the same symbolic sizes, so whatever the run assumes of them is still noted.
     """
-    backward = {operator: form for operator, form in decomposition_table.items() if "backward" in operator.name()}
+    backward: Any = {each: form for each, form in decomposition_table.items() if "backward" in each.name()}
     with disable_proxy_modes_tracing():
         recorded = make_fx(run, decomposition_table=backward)(*tensors)
     recorded.graph.eliminate_dead_code()

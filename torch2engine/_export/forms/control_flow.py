@@ -26,7 +26,7 @@ def _while_loop(
         return tuple(state)
 
 
-def descendants(kind: type) -> Iterator[Any]:
+def descendants(kind: Any) -> Iterator[Any]:
     for child in kind.__subclasses__():
         yield child
         yield from descendants(child)

@@ -61,7 +61,7 @@ def _compiled(function: type[Function]) -> Any:
                 return ast.Pass() if keeps else self.generic_visit(node)
 
         WithoutContext().visit(definition)
-    scope = types.SimpleNamespace(**{**forward.__globals__, **inspect.getclosurevars(forward).nonlocals})
+    scope: Any = types.SimpleNamespace(**{**forward.__globals__, **inspect.getclosurevars(forward).nonlocals})
     unit = torch.jit.CompilationUnit()
     unit.define(ast.unparse(definition) + "\n", torch._jit_internal.createResolutionCallbackFromEnv(scope))
     return getattr(unit, definition.name)

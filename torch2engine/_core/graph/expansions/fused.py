@@ -39,7 +39,9 @@ def _activated(ops: Expanding, x: ir.Value, parameters: Sequence[float]) -> Resu
     if name == "HardSwish":
         return ops.Mul(x, ops.HardSigmoid(x, alpha=1 / 6, beta=0.5))
     ops.require(name in _PLAIN or name in _WITH_PARAMETERS, f"the activation {name}")
-    return ops.add(name, x, **dict(zip(("alpha", "beta"), parameters[: _WITH_PARAMETERS.get(name, 0)], strict=False)))
+    return getattr(ops, name)(
+        x, **dict(zip(("alpha", "beta"), parameters[: _WITH_PARAMETERS.get(name, 0)], strict=False))
+    )
 
 
 def _fused_conv(ops: Expanding) -> Results:
