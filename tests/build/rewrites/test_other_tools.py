@@ -190,3 +190,10 @@ def test_mmcv_operators(options):
     ]
     for (model, feeds), expected in cases:
         assert_same(expected, t2e.convert(model, feeds, precision="fp32", **options)(**feeds))
+
+
+def test_an_opset_before_9_is_raised():
+    model, feeds = single("Relu", [TOKENS], opset=6)
+    fast = t2e.convert(model, feeds, **QUICK)
+    assert fast.report.opset == 9
+    assert_same(TOKENS.array.clip(0), fast(**feeds))

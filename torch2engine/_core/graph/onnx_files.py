@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -42,6 +43,9 @@ def _read(source: PathLike | onnx.ModelProto) -> Graph:
         raise LoadError(
             f"{label} has no opset or no outputs, so it is cut short or not a whole model. Export it again."
         )
+    if opset < OLDEST_OPSET:
+        with suppress(RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+            proto, opset = onnx.version_converter.convert_version(proto, OLDEST_OPSET), OLDEST_OPSET
     if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
         raise LoadError(
             f"{label} is at opset {opset}, but {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are supported. "
