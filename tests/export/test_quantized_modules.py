@@ -73,3 +73,10 @@ def test_fake_quantization_to_four_bits():
             return torch.fake_quantize_per_tensor_affine(x, 0.25, 1, -8, 7)
 
     check(Coarse(), 8)
+
+
+@pytest.mark.slow
+def test_a_quantized_lstm_is_named():
+    model = quantization.quantize_dynamic(nn.Sequential(nn.LSTM(4, 4)))
+    with pytest.raises(t2e.ExportError, match="Leave recurrent layers out"):
+        t2e.convert(model, torch.randn(3, 2, 4), fallback="error", exporter="torchscript", **QUICK)

@@ -45,6 +45,7 @@ def _convolution(x: Tensor, packed: Any, *_: Any) -> Tensor:
 
 def _dynamic_linear(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
     """The input is quantized over its own range."""
+    reduce_range = reduce_range and torch.backends.quantized.engine != "qnnpack"  # Its kernel ignores the flag.
     steps, low, high = 127 if reduce_range else 255, x.min().clamp(max=0), x.max().clamp(min=0)
     scale = torch.where(high > low, (high - low) / steps, 0.1)
     zero_point = torch.round(-low / scale).to(torch.int32)
@@ -120,6 +121,8 @@ class QuantizedTensors(TorchFunctionMode):
         namespace, _, operator = str(key_of(func)).partition("::")
         with torch._C.DisableTorchFunction():
             has_one = any(isinstance(leaf, Tensor) and leaf.is_quantized for leaf in tree_leaves((args, kwargs)))
+        if name.startswith(("quantized_lstm", "quantized_gru")):
+            raise ValueError(f"{name} has no ONNX form. Leave recurrent layers out of the quantization")
         if not (has_one or namespace == "quantized" or name == "quantize_per_tensor") or not torch.jit.is_tracing():
             return func(*args, **kwargs)
         if name in ("int_repr", "__setitem__"):
