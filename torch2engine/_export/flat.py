@@ -39,11 +39,22 @@ class Flat(nn.Module):
         self.training = False
         self._signature = signature
         self._around = around
+        self.runner: Callable[..., Sequence[torch.Tensor]] | None = None  # It gets `run` and the inputs.
 
     def train(self, mode: bool = True) -> Flat:
         return self
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Without the packed weights and the settings of quantized layers, which the tracer cannot take as inputs."""
+        entries = super().state_dict(*args, **kwargs)
+        for name in [name for name, value in entries.items() if not is_tensor(value) or value.is_quantized]:
+            del entries[name]
+        return entries
+
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.run(*tensors) if self.runner is None else tuple(self.runner(self.run, tensors))
+
+    def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self._around(tensors) as extra:
             result = self._signature.run(self.model, self._signature.call(tensors))
             outputs = structure.flatten(self._signature.result, result, _is_traced_tensor, _same_number)

@@ -17,6 +17,7 @@ SETTLED = "t2e.settled"  # Marks a node that a rewrite wrote, and must not match
 
 _COMPARISONS = {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"}
 _ONE_TYPE = {*_COMPARISONS, "Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Clip", "Range", "Concat", "MatMul", "Pow"}
+_OF_FLOATS_BEFORE_12 = ("Min", "Max", "Clip")
 _RESULT_TYPES = {
     **dict.fromkeys((*_COMPARISONS, "IsNaN", "IsInf"), BOOL),
     **dict.fromkeys(("Shape", "Size", "ArgMax", "ArgMin", "NonZero"), INT64),
@@ -68,6 +69,8 @@ class Ops:
             raise OpsetTooOldError(operator)
         peers = inputs[1:] if operator == "Where" else inputs if operator in _ONE_TYPE else ()
         common = next((value.dtype for value in peers if isinstance(value, ir.Value)), None)
+        if operator in _OF_FLOATS_BEFORE_12 and self.opset < 12 and common is not None and common.is_integer():
+            raise OpsetTooOldError(operator)
         kinds = [BOOL if operator == "Where" else common] + [common] * len(inputs)
         values = [
             v if v is None or isinstance(v, ir.Value) else self.constant(v, kind)
@@ -159,6 +162,22 @@ class Ops:
         final = self.Loop(None, True, *state, body=body, results=[value.dtype for value in state])
         self.nodes[-1].metadata_props[SETTLED] = "yes"
         return final if isinstance(final, list) else [final]
+
+
+class NodeOps(Ops):
+    """Writes the nodes that replace one node."""
+
+    def __init__(self, node: ir.Node, opset: int, names: Iterator[str]) -> None:
+        super().__init__(opset, names, node.doc_string)
+        self._node = node
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        attribute = self._node.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+    def operand(self, index: int) -> Any:
+        """An input of the node, or None where it is left out."""
+        return self._node.inputs[index] if index < len(self._node.inputs) else None
 
 
 def _result_type(operator: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.DataType | None:
