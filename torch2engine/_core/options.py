@@ -67,6 +67,7 @@ class Options:
     _tries_size_one: bool = False  # Not the user's: the profiles were guessed, and their minimums may be lowered.
     _may_decline: bool = False  # Not the user's: PyTorch stands by for the shapes that the graph does not hold for.
     _is_lenient: bool = False  # Not the user's: the axes and profiles may name inputs of other kinds of call.
+    _may_write_inputs: bool = False  # Not the user's: PyTorch stands by for calls whose arguments share memory.
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -142,7 +142,7 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
     stack.callback(setattr, reference, "gpu_copy", None)  # An error's traceback must not keep it on the GPU.
     failure = None
     try:
-        reference.learn(gpu, record_ranges=options.precision in ("fp16", "bf16"))
+        reference.learn(gpu, options.precision in ("fp16", "bf16"), options._may_write_inputs)
     except Error as error:
         failure = error
     effects = _effects(reference, failure)

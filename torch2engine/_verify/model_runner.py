@@ -13,7 +13,7 @@ from .._core.arrays import Array
 from .._core.calls.call import Call
 from .._core.calls.signature import Signature
 from .._runtime.pytorch.memory import from_numpy, is_tensor
-from .._runtime.pytorch.model_state import ModelChangesStateError, WriteGuard, owned_tensors
+from .._runtime.pytorch.model_state import ModelChangesStateError, WriteGuard, owned_tensors, storage_of
 from .._runtime.pytorch.randomness import PrivateRandomness
 from .._runtime.pytorch.snapshot import Snapshot
 from ..errors import brief
@@ -69,7 +69,10 @@ class ModelRunner:
             ):
                 given = Call(*map(rearrange, call.args), **{k: rearrange(v) for k, v in call.kwargs.items()})
                 result = self._signature.run(self.model, given)
-        except ModelChangesStateError:
+        except ModelChangesStateError as error:
+            for name, tensor in zip(names, tensors, strict=True) if error.written is not None else ():
+                if name in self._signature.arguments and storage_of(tensor) == storage_of(error.written):
+                    error.argument = name
             raise
         except Exception as error:
             raise ReferenceFailedError(brief(error)) from error

@@ -102,17 +102,13 @@ class TorchReference(Reference):
         _specs(self.signature.tensor_names, tensors, InputError)
         return tensors
 
-    def learn(self, gpu: int | None, record_ranges: bool) -> None:
+    def learn(self, gpu: int | None, record_ranges: bool, may_write_inputs: bool = False) -> None:
         """Runs the example to learn the result's structure, that the model keeps no state, and where it can run."""
         self.ranges = RecordedRanges() if record_ranges else None
         try:
             copy = None if gpu is None or self.on_gpu else self._copy_to(torch.device("cuda", gpu))
-            try:
-                first = self._learn_result()
-            except ChangesArgumentsError as error:
-                self._return_arguments(error)
+            while (first := self._learn_result_or_changes(may_write_inputs)) is None:
                 copy = copy and ModelRunner(copy.model, self.signature, copy.devices, is_copy=True)
-                first = self._learn_result()
             if copy is None:
                 self._require_no_state(first)
             elif not self._adopt(copy, first):
@@ -121,14 +117,23 @@ class TorchReference(Reference):
         except ReferenceFailedError as error:
             raise InputError(f"The model itself fails on the example: {error}.{self._hint}") from error
 
-    def _return_arguments(self, error: ChangesArgumentsError) -> None:
-        """From now on, the lists, mappings and objects that the model changes count as part of its result."""
-        trees = [tree for name in error.names for tree in self.signature.arguments[name].walk()]
-        if any(tree.kind == "complex" for tree in trees):
-            raise error
+    def _learn_result_or_changes(self, may_write_inputs: bool) -> list[Array] | None:
+        """None if the model has changed an argument. From then on, that argument counts as part of its result."""
+        signature = self.signature
+        try:
+            return self._learn_result()
+        except ChangesArgumentsError as error:
+            if any(tree.kind == "complex" for name in error.names for tree in signature.arguments[name].walk()):
+                raise
+            self.signature = replace(signature, changes=error.names)
+        except ModelChangesStateError as error:
+            if not may_write_inputs or error.argument is None or error.argument in signature.writes:
+                raise
+            writes = (*signature.writes, error.argument)
+            self.signature = replace(signature, changes=(*signature.changes, error.argument), writes=writes)
         self.own.restore()
-        self.signature = replace(self.signature, changes=error.names)
         self.own = ModelRunner(self.model, self.signature, self.own.devices)
+        return None
 
     def _learn_result(self) -> list[Array]:
         buffers = {name: value for name, value in self.model.state_dict(keep_vars=True).items() if is_tensor(value)}

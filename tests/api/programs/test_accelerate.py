@@ -152,6 +152,21 @@ def test_state_and_loops_stay_in_python_around_their_engines():
     assert "repeats a step" in reasons[""] and "keeps state in 'hidden'" in reasons["listener"]
 
 
+def test_a_step_that_writes_into_its_argument_does_so_on_an_engine_too():
+    def step(self, x, total):
+        total += self.layer(x)
+        return total * x
+
+    model, x = net(step, layer=nn.Linear(4, 4)).to(DEVICE), torch.randn(2, 4, device=DEVICE)
+    original = copy.deepcopy(model)
+    t2e.accelerate(model, lambda: model(x, torch.rand_like(x)), precision="fp32", **QUICK)
+    ours, theirs = torch.ones_like(x), torch.ones_like(x)
+    actual, layers = counted(lambda: [model(x, ours) for _ in range(2)])
+    assert_same(([original(x, theirs) for _ in range(2)], theirs, 0), (actual, ours, layers))
+    with pytest.warns(t2e.ConversionWarning, match="shares memory"):
+        assert_same(original(theirs, theirs), model(ours, ours))
+
+
 def test_two_threads_share_the_engines():
     player = Player(codec := Codec())
     reference = Player(copy.deepcopy(codec))

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.calls.call import Call
+from ..._core.calls.signature import Signature
 from ..._core.calls.spec import BrokenAssumption, OutOfRange
 from ..._runtime.pytorch.calls import without_autocast
 from ..._runtime.pytorch.capture import is_capturing
-from ..._runtime.pytorch.model_state import IS_UNDECORATED
+from ..._runtime.pytorch.model_state import IS_UNDECORATED, storage_of
 from ..._runtime.pytorch.tracking.attributes import obstacle
 from ..._runtime.pytorch.view import Function, view_of
 from ...errors import ConversionWarning, InputError, VerificationError, brief
@@ -61,6 +62,8 @@ class Dispatcher:
             tracked, tensors = self._find(call)
             if tracked is None:
                 return self._on_new_kind(model, call)
+            if _writes_shared_memory(tracked.module._signature, tensors):
+                return self.in_pytorch(model, "it writes into an argument that shares memory with another")
             # The engine starts at once, and the model is checked while it runs. A stale result is thrown away.
             aside = tracked.side_stream()
             started = self._start(tracked, tensors)
@@ -123,3 +126,10 @@ class Dispatcher:
             message = f"{self._name or type(model).__name__} runs in PyTorch, as {reason}. {brief(detail)}"
             warnings.warn(message.strip(), ConversionWarning, stacklevel=2)
         return IN_PYTORCH
+
+
+def _writes_shared_memory(signature: Signature, tensors: Sequence[Tensor]) -> bool:
+    if not signature.writes:
+        return False
+    storages = list(map(storage_of, tensors))
+    return any(storages.count(storages[signature.tensor_names.index(name)]) > 1 for name in signature.writes)

@@ -60,7 +60,8 @@ def _run(view: nn.Module, call: Call) -> _Outcome:
     """On a copy of the arguments, as the model may change them."""
     signature = Signature.of(view.forward, call, is_tensor)
     signature = replace(signature, changes=tuple(signature.arguments))
-    result, arguments = signature.run(view, signature.call(input_tensors(signature, call.args, call.kwargs)))
+    copies = [tensor.clone() for tensor in input_tensors(signature, call.args, call.kwargs)]
+    result, arguments = signature.run(view, signature.call(copies))
     return {name: _places(value) for name, value in {None: result, **arguments}.items()}
 
 

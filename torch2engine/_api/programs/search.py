@@ -37,7 +37,7 @@ class ProgramSearch(PartSearch[Part]):
         self.failures: list[Error] = []
         self._decoders: set[nn.Module] = set()
         self._run, self._display, self._sites = run, display, sites_of(modules)
-        self._options = replace(options, fallback="error", verify=bool(options.verify))
+        self._options = replace(options, fallback="error", verify=bool(options.verify), _may_write_inputs=True)
 
     def add_generation(self, max_tokens: int | None) -> None:
         """Converts the transformers models that `run` decodes with. The search then passes over those calls."""

@@ -28,6 +28,7 @@ class Signature:
     result: Tree
     takes_feeds: bool = False  # As ONNX graphs do: NumPy arrays, and one mapping of all inputs by name.
     changes: tuple[str, ...] = ()  # The arguments whose containers the model changes. `result` then has them too.
+    writes: tuple[str, ...] = ()  # Those among them that are tensors, which it writes into.
 
     @classmethod
     def of(cls, function: Callable[..., Any], call: Call, is_tensor: IsTensor) -> Signature:
@@ -133,6 +134,7 @@ class Signature:
         """A call laid out like the example, with these tensors."""
         supply = iter(tensors)
         values = {name: structure.assemble(tree, supply) for name, tree in self.arguments.items()}
+        values.update({name: values[name].clone() for name in self.writes})
         args = [values.pop(name) for name in self.positional[: self.given_by_position]]
         if self.variadic in values:
             args += values.pop(self.variadic)
@@ -152,7 +154,7 @@ class Signature:
             return result
         given = self._by_name(args, kwargs)
         for name, value in result[1].items():
-            structure.updated(given.get(name), value)
+            given[name].copy_(value) if name in self.writes else structure.updated(given.get(name), value)
         return result[0]
 
     def changed_by(self, call: Call, tensors: Sequence[Any], is_tensor: IsTensor) -> tuple[str, ...]:
@@ -181,6 +183,7 @@ class Signature:
             "result": structure.to_json(self.result),
             "takes_feeds": self.takes_feeds,
             "changes": self.changes,
+            "writes": self.writes,
         }
 
     @classmethod
@@ -194,6 +197,7 @@ class Signature:
             structure.from_json(data["result"], known),
             data["takes_feeds"],
             tuple(data.get("changes", ())),
+            tuple(data.get("writes", ())),
         )
 
 

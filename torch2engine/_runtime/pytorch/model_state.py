@@ -23,6 +23,7 @@ class ModelChangesStateError(ExportError):
     """The model writes to its own state or its arguments. `written` is the tensor, if it was written in place."""
 
     written: torch.Tensor | None = None
+    argument: str | None = None  # Its name, if it is a whole argument.
 
 
 def owned_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
