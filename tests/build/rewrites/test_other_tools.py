@@ -197,3 +197,9 @@ def test_an_opset_before_9_is_raised():
     fast = t2e.convert(model, feeds, **QUICK)
     assert fast.report.opset == 9
     assert_same(TOKENS.array.clip(0), fast(**feeds))
+
+
+def test_a_float_remainder_with_the_sign_of_the_divisor():
+    x, y = f(40) * 5, f(40)
+    model, feeds = single("Mod", [Input(x), Input(y)], opset=28)
+    assert_same(np.mod(x, y), t2e.convert(model, feeds, verify=False, **QUICK)(**feeds))

@@ -71,4 +71,9 @@ def float_remainder(node: ir.Node, ctx: RewriteContext) -> Replacement:
     ctx.nodes[-1].metadata_props[SETTLED] = "yes"
     rest = ctx.Where(ctx.Less(rest, 0), ctx.Add(rest, step), rest)
     rest = ctx.Where(ctx.Less(rest, step), rest, ctx.Sub(rest, step))
-    return ctx.Where(ctx.Less(size, step), data, ctx.Where(ctx.Less(data, 0), ctx.Neg(rest), rest))
+    rest = ctx.Where(ctx.Less(size, step), data, ctx.Where(ctx.Less(data, 0), ctx.Neg(rest), rest))
+    if ctx.attribute("fmod"):
+        return rest
+    # Newer opsets also have the remainder that takes the divisor's sign.
+    against = ctx.Where(ctx.Less(divisor, 0), rest, ctx.Neg(rest))
+    return ctx.Where(ctx.Greater(against, 0), ctx.Add(rest, divisor), rest)
