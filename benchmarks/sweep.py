@@ -216,7 +216,7 @@ def write_table(runs, path):
         "",
         "`python -m benchmarks.sweep --from-json CPU.json GPU.json DYNAMO.json --table docs/coverage.md` writes this",
         "page. A column that names an exporter is from a run with `--exporter`.",
-        "The [operator sweep](operator-sweep.md) has the counts for single operators.",
+        "The [operator sweep](operator-sweep.md) and [ONNX's tests](onnx-tests.md) have counts for single operators.",
     ]
     for file in FILES:
         lines += [

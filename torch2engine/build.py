@@ -77,7 +77,8 @@ def build_engine(
         raise InputError(
             f"build_engine takes a Graph, an ONNX file's path or an onnx.ModelProto, not {graph_or_path!r:.80}."
         )
-    graph = graph_or_path if isinstance(graph_or_path, Graph) else read_onnx(graph_or_path)
+    has_plugins = bool(options.plugins)
+    graph = graph_or_path if isinstance(graph_or_path, Graph) else read_onnx(graph_or_path, has_plugins=has_plugins)
     if profiles is not None or graph is not graph_or_path:
         planned = plan_axes(graph.engine_spec.inputs, [], None, profiles, declared=True).engine_spec
         values = {**graph.engine_spec.values, **planned.values}

@@ -164,7 +164,7 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         if len({str(engine_spec.sizes_of(call)) for call in verifier.calls}) == 1:
             verifier.probe(engine_spec, [corner(engine_spec.profiles[0], 2)], "")
         effects = _effects(reference, None)
-    named = options.profiles if isinstance(options.profiles, (list, tuple)) else [options.profiles or {}]
+    named: Any = options.profiles if isinstance(options.profiles, (list, tuple)) else [options.profiles or {}]
     engine_spec = with_counter_ranges(engine_spec, verifier, {key for each in named for key in each})
     ways = exporters_for(options.exporter, model)
 

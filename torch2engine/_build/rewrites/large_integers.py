@@ -93,8 +93,8 @@ def integer_power(node: ir.Node, ctx: RewriteContext) -> Replacement:
     vanishes = ctx.And(ctx.Less(exponent, 0), ctx.Not(ctx.Equal(ctx.Abs(base), 1)))
     result, rest = ctx.Where(vanishes, ctx.constant(0, base.dtype), 1), exponent
     for _ in range(exponent.dtype.bitwidth - 1 if fixed is None else int(abs(fixed).max(initial=0)).bit_length()):
-        bit = ctx.cast(ctx.Mod(rest, 2), base.dtype)
-        result = ctx.Mul(result, ctx.Add(ctx.Mul(bit, ctx.Sub(base, 1)), 1))
+        is_odd = ctx.cast(ctx.Mod(rest, 2), base.dtype)
+        result = ctx.Mul(result, ctx.Add(ctx.Mul(is_odd, ctx.Sub(base, 1)), 1))
         base, rest = ctx.Mul(base, base), ctx.Div(rest, 2)
     return result
 
