@@ -13,6 +13,8 @@ from .._export.quiet import quiet
 from .._runtime.pytorch.model_state import preserve_state
 from .._verify.state_values import leaves
 
+_TALKS = frozenset({"logger", "logging", "print"})  # A property that uses these is not read unasked.
+
 
 def public_attributes(model: nn.Module) -> dict[str, Any]:
     """Those that hold no tensor, no module and no code, and the `dtype` of the weights."""
@@ -23,6 +25,9 @@ def public_attributes(model: nn.Module) -> dict[str, Any]:
             member = inspect.getattr_static(model, name)
             is_computed = isinstance(member, (property, functools.cached_property))
             if name.startswith("_") or name == "training" or (not is_computed and hasattr(member, "__get__")):
+                continue
+            getter = getattr(member, "fget", None) or getattr(member, "func", None) if is_computed else None
+            if _TALKS.intersection(getattr(getattr(getter, "__code__", None), "co_names", ())):
                 continue
             try:
                 value = getattr(model, name)
