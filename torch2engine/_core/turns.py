@@ -1,7 +1,8 @@
-"""Threads that run one at a time, and hand over only while they wait for a child process."""
+"""Controlling threads: making them take turns around their waits for a child process, and interrupting them."""
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,3 +36,8 @@ def letting_others_run() -> Iterator[None]:
         yield
     finally:
         lock.acquire()
+
+
+def raise_in(thread: int, error: type[BaseException]) -> None:
+    """Interrupts the Python code of the thread with this identifier."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))

@@ -17,7 +17,7 @@ from torch import nn
 
 from .._core.arrays import Array
 from .._core.calls import structure
-from .._core.calls.axes import plan_axes, with_relations
+from .._core.calls.axes import plan_axes, profile_list, with_relations
 from .._core.calls.call import Call, collect_calls
 from .._core.calls.probes import synthetic_call
 from .._core.calls.signature import Signature
@@ -164,8 +164,8 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         if len({str(engine_spec.sizes_of(call)) for call in verifier.calls}) == 1:
             verifier.probe(engine_spec, [corner(engine_spec.profiles[0], 2)], "")
         effects = _effects(reference, None)
-    named: Any = options.profiles if isinstance(options.profiles, (list, tuple)) else [options.profiles or {}]
-    engine_spec = with_counter_ranges(engine_spec, verifier, {key for each in named for key in each})
+    named = {key for each in profile_list(options.profiles) for key in each}
+    engine_spec = with_counter_ranges(engine_spec, verifier, named)
     ways = exporters_for(options.exporter, model)
 
     def export(name: str, limit: float | None) -> Graph:

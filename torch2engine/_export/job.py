@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import linecache
 import threading
 import traceback
@@ -19,6 +18,7 @@ from .._core.calls.signature import Signature
 from .._core.calls.spec import EngineSpec, Guard
 from .._core.graph.graph import Graph
 from .._core.graph.origin import Origin
+from .._core.turns import raise_in
 from .._runtime.pytorch.snapshot import Attribute, Snapshot
 from ..errors import Blocker, Error, ExportError, brief
 from .decompositions.sparse import make_dense
@@ -103,14 +103,14 @@ def _limited(seconds: float | None) -> Iterator[None]:
 
     A deadline checked at each torch call would not do: an export can spend minutes in sympy without making one.
     """
-    thread, finished, lock = ctypes.c_ulong(threading.get_ident()), threading.Event(), threading.Lock()
+    thread, finished, lock = threading.get_ident(), threading.Event(), threading.Lock()
 
     def watch() -> None:
         wait = seconds
         while not finished.wait(wait):
             with lock:
                 if not finished.is_set():
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_OutOfTime))
+                    raise_in(thread, _OutOfTime)
             wait = 5  # In case a bare `except` swallowed it.
 
     threading.Thread(target=watch, daemon=True).start()

@@ -18,10 +18,11 @@ from ..._core.progress import log
 from ..._pipeline.constants import exports_the_same
 from ..._runtime.pytorch.calls import autocast_state, input_tensors
 from ..._runtime.pytorch.memory import dtype_name, is_tensor
-from ..._runtime.pytorch.model_state import owned_tensors, preserve_state
+from ..._runtime.pytorch.model_state import preserve_state
 from ..._runtime.pytorch.snapshot import Attribute, Snapshot
 from ..._runtime.pytorch.tracking.attributes import AttributeSnapshot, attribute_reads, first_difference
 from ..._runtime.pytorch.view import Function, view_of
+from ..._verify.model_runner import home_of
 from ...errors import BuildError, InputError, VerificationError, brief
 from ...runtime import EngineModule
 
@@ -122,7 +123,7 @@ class TrackedEngine:
         ):
             name = first_difference(self.reading.checksums, self.reading.attributes.checksums(model))
             return f"{repr(name) if name else 'one of its submodules'} has changed"
-        home = next((tensor.device for tensor in owned_tensors(view).values() if tensor.is_cuda), module.device)
+        home = home_of(view) or module.device
         if module.backend == "tensorrt" and home != module.device and not (self.options and self.options.device):
             return f"it has moved to {home}"
         try:

@@ -46,7 +46,7 @@ def plan_axes(
     With `lenient`, the options may name what only other kinds of call have, and need not name every axis that varies.
     """
     _check_calls_agree(inputs, calls)
-    requests = _as_list(profiles)
+    requests = profile_list(profiles)
     by_name = {spec.name: spec for spec in inputs}
     values = _seen_values(inputs, calls)
     shapes = [[array.shape for array in call] for call in calls]
@@ -137,7 +137,7 @@ def require_all_used(dynamic_axes: DynamicAxes | None, profiles: Profiles | None
     inputs = list(dict.fromkeys(each.name for spec in specs for each in spec.inputs))
     axes = list(dict.fromkeys(axis for spec in specs for axis in spec.profiles[0]))
     odd = [name for name in dynamic_axes or () if name not in inputs]
-    if odd := odd + [key for request in _as_list(profiles) for key in request if key not in (*inputs, *axes)]:
+    if odd := odd + [key for request in profile_list(profiles) for key in request if key not in (*inputs, *axes)]:
         raise InputError(
             f"dynamic_axes or profiles names {odd[0]!r}, but the inputs are {inputs}, with the axes {axes}."
         )
@@ -153,7 +153,7 @@ def _check_calls_agree(inputs: Sequence[TensorSpec], calls: Sequence[Sequence[Ar
                 )
 
 
-def _as_list(profiles: Profiles | None) -> list[Mapping[str, Any]]:
+def profile_list(profiles: Profiles | None) -> list[Mapping[str, Any]]:
     requests = [profiles or {}] if profiles is None or isinstance(profiles, Mapping) else profiles
     if not isinstance(requests, (list, tuple)) or not requests or not all(isinstance(r, Mapping) for r in requests):
         raise InputError(f"profiles must be a mapping like {{'batch': (1, 8, 32)}}, or a list of them: {profiles!r}.")

@@ -19,11 +19,11 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from ..._runtime.pytorch.snapshot import is_library
 from ..decomposing import Patch
 from ..lookups import Lookup, is_only_a_message, is_users
 from ..stand_ins import class_like, length
 
-_LIBRARIES = {"torch", "torch2engine", "numpy", *sys.stdlib_module_names}
 _SYMBOLS = (torch.SymInt, torch.SymFloat)
 
 
@@ -94,7 +94,7 @@ def _needs_stand_ins(function: Any) -> bool:
         scope = each.__globals__
         if hasattr(each, "__wrapped__"):
             pending.append(each.__wrapped__)
-        elif str(scope.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        elif not is_library(scope.get("__name__")):
             called = _globals_called(each.__code__)
             if any(name in called and name not in scope for name in _STAND_INS):
                 return True

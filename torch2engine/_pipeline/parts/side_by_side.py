@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from ..._core.turns import taking_turns
+from ..._core.turns import raise_in, taking_turns
 
 _Result = TypeVar("_Result")
 _MOST_AT_ONCE = 6
@@ -62,9 +61,7 @@ def side_by_side(jobs: Sequence[Callable[[], _Result]], sizes: Sequence[int]) ->
         errors.insert(0, error)
     for thread, finished in zip(threads, events, strict=True):
         if thread.ident is not None and not finished.is_set():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread.ident), ctypes.py_object(KeyboardInterrupt)
-            )
+            raise_in(thread.ident, KeyboardInterrupt)
     for thread in threads:
         if thread.ident is not None:
             thread.join()

@@ -20,6 +20,11 @@ _LIBRARIES = {"torch", "torch2engine", "numpy", *sys.stdlib_module_names}
 _SCALARS = {type(None), bool, int, float, str}
 
 
+def is_library(module_name: object) -> bool:
+    """Whether a Python module belongs to torch, NumPy, the standard library or this package, and so to no model."""
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
 class Attribute(NamedTuple):
     """An attribute of the submodule at `path`."""
 
@@ -70,7 +75,7 @@ class Slots(MutableMapping[str, Any]):
 def fields_of(value: Any) -> MutableMapping[str, Any] | None:
     """The attributes of an object of the user's own class, or of a namespace."""
     kind = type(value)
-    is_foreign = str(kind.__module__).partition(".")[0] in _LIBRARIES and kind is not types.SimpleNamespace
+    is_foreign = is_library(kind.__module__) and kind is not types.SimpleNamespace
     if is_foreign or isinstance(value, (type, torch.Tensor, nn.Module, types.ModuleType)):
         return None
     fields = getattr(value, "__dict__", None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,16 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..snapshot import ABSENT, fields_of
+from ..snapshot import ABSENT, fields_of, is_library
 
 Variables = dict[str, Callable[[], Any]]  # By name, a function that gives the present value.
-_LIBRARIES = {"torch", "torch2engine", "numpy", *sys.stdlib_module_names}
 _SETTINGS = (type(None), bool, int, float, str, torch.dtype, torch.Tensor)
 _DEPTH = 4  # Of containers and objects, and of calls inside an installed package.
-
-
-def _is_library(name: Any) -> bool:
-    return str(name).partition(".")[0] in _LIBRARIES
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,7 +39,7 @@ def _own_variables(function: types.FunctionType) -> Iterator[tuple[str, Callable
     home = f"{scope.get('__name__')}.{function.__code__.co_name}"
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield f"{name} (in the closure of {home})", functools.partial(_contents, cell)
-    if _is_library(scope.get("__name__")):
+    if is_library(scope.get("__name__")):
         return
     for name in ("__defaults__", "__kwdefaults__"):
         if getattr(function, name):
@@ -57,7 +51,7 @@ def _own_variables(function: types.FunctionType) -> Iterator[tuple[str, Callable
             (f"{label}.{name}", functools.partial(inspect.getattr_static, owner, name, ABSENT))
             for label, read in pending
             if isinstance(owner := read(), (type, types.ModuleType))
-            and not _is_library(owner.__module__ if isinstance(owner, type) else owner.__name__)
+            and not is_library(owner.__module__ if isinstance(owner, type) else owner.__name__)
             for name in names
             if inspect.getattr_static(owner, name, ABSENT) is not ABSENT and not name.startswith("__")
         ]
@@ -96,7 +90,7 @@ def variables_of(roots: Iterable[Any], is_model: Callable[[Any], bool]) -> Varia
         if not isinstance(value, types.FunctionType):
             pending += [(each, names, depth - 1) for each in _code_in(value, names)]
             continue
-        is_installed = "-packages" in value.__code__.co_filename or _is_library(value.__globals__.get("__name__"))
+        is_installed = "-packages" in value.__code__.co_filename or is_library(value.__globals__.get("__name__"))
         for label, read in _own_variables(value):
             held = read()
             if held is not ABSENT and not is_model(held) and (not is_installed or isinstance(held, _SETTINGS)):
