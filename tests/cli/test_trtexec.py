@@ -55,8 +55,11 @@ def test_flags_without_effect_pass_silently_and_leave_verification_on(flag):
 @pytest.mark.parametrize(
     ("flags", "model", "precision", "note"),
     [
-        ("--int8 --fp16 --samples=a.npz", MODEL, "int8", "stays in float32"),
-        ("--best --samples=a.npz", MODEL, "int8", "stays in float32"),
+        ("--int8 --fp16 --samples=a.npz", MODEL, "int8+fp16", None),
+        ("--precision=fp8+fp16 --samples=a.npz", MODEL, "fp8+fp16", None),
+        ("--int8 --samples=a.npz", MODEL, "int8", None),
+        ("--int8 --bf16 --samples=a.npz", MODEL, "int8", "stays in float32"),
+        ("--best --samples=a.npz", MODEL, "int8+fp16", None),
         ("--best", MODEL, "fp16", "--samples"),
         ("--best", QUANTIZED, "fp16", "Q/DQ nodes stay"),
         ("--int8 --fp16", QUANTIZED, "fp16", "Q/DQ nodes stay"),
@@ -79,6 +82,7 @@ def test_several_precisions(flags, model, precision, note):
         ("--safe", "safety runtime"),
         ("--int8 --calib=c.cache", "--samples"),
         ("--int8 --fp16", "--samples"),
+        ("--precision=int8+fp16", "--samples"),
         ("--int8 --fp8", "Choose one"),
         ("--precision=fp32 --fp16", "Choose one"),
         ("--maxBatch=8", "--maxShapes"),

@@ -81,7 +81,8 @@ def convert(  # type: ignore[misc]
         opset: The ONNX opset of the graph.
         simplify: Whether to run onnxsim.
         exporter: "torchscript", "dynamo", or "auto" for the first of them that gives a verified engine.
-        precision: "fp16", "bf16", "int8" or "fp8"; "fp32" for no TF32; by default the model's own types.
+        precision: "fp16", "bf16", "int8", "fp8", "int8+fp16" or "fp8+fp16"; "fp32" for no TF32; by default the
+            model's own types.
         fallback: "torch" leaves in PyTorch what cannot be converted; "error" wants the whole model in one engine.
         verify: Whether to compare with the original, or a function `(expected, actual) -> bool` that does.
         tolerance: The relative L2 error allowed for each output.

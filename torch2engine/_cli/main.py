@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__, errors
+from .._core.options import PRECISIONS
 from . import trtexec
 from .shapes import BOUNDS, InProfile
 
@@ -103,11 +104,10 @@ def _parser() -> argparse.ArgumentParser:
             add("--no-verify", action="store_true", help="do not compare the engine with the model")
             add("--tolerance", type=_positive, help="the relative L2 error allowed for each output")
             precision: dict[str, Any] = {"dest": "precisions", "default": []}
-            choices = ["fp32", "fp16", "bf16", "int8", "fp8"]
-            add("--precision", action="append", choices=choices, help="default: the graph's own types", **precision)
-            for short in choices[1:]:
+            add("--precision", action="append", choices=PRECISIONS, help="default: the graph's own types", **precision)
+            for short in ("fp16", "bf16", "int8", "fp8"):
                 add(f"--{short}", action="append_const", const=short, help=f"--precision={short}", **precision)
-            add("--best", action="append_const", const="best", help="int8 with samples, else fp16", **precision)
+            add("--best", action="append_const", const="best", help="int8+fp16 with samples, else fp16", **precision)
             add("--samples", action="append", metavar="NPZ", help="one call's inputs by name; may be repeated")
             add("--tune", action="store_true", help="time each rewrite for speed, and keep the best choice")
             add("--no-guards", action="store_true", help="do not test calls for bad indices, overflow or clipping")

@@ -148,7 +148,7 @@ def choose_precision(
     asked: Sequence[str], has_samples: bool, is_quantized: Callable[[], bool]
 ) -> tuple[str | None, list[str]]:
     """The one precision that stands for trtexec's flags, which only allow types, and a note where it allows fewer."""
-    allowed = set(asked)
+    allowed = {each for precision in asked for each in precision.split("+")}
     if "best" in allowed:
         if not (has_samples or allowed & {"int8", "fp8"} or is_quantized()):
             return "fp16", ["--best builds in fp16, as int8 needs real inputs (--samples FILE.npz)."]
@@ -164,4 +164,6 @@ def choose_precision(
         return (halves or quantized)[0], notes
     if not has_samples:
         raise InputError(f"{quantized[0]} is calibrated on real inputs. Pass some with --samples FILE.npz.")
+    if "fp16" in halves:
+        return f"{quantized[0]}+fp16", notes
     return quantized[0], [f"What is not in {quantized[0]} stays in float32, and not in {halves[0]}."] if halves else []

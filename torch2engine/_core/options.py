@@ -14,7 +14,7 @@ from .gpu.builder_config import BuilderConfig
 from .storage.files import PathLike
 
 BACKENDS = ("auto", "tensorrt", "onnxruntime")
-PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8", "int8+fp16", "fp8+fp16")
 _CHOICES = {
     "exporter": ("auto", "dynamo", "torchscript"),
     "backend": BACKENDS,

@@ -180,7 +180,8 @@ def _shortfalls(module: EngineModule, target: Target, options: Options) -> list[
     if target.gpu is None and options.tune:
         sentences.append("Nothing was tuned, as timing takes a GPU.")
     if report.reduced_share == 0:
-        sentences.append(f"No matmul or convolution could run in {options.precision}. The report says why.")
+        narrowest = str(options.precision).partition("+")[0]
+        sentences.append(f"No matmul or convolution could run in {narrowest}. The report says why.")
     if left := report.left_in_torch:
         names = ", ".join(dict.fromkeys(repr(part["submodule"]) if part["submodule"] else "forward" for part in left))
         share = f"{report.engine_share:.0%} of the example's work runs in engines"

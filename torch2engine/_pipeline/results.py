@@ -55,7 +55,7 @@ def report_of(part: Part, strategy: Strategy, reduced: Reduced) -> Report:
             *map(str, engine_spec.conditions),
             *dict.fromkeys(guard.message for guard in engine_spec.checks if not guard.is_on_range),
         ],
-        notes=strategy.notes,
+        notes=(*strategy.notes, *reduced.notes),
         reduced_share=reduced.share,
         kept_in_float32=reduced.kept,
         static_speed_at=engine_spec.pinned,

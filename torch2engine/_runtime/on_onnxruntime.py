@@ -17,7 +17,7 @@ import onnxruntime
 
 from .._core.arrays import Array, numpy_dtype
 from .._core.calls.spec import DATA_CHECK, SEED, SEED_PRIME, SEED_SHAPE, SHAPE_CHECK, EngineSpec
-from .._core.graph.element_types import mentions, reduced_type, retyped
+from .._core.graph.element_types import mentions, reduced_types, retyped
 from .._core.graph.graph import Graph
 from .._core.graph.rounding import with_roundings
 from .._core.storage.files import temporary_folder
@@ -53,8 +53,8 @@ class CpuSession:
         self._prepack = prepack
         self._has_loop = "Loop" in graph.operators
         self._largest_quick_call = -1  # In input elements.
-        if (reduced := reduced_type(graph)) in ("float16", "bfloat16"):
-            graph = with_roundings(graph, reduced)
+        if halves := {"float16", "bfloat16"}.intersection(reduced_types(graph)):
+            graph = with_roundings(graph, halves.pop())
         elif mentions(graph, "bfloat16"):
             graph = retyped(graph, "bfloat16", "float32")
         try:

@@ -112,7 +112,9 @@ def maximum(ops: Ops, values: ir.Value, like: ir.Value) -> ir.Value:
 
 
 def is_float(value: ir.Value | None) -> bool:
-    return value is not None and isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+    """Not fp8, which holds quantized codes that only DequantizeLinear may read."""
+    dtype = value.type.dtype if value is not None and isinstance(value.type, ir.TensorType) else None
+    return dtype is not None and dtype.is_floating_point() and dtype.bitwidth > 8
 
 
 def place_of(node: ir.Node) -> str:

@@ -37,7 +37,7 @@ OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES]
 
 def optimizations_for(variant: TensorRTVariant | None, precision: str) -> list[Rewrite]:
     """The optimizations to apply: those measured to be faster, which is only on TensorRT-RTX, or all when tuning."""
-    if variant is None or "timed kernels" not in variant.lacks or precision in ("int8", "fp8"):
+    if variant is None or "timed kernels" not in variant.lacks or precision.startswith(("int8", "fp8")):
         return []
     return OPTIMIZATIONS if precision in ("fp16", "bf16", "float16", "bfloat16") else ANY_TYPE
 

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ..._core.arrays import Array, Calls
-from ..._core.graph.analysis import static_shape, static_values, typed
+from ..._core.graph.analysis import static_shape, typed
 from ..._core.graph.graph import Graph
 from ..._core.graph.ops import FLOAT, Ops, fresh_names
+from ..._core.graph.ranges import Magnitude
 from ..._runtime.on_onnxruntime import CpuSession
-from .flops import layer_name
 from .operators import SEEN_MAXIMUM
+from .placement import Placement, place_pairs
 
 LARGEST = {ir.DataType.INT8: 127.0, ir.DataType.FLOAT8E4M3FN: 448.0}
 _BIN_BITS = 19  # A histogram's bins are the floats' own leading bits: 16 for each power of two, at any scale.
 _BINS = 1 << (31 - _BIN_BITS)
-_LEAST_SCALE = 1e-20
+# In float16 a scale is a normal number, so that its reciprocal is finite.
+_LEAST_SCALES = {FLOAT: 1e-20, ir.DataType.FLOAT16: float(np.finfo(np.float16).smallest_normal)}
 
 
 class Calibration(NamedTuple):
@@ -27,34 +29,15 @@ class Calibration(NamedTuple):
     maximum: float  # The samples' largest value, which int8 may clip.
 
 
-def channel_axes(model: ir.Model, graph: Graph, dtype: ir.DataType) -> dict[ir.Node, int]:
-    """The layers that can be quantized, each with the axis of its weights that its output channels lie on."""
-    static, found = static_values(model, graph.weights), {}
-    for node in model.graph:
-        data, weight = (*node.inputs, None, None)[:2]
-        if node.op_type not in ("Conv", "Gemm", "MatMul") or data is None or weight is None:
-            continue
-        shape = static_shape(weight) or ()
-        if data.dtype != FLOAT or data in static or weight not in static or len(shape) < 2:
-            continue
-        if node.op_type == "Conv":
-            plain = len(shape) <= 4 and node.attributes.get_int("group", 1) == 1
-            # TensorRT's float8 convolutions take channels in sixteens.
-            if plain and (dtype == ir.DataType.INT8 or not (shape[0] % 16 or shape[1] % 16)):
-                found[node] = 0
-        elif len(shape) == 2:
-            found[node] = 0 if node.attributes.get_int("transB") else 1
-    return found
-
-
-def calibrate(graph: Graph, calls: Calls, dtype: ir.DataType) -> dict[str, Calibration]:
-    """That of each quantized layer's input, by the input's name. One call's values are in memory at a time."""
+def calibrate(graph: Graph, calls: Calls, dtype: ir.DataType, between_layers: bool) -> dict[str, Calibration]:
+    """That of each activation that can be quantized, by its name. One call's values are in memory at a time."""
     model = typed(graph)
-    inputs = list(dict.fromkeys(node.inputs[0] for node in channel_axes(model, graph, dtype)))
+    operands = place_pairs(model, graph, dtype, between_layers).operands
+    inputs = {each.name: each.node.inputs[each.index] for each in operands}
     if not inputs:
         return {}
     ops = Ops(graph.opset, fresh_names(model))
-    sizes = {str(value.name): ops.Abs(value) for value in inputs if value is not None}
+    sizes = {name: ops.Abs(value) for name, value in inputs.items()}
     model.graph.extend(ops.nodes)
     model.graph.outputs[:] = sizes.values()
     session = CpuSession(graph.edited(model))
@@ -80,34 +63,52 @@ def _calibration(counts: Array, dtype: ir.DataType) -> Calibration:
         limits = values[:, None]
         errors = np.where(values > limits, (values - limits) ** 2, np.minimum(values**2, (limits / 127) ** 2 / 12))
         threshold = values[(errors @ weights).argmin()]
-    return Calibration(max(float(threshold) / LARGEST[dtype], _LEAST_SCALE), float(values[-1]))
+    return Calibration(float(threshold) / LARGEST[dtype], float(values[-1]))
+
+
+def too_small_for_float16(
+    placement: Placement, calibrations: Mapping[str, Calibration], ranges: Mapping[str, Magnitude], dtype: ir.DataType
+) -> list[ir.Node]:
+    """The int8 layers whose input or whole weight needs a finer scale than float16 has. fp8 has range to spare."""
+    inputs = {each.node: calibrations[each.name].scale for each in placement.operands}
+
+    def finest(node: ir.Node) -> float:
+        weight = ranges.get(str(node.inputs[1] and node.inputs[1].name))
+        return min(inputs[node], weight.high / LARGEST[dtype] if weight else 0)
+
+    least = _LEAST_SCALES[ir.DataType.FLOAT16]
+    return [node for node in placement.layers if dtype == ir.DataType.INT8 and finest(node) < least]
 
 
 def quantize_nodes(
-    model: ir.Model, graph: Graph, calibrations: Mapping[str, Calibration], dtype: ir.DataType, kept: Collection[str]
-) -> set[ir.Node]:
-    """The weights' scales are computed by nodes, so that they follow from the weights when those are replaced."""
-    names = fresh_names(model)
-    chosen = {node: axis for node, axis in channel_axes(model, graph, dtype).items() if layer_name(node) not in kept}
+    model: ir.Model, placement: Placement, calibrations: Mapping[str, Calibration], dtype: ir.DataType
+) -> None:
+    """Each pair is in the float type that its operand has by now.
+
+    The weights' scales are computed by nodes, so that they follow from the weights when those are replaced.
+    """
+    opset, names, order = model.opset_imports[""], fresh_names(model), {n: i for i, n in enumerate(model.graph)}
     copies: dict[ir.Value, ir.Value] = {}
-    for node, axis in chosen.items():
-        ops = Ops(graph.opset, names, node.doc_string)
-        data, weight = node.inputs[:2]
-        assert data is not None and weight is not None
-        shape = static_shape(weight) or ()
+    for operand in sorted(placement.operands, key=lambda each: order[each.node]):
+        node, data = operand.node, operand.node.inputs[operand.index]
+        assert data is not None and data.dtype is not None
+        ops, least = Ops(opset, names, node.doc_string), _LEAST_SCALES[data.dtype]
         if data not in copies:
-            seen = calibrations[str(data.name)]
-            copies[data] = _pair(ops, data, ops.constant(seen.scale), ops.constant(0, dtype))
+            seen = calibrations[operand.name]
+            copies[data] = _pair(ops, data, ops.constant(max(seen.scale, least), data.dtype), ops.constant(0, dtype))
             ops.nodes[-2].metadata_props[SEEN_MAXIMUM] = str(seen.maximum)
-        maxima = ops.ReduceMax(ops.Abs(weight), axes=[a for a in range(len(shape)) if a != axis], keepdims=0)
-        scale = ops.Max(ops.Div(maxima, LARGEST[dtype]), _LEAST_SCALE)
-        node.replace_input_with(0, copies[data])
-        node.replace_input_with(1, _pair(ops, weight, scale, ops.constant([0] * shape[axis], dtype), axis=axis))
+        node.replace_input_with(operand.index, copies[data])
+        if (axis := placement.layers.get(node)) is not None:
+            weight = node.inputs[1]
+            assert weight is not None
+            shape = static_shape(weight) or ()
+            maxima = ops.ReduceMax(ops.Abs(weight), axes=[a for a in range(len(shape)) if a != axis], keepdims=0)
+            scale = ops.Max(ops.Div(maxima, LARGEST[dtype]), least)
+            node.replace_input_with(1, _pair(ops, weight, scale, ops.constant([0] * shape[axis], dtype), axis=axis))
         model.graph.insert_before(node, ops.nodes)
-    return set(chosen)
 
 
 def _pair(ops: Ops, value: ir.Value, scale: ir.Value, zero: ir.Value, **axis: int) -> ir.Value:
     coded = ops.QuantizeLinear(value, scale, zero, results=[zero.dtype], **axis)
-    decoded: ir.Value = ops.DequantizeLinear(coded, scale, zero, results=[FLOAT], **axis)
+    decoded: ir.Value = ops.DequantizeLinear(coded, scale, zero, results=[value.dtype], **axis)
     return decoded

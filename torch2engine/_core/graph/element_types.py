@@ -51,8 +51,15 @@ def mentions(graph: Graph, dtype: str) -> bool:
     )
 
 
+def reduced_types(graph: Graph) -> list[str]:
+    """Those that `precision=` has brought in, the narrowest first."""
+    found = (name.removeprefix(REDUCED_TO) for name in graph.rewrites if name.startswith(REDUCED_TO))
+    return sorted(found, key=lambda dtype: dtype in _COARSEST_FIRST)
+
+
 def reduced_type(graph: Graph) -> str | None:
-    return next((name.removeprefix(REDUCED_TO) for name in graph.rewrites if name.startswith(REDUCED_TO)), None)
+    """As in "float16" or "int8+float16"."""
+    return "+".join(reduced_types(graph)) or None
 
 
 def precision_of(graph: Graph) -> str:
