@@ -1,19 +1,18 @@
 """Runs the node tests of the onnx package through `convert`, and compares with the results that they hold.
 
-    python -m benchmarks.onnx_nodes [WORD ...] [--sample N] [--seed S] [--json FILE]
+    python -m benchmarks.onnx_nodes [WORD ...] [--jobs N] [--stop-after SECONDS] [--json FILE] [--again wrong]
 
 A test counts if ONNX Runtime passes it. It is right only if TensorRT built its engine, with its data inputs left as
-inputs. The exit status is 1 if any result is wrong or anything crashes.
+inputs. Tests run in a seeded random order, so a run that is stopped early is a fair sample. Results are added to those
+that FILE already has. The exit status is 1 if any result is wrong or anything crashes.
 """
 
 import argparse
-import json
 import random
 import re
 import sys
 import warnings
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -21,6 +20,7 @@ import onnxruntime
 from onnx.backend.test.loader import load_model_tests
 
 import torch2engine as t2e
+from benchmarks import workers
 from torch2engine._core.graph.analysis import SIZING_OPERANDS
 from torch2engine._core.graph.graph import RANDOM_OPERATORS, all_nodes
 
@@ -38,6 +38,8 @@ CONSTANTS = {
     "MelWeightMatrix": range(5),
     "NonMaxSuppression": (2, 3, 4),
 }
+OUTCOMES = ("right", "refused", "wrong", "crashed", "not counted")
+BUDGET = 20
 TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
 
 
@@ -92,49 +94,69 @@ def agree(expected, actual):
 
 
 def passes_on_onnxruntime(model, feeds, expected):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
     try:
-        return agree(expected, onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds))
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return agree(expected, session.run(None, feeds))
     except Exception:
         return False
 
 
 def outcome(model, feeds, expected):
+    if not passes_on_onnxruntime(model, feeds, expected):
+        return "not counted", ""
     model, feeds = with_constants(model, feeds)
     try:
         # The budget ends the search for the node at fault, which is the only node here.
-        fast = t2e.convert(model, feeds, precision="fp32", cache=False, time_budget=5, progress=False)
+        fast = t2e.convert(model, feeds, precision="fp32", cache=False, time_budget=BUDGET, progress=False)
         results = fast(**feeds)
+        fast.synchronize()
     except t2e.Error as error:
-        return "refused", " ".join(str(error).split())[:300]
-    except Exception as error:
-        return "crashed", repr(error)[:300]
+        return "refused", " ".join(f"{type(error).__name__}: {error}".split())[:400]
     if not fast.engines:
         return "refused", "no engine was built"
     results = [x.cpu() if hasattr(x, "cpu") else x for x in (results if isinstance(results, tuple) else [results])]
-    return "right" if agree(expected, results) else "wrong", ""
+    if agree(expected, results):
+        return "right", ""
+    return "wrong", " ".join(f"gives {results} for {expected}".split())[:1000]
+
+
+def _prepare(arguments):
+    warnings.simplefilter("ignore")
+    onnxruntime.set_default_logger_severity(4)
+    by_name = {name: test for name, *test in tests()}
+    return sorted(by_name), lambda name: outcome(*by_name[name])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*", help="run only the tests with one of these in their names")
-    parser.add_argument("--sample", type=int, help="run only so many, drawn at random")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--sample", type=int, help="run only so many")
+    parser.add_argument("--seed", type=int, default=0, help="of the order")
+    parser.add_argument("--again", nargs="+", choices=[*OUTCOMES, "missing"], help="only those with these outcomes")
+    workers.add_arguments(parser)
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    onnxruntime.set_default_logger_severity(4)
-    named = [each for each in tests() if not arguments.words or any(word in each[0] for word in arguments.words)]
-    counted = sorted((each for each in named if passes_on_onnxruntime(*each[1:])), key=lambda each: each[0])
-    chosen = random.Random(arguments.seed).sample(counted, min(arguments.sample or len(counted), len(counted)))
-    found = {}
-    for name, *test in chosen:
-        found[name] = outcome(*test)
-        print(name, *found[name], flush=True)
-    counts = Counter(kind for kind, _ in found.values())
-    print(f"{len(named)} in scope, {len(counted)} pass on ONNX Runtime, {len(chosen)} run: {dict(counts)}")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(found, indent=1))
-    return int(bool(counts["wrong"] or counts["crashed"]))
+    results = workers.kept_results(arguments)
+
+    def choose(names):
+        print(f"{len(names)} tests of onnx {onnx.__version__} are in scope.", flush=True)
+        return [
+            name
+            for name in random.Random(arguments.seed).sample(names, len(names))
+            if not arguments.words or any(word in name for word in arguments.words)
+            if not arguments.again or results.get(name, ["missing"])[0] in arguments.again
+        ][: arguments.sample]
+
+    def record(name, result, crash):
+        result = ("crashed", crash) if crash else result
+        print(name, *result, flush=True)
+        return result
+
+    workers.run(_prepare, choose, record, results, arguments)
+    counts = Counter(kind for kind, _ in results.values())
+    print(f"{counts['right']} right of {counts.total() - counts['not counted']} that count: {dict(counts)}")
+    return int(not counts or bool(counts["wrong"] or counts["crashed"]))
 
 
 if __name__ == "__main__":
