@@ -43,6 +43,7 @@ from .errors import OUT_OF_MEMORY, BuildError, ConversionWarning, EnvironmentPro
 
 __all__ = ["BuilderConfig", "Engine", "build_engine"]
 
+_WIDENED = {"int8": "int32", "int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 _SAMPLES_FOR_SHAPES = 4
 
 
@@ -167,9 +168,9 @@ def rewritten(
         graph = replace(retyped(graph, "float64", "float32"), rewrites={"float64_as_float32": 1})
     tidying, needed = rewrites_for(variant if variant and variant.uses_native_layers else None, refittable)
     graph = _applied(graph, [tidying, *in_phases(optimizations), needed], rewriting)
-    for dtype in ("int16", "int8"):  # Only the edges still have these, and executors convert there.
-        if mentions(graph, dtype) and "DequantizeLinear" not in graph.operators:
-            graph = retyped(graph, dtype, "int32")
+    for dtype, wider in _WIDENED.items():  # Only the edges still have these, and executors convert there.
+        if mentions(graph, dtype) and (wider == "int64" or "DequantizeLinear" not in graph.operators):
+            graph = retyped(graph, dtype, wider)
     return resolve_guards(graph)
 
 

@@ -17,7 +17,7 @@ Calls = Sequence[Sequence[Array]]
 Shape = tuple[int, ...]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-DTYPES = (*FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64")
+DTYPES = (*FLOATS, "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

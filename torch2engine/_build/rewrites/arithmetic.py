@@ -77,3 +77,26 @@ def float_remainder(node: ir.Node, ctx: RewriteContext) -> Replacement:
     # Newer opsets also have the remainder that takes the divisor's sign.
     against = ctx.Where(ctx.Less(divisor, 0), rest, ctx.Neg(rest))
     return ctx.Where(ctx.Greater(against, 0), ctx.Add(rest, divisor), rest)
+
+
+@rewrite("CumProd", name="cumulative_product")
+def cumulative_product(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Multiplies by copies that are shifted by 1, 2, 4 and so on, up to the length at the largest inputs."""
+    result = data = ctx.operand(0)
+    rank = ctx.rank(data)
+    axis, direction = int(ctx.known(ctx.operand(1)).item()) % rank, -1 if ctx.attribute("reverse") else 1
+    longest = ctx.static_size(data, axis) or max((shape[axis] for shape in ctx.largest_shapes(data)), default=0)
+    steps, length = longest.bit_length(), ctx.size(data, axis)
+    if ctx.static_size(data, axis) is None:
+        ctx.check(ctx.Less(length, 2**steps + 1), "bound", f"was converted for lengths of up to {2**steps}")
+
+    def shifted(value: ir.Value, distance: int) -> ir.Value:
+        sources = ctx.Sub(ctx.count(length), direction * distance)
+        clamped = ctx.Max(ctx.Min(sources, ctx.Sub(length, 1)), 0)
+        is_inside = ctx.along(ctx.Equal(sources, clamped), axis, rank)
+        chosen: ir.Value = ctx.Where(is_inside, ctx.Gather(value, clamped, axis=axis), 1)
+        return chosen
+
+    for step in range(steps):
+        result = ctx.apart(ctx.Mul(result, shifted(result, 2**step)))
+    return shifted(result, 1) if ctx.attribute("exclusive") else result

@@ -36,6 +36,7 @@ from . import (
     strided_matmul,
     suppression,
     top_k,
+    unsigned,
 )
 from .form import Apply, Rewrite, rewrite
 
@@ -57,6 +58,7 @@ TIDYING: list[Rewrite] = [
     sequences.sequence_length,
 ]
 REWRITES: list[Rewrite] = [
+    arithmetic.cumulative_product,
     arithmetic.elu_by_exp,
     arithmetic.float_remainder,
     arithmetic.identity_matrix,
@@ -68,7 +70,9 @@ REWRITES: list[Rewrite] = [
     grids.deformable_convolution,
     half_types.norm_of_one_type,
     half_types.sum_in_float32,
+    integers.bit_cast_of_integers,
     integers.bit_shift,
+    unsigned.wide_unsigned_integers,
     integers.narrow_integers,
     integers.truth_values_as_integers,
     integers.bitwise_logic,
@@ -90,11 +94,14 @@ REWRITES: list[Rewrite] = [
     regions.roi_pool,
     resampling.ceil_mode_pool,
     resampling.dilated_max_pool,
+    resampling.dilated_average_pool,
+    resampling.power_pool,
     resampling.fold,
     resampling.max_pool_indices,
     nearest.nearest_by_gathers,
     resizing.antialiased_resize,
     resizing.resize_by_gathers,
+    resizing.unusual_resize,
     sampling.active_dropout,
     sampling.bernoulli,
     sampling.fresh_noise,
@@ -145,9 +152,13 @@ def rewrites_for(variant: TensorRTVariant | None, refittable: bool) -> tuple[lis
 
 
 def last_rewrites_for(variant: TensorRTVariant | None, tf32: bool) -> list[list[Rewrite]]:
-    """Those for what is still in float32 once the precision is settled, in two phases."""
+    """Those for what is still in float32 once the precision is settled, in phases."""
     splits = variant and "TF32 switch" in variant.lacks and not tf32
-    return [[strided_matmul.matmul_of_flat_rows], [full_precision.split_products] if splits else []]
+    return [
+        [function_bodies.attention_in_float32],
+        [strided_matmul.matmul_of_flat_rows],
+        [full_precision.split_products] if splits else [],
+    ]
 
 
 def rewrites_at_build(variant: TensorRTVariant) -> list[Rewrite]:

@@ -8,7 +8,10 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ..._core.graph.ops import FLOAT
 from .form import NotHereError, Replacement, RewriteContext, rewrite
+
+_FUSED_WIDTHS = range(16, 257)  # Of a head, for TensorRT's attention kernels.
 
 
 def _is_unusual_attention(node: ir.Node, ctx: RewriteContext) -> bool:
@@ -17,7 +20,10 @@ def _is_unusual_attention(node: ir.Node, ctx: RewriteContext) -> bool:
     if ctx.attribute("is_causal") and ctx.operand(3) is not None:
         return True
     key_width, value_width = (ctx.static_size(ctx.operand(index), -1) for index in (1, 2))
-    return None not in (key_width, value_width) and key_width != value_width
+    if key_width is None or value_width is None:
+        return False
+    heads = ctx.attribute("kv_num_heads", 1) if ctx.rank(ctx.operand(1)) == 3 else 1
+    return key_width != value_width or key_width // heads not in _FUSED_WIDTHS
 
 
 _LACKED: dict[str, Callable[[ir.Node, RewriteContext], bool]] = {
@@ -47,8 +53,16 @@ def _body_of(node: ir.Node, opset: int) -> ir.Function:
 @rewrite(*_LACKED, name="function_body")
 def function_body(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Inlines the standard's own definition of the node."""
-    if node.domain or not _LACKED[node.op_type](node, ctx):
-        return None
+    return _inlined(node, ctx) if not node.domain and _LACKED[node.op_type](node, ctx) else None
+
+
+@rewrite("Attention", name="attention_in_float32")
+def attention_in_float32(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """TensorRT's attention kernels take only 16-bit types."""
+    return _inlined(node, ctx) if not node.domain and ctx.operand(0).dtype == FLOAT else None
+
+
+def _inlined(node: ir.Node, ctx: RewriteContext) -> Replacement:
     body = _body_of(node, ctx.opset)
     settings = {**body.attributes, **node.attributes}
     given = dict(zip(body.inputs, map(ctx.operand, range(len(body.inputs))), strict=True))

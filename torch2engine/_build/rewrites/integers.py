@@ -12,7 +12,7 @@ from .form import ANY_OPERATOR, Replacement, RewriteContext, rewrite
 
 _LOGIC = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
 _SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16, ir.DataType.UINT16)
-_CAN_OVERFLOW = {"Cast", "Add", "Sub", "Mul", "Neg", "Abs", "Pow", "BitShift", "BitwiseNot", "ReduceSum", "CumSum"}
+_CAN_OVERFLOW = {"Cast", "Add", "Sub", "Mul", "Neg", "Abs", "Pow", "BitwiseNot", "ReduceSum", "CumSum"}
 _ONLY_OF_FLOATS = ("MaxPool", "Resize")
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear")
 
@@ -52,13 +52,32 @@ def bitwise_not(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
 @rewrite("BitShift", name="bit_shift")
 def bit_shift(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Shifting an unsigned number is multiplying or dividing by a power of two."""
-    data = ctx.operand(0)
-    if data.dtype != ir.DataType.UINT8:
-        return None
-    factor = ctx.Gather(ctx.constant(2 ** np.arange(17), INT32), ctx.Min(as_int32(ctx, ctx.operand(1)), 16))
-    shifted = ctx.add("Mul" if ctx.attribute("direction") == "LEFT" else "Div", as_int32(ctx, data), factor)
-    return cast_down(ctx, shifted, data.dtype, wrap=True)
+    """Multiplies or divides by a power of two. A shift that is negative, or not below the width, shifts all out."""
+    data, shift = ctx.operand(0), ctx.operand(1)
+    dtype, width = data.dtype, data.dtype.bitwidth
+    if dtype in _SMALL_INTEGERS:
+        data, shift = as_int32(ctx, data), as_int32(ctx, shift)
+    shift = ctx.cast(shift, INT64)
+    shift = ctx.Where(ctx.Less(shift, 0), width, ctx.Min(shift, width))
+    powers = np.array([2**bit for bit in range(width)] + [0], np.uint64).astype(data.dtype.numpy())
+    if ctx.attribute("direction") == "LEFT":
+        result = ctx.Mul(data, ctx.Gather(ctx.constant(powers, data.dtype), shift))
+    else:
+        divisors = ctx.Gather(ctx.constant(np.maximum(powers, 1), data.dtype), shift)
+        kept = ctx.Gather(ctx.constant(powers > 0, data.dtype), shift)
+        if dtype.is_signed():  # It rounds down, so a negative number is divided with its bits inverted.
+            sign = ctx.cast(ctx.Less(data, 0), data.dtype)
+            result = ctx.Sub(ctx.Mul(ctx.Div(ctx.Add(data, sign), divisors), kept), sign)
+        else:
+            result = ctx.Mul(ctx.Div(data, divisors), kept)
+    return cast_down(ctx, result, dtype, wrap=True) if dtype in _SMALL_INTEGERS else result
+
+
+@rewrite("BitCast", name="bit_cast_of_integers")
+def bit_cast_of_integers(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """A cast between integers of one width wraps around, and so keeps the bits."""
+    dtype = ir.DataType(ctx.attribute("to"))
+    return ctx.Cast(ctx.operand(0), to=int(dtype)) if dtype.is_integer() and ctx.operand(0).dtype.is_integer() else None
 
 
 def as_int32(ctx: RewriteContext, value: ir.Value) -> ir.Value:

@@ -79,20 +79,50 @@ def max_pool_indices(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return [best, ctx.cast(found, INT64)]
 
 
-@rewrite("MaxPool", name="dilated_max_pool")
-def dilated_max_pool(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """TensorRT's windows have no gaps. Along each axis in turn, this takes the maximum of one slice for each tap."""
-    data, window = ctx.operand(0), list(ctx.attribute("kernel_shape"))
-    strides, dilations = (ctx.attribute(name, [1] * len(window)) for name in ("strides", "dilations"))
+def _is_plain_and_dilated(node: ir.Node, ctx: RewriteContext) -> bool:
     plain = not ctx.attribute("ceil_mode") and ctx.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
-    if set(dilations) == {1} or len(node.outputs) > 1 or not plain or not data.dtype.is_floating_point():
-        return None
+    is_dilated = set(ctx.attribute("dilations", [1])) != {1}
+    return plain and is_dilated and len(node.outputs) == 1 and ctx.operand(0).dtype.is_floating_point()
+
+
+def _over_taps(ctx: RewriteContext, data: ir.Value, combine: str, padding: float) -> ir.Value:
+    """Along each axis in turn, combines one slice for each tap of the window."""
+    window = list(ctx.attribute("kernel_shape"))
+    strides, dilations = (ctx.attribute(name, [1] * len(window)) for name in ("strides", "dilations"))
     before, after = np.array(ctx.attribute("pads", [0] * 2 * len(window))).reshape(2, -1)
-    result = ctx.Pad(data, [0, 0, *before, 0, 0, *after], ctx.constant(-math.inf, data.dtype))
+    result: ir.Value = ctx.Pad(data, [0, 0, *before, 0, 0, *after], ctx.constant(padding, data.dtype))
     for axis, (taps, stride, gap) in enumerate(zip(window, strides, dilations, strict=True), 2):
         bounds = ((tap * gap, (tap + 1 - taps) * gap or END) for tap in range(taps))
-        result = ctx.Max(*(ctx.Slice(result, [start], [end], [axis], [stride]) for start, end in bounds))
+        result = ctx.add(combine, *(ctx.Slice(result, [start], [end], [axis], [stride]) for start, end in bounds))
     return result
+
+
+@rewrite("MaxPool", name="dilated_max_pool")
+def dilated_max_pool(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """TensorRT's windows have no gaps."""
+    return _over_taps(ctx, ctx.operand(0), "Max", -math.inf) if _is_plain_and_dilated(node, ctx) else None
+
+
+@rewrite("AveragePool", name="dilated_average_pool")
+def dilated_average_pool(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Divides each window's sum by its sum over an image of ones."""
+    if not _is_plain_and_dilated(node, ctx):
+        return None
+    data = ctx.operand(0)
+    ones = ctx.full(ctx.vector(1, 1, ctx.cut(ctx.Shape(data), 0, 2)), 1, FLOAT)
+    counts = _over_taps(ctx, ones, "Sum", ctx.attribute("count_include_pad", 0))
+    return ctx.cast(ctx.Div(_over_taps(ctx, ctx.cast(data, FLOAT), "Sum", 0), counts), data.dtype)
+
+
+@rewrite("LpPool", name="power_pool")
+def power_pool(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Averages the powers. TensorRT takes only powers of 1 and 2, in windows without gaps."""
+    data, power, window = ctx.operand(0), ctx.attribute("p", 2), ctx.attribute("kernel_shape")
+    if (power <= 2 and set(ctx.attribute("dilations", [1])) == {1}) or ctx.attribute("ceil_mode"):
+        return None
+    options = {name: value for name, value in node.attributes.items() if name != "p"}
+    mean = ctx.AveragePool(ctx.Pow(ctx.Abs(ctx.cast(data, FLOAT)), power), count_include_pad=1, **options)
+    return ctx.cast(ctx.Pow(ctx.Mul(mean, math.prod(window)), 1 / power), data.dtype)
 
 
 @rewrite("Col2Im", name="fold")

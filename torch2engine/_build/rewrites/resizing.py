@@ -14,6 +14,8 @@ from .control_flow import is_behind_control_flow
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel")
+_USUAL = (*_CENTRED, "asymmetric", "align_corners")
+_CROPPING, _SYMMETRIC = "tf_crop_and_resize", "half_pixel_symmetric"
 _TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
@@ -24,6 +26,7 @@ class _Axis(NamedTuple):
     size: ir.Value
     length: ir.Value
     step: ir.Value
+    position: int  # Among the axes that the node lists.
 
 
 def quotient(ctx: RewriteContext, size: ir.Value, length: ir.Value) -> ir.Value:
@@ -46,21 +49,34 @@ def _resized_axes(node: ir.Node, ctx: RewriteContext) -> Iterator[_Axis]:
     data, scales, sizes = ctx.operand(0), ctx.operand(2), ctx.operand(3)
     rank, fixed = ctx.rank(data), constant(scales) if sizes is None else None
     shapes = list(zip(ctx.seen_shapes(data), ctx.seen_shapes(node.outputs[0]), strict=False))
-    if not shapes or ctx.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+    if not shapes:
         raise NotHereError
-    for position, axis in enumerate(axis % rank for axis in ctx.attribute("axes", range(rank))):
+    axes = [axis % rank for axis in ctx.attribute("axes", range(rank))]
+    if sizes is not None and _policy(ctx) != "stretch":
+        ratios = ctx.Div(ctx.cast(sizes, FLOAT), ctx.cast(ctx.Gather(ctx.Shape(data), axes), FLOAT))
+        scale = ctx.add("ReduceMin" if _policy(ctx) == "not_larger" else "ReduceMax", ratios, axes=[0])
+        for position, axis in enumerate(axes):
+            size = ctx.size(data, axis)
+            length = ctx.cast(ctx.Floor(ctx.Add(ctx.Mul(ctx.cast(size, FLOAT), scale), 0.5)), INT64)
+            yield _Axis(axis, size, length, ctx.Div(1.0, scale), position)
+        return
+    for position, axis in enumerate(axes):
         seems_kept = axis < 2 and all(before[axis] == after[axis] for before, after in shapes)
-        if seems_kept if fixed is None else fixed[position] == 1:
+        if (seems_kept if fixed is None else fixed[position] == 1) and _alignment(ctx) != _CROPPING:
             continue
         size = ctx.size(data, axis)
         if sizes is not None:
             length = ctx.Gather(sizes, [position])
-            yield _Axis(axis, size, length, quotient(ctx, size, length))
+            yield _Axis(axis, size, length, quotient(ctx, size, length), position)
             continue
         scale = ctx.Gather(scales, [position])
         length = ctx.cast(ctx.Floor(ctx.Mul(ctx.cast(size, FLOAT), scale)), INT64)
         step = ctx.Div(1.0, scale) if fixed is None else ctx.constant([1 / float(fixed[position])])
-        yield _Axis(axis, size, length, step)
+        yield _Axis(axis, size, length, step, position)
+
+
+def _policy(ctx: RewriteContext) -> str:
+    return str(ctx.attribute("keep_aspect_ratio_policy", "stretch"))
 
 
 def _filter(ctx: RewriteContext, distance: ir.Value) -> ir.Value:
@@ -83,8 +99,16 @@ def _centres(ctx: RewriteContext, axis: _Axis) -> ir.Value:
         return ctx.Sub(ctx.Mul(ctx.Add(places, 0.5), axis.step), 0.5)
     if _alignment(ctx) == "asymmetric":
         return ctx.Mul(places, axis.step)
-    spans = ctx.Sub(axis.size, 1), ctx.Max(ctx.Sub(axis.length, 1), 1)
-    return ctx.Mul(places, ctx.Div(*(ctx.cast(span, FLOAT) for span in spans)))
+    spans = [ctx.cast(span, FLOAT) for span in (ctx.Sub(axis.size, 1), ctx.Max(ctx.Sub(axis.length, 1), 1))]
+    if _alignment(ctx) == "align_corners":
+        return ctx.Mul(places, ctx.Div(*spans))
+    if _alignment(ctx) == _SYMMETRIC:
+        from_middle = ctx.Sub(places, ctx.Mul(ctx.cast(ctx.Sub(axis.length, 1), FLOAT), 0.5))
+        return ctx.Add(ctx.Mul(from_middle, axis.step), ctx.Mul(spans[0], 0.5))
+    bounds = ctx.Gather(ctx.Reshape(ctx.cast(ctx.operand(1), FLOAT), [2, -1]), axis.position, axis=1)
+    start, end = (ctx.Gather(bounds, [row]) for row in range(2))
+    share = ctx.Where(ctx.Greater(axis.length, 1), ctx.Div(places, spans[1]), 0.5)
+    return ctx.Mul(ctx.Add(start, ctx.Mul(share, ctx.Sub(end, start))), spans[0])
 
 
 def _pixels(ctx: RewriteContext, data: ir.Value, places: ir.Value, axis: _Axis) -> ir.Value:
@@ -128,22 +152,38 @@ def resize_by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
     A Resize of images does build there, unless it is cubic.
     """
-    data, mode = ctx.operand(0), ctx.attribute("mode", "nearest")
+    data = ctx.operand(0)
     if (
-        ctx.attribute("antialias")
-        or ctx.attribute("exclude_outside")
-        or _alignment(ctx) not in (*_CENTRED, "asymmetric", "align_corners")
-        or not (mode == "nearest" or data.dtype.is_floating_point())
-        or (static_shape(data) and static_shape(node.outputs[0]))
-        or (ctx.rank(data) == 4 and mode != "cubic")
+        (static_shape(data) and static_shape(node.outputs[0]))
+        or (ctx.rank(data) == 4 and ctx.attribute("mode") != "cubic")
+        or _alignment(ctx) not in _USUAL
         or not is_behind_control_flow(data)
     ):
         return None
-    result = data
+    return _by_gathers(node, ctx)
+
+
+@rewrite("Resize", name="unusual_resize")
+def unusual_resize(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """TensorRT cannot crop, centre symmetrically, or keep the aspect ratio."""
+    if _alignment(ctx) in (_CROPPING, _SYMMETRIC) or (_alignment(ctx) in _USUAL and _policy(ctx) != "stretch"):
+        return None if _alignment(ctx) == _CROPPING and ctx.operand(3) is None else _by_gathers(node, ctx)
+    return None
+
+
+def _by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    data, mode = ctx.operand(0), ctx.attribute("mode", "nearest")
+    is_plain = not ctx.attribute("antialias") and not ctx.attribute("exclude_outside")
+    if not is_plain or not (mode == "nearest" or data.dtype.is_floating_point()):
+        return None
+    result, rank, outside = data, ctx.rank(data), []
     for axis in _resized_axes(node, ctx):
         centres = _centres(ctx, axis)
         if _alignment(ctx) == "pytorch_half_pixel":
             centres = ctx.Where(ctx.Greater(axis.length, 1), centres, 0.0)
+        if _alignment(ctx) == _CROPPING:  # The margin is for the rounding of a centre that is on the last pixel.
+            last = ctx.Mul(ctx.cast(ctx.Sub(axis.size, 1), FLOAT), 1 + 2**-21)
+            outside.append(ctx.along(ctx.Or(ctx.Less(centres, 0), ctx.Greater(centres, last)), axis.number, rank))
         if mode == "nearest":
             result = _pixels(ctx, result, _nearest(ctx, centres), axis)
             continue
@@ -151,6 +191,8 @@ def resize_by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
         for tap in _TAPS[mode]:
             places = ctx.Add(ctx.Floor(centres), tap)
             weights = ctx.cast(_filter(ctx, ctx.Abs(ctx.Sub(places, centres))), data.dtype)
-            terms.append(ctx.Mul(_pixels(ctx, result, places, axis), ctx.along(weights, axis.number, ctx.rank(data))))
+            terms.append(ctx.Mul(_pixels(ctx, result, places, axis), ctx.along(weights, axis.number, rank)))
         result = functools.reduce(ctx.Add, terms)
+    if outside:
+        result = ctx.Where(functools.reduce(ctx.Or, outside), ctx.attribute("extrapolation_value", 0.0), result)
     return result

@@ -176,6 +176,6 @@ def synthetic_call(engine_spec: EngineSpec, sizes: Sizes, like: Sequence[Array] 
         elif model is None and spec.name in engine_spec.values:
             array = np.reshape(engine_spec.values[spec.name][1], shape)
         else:
-            array = random.integers(low, high, shape, endpoint=True)
+            array = random.integers(min(low, 2**63 - 1), min(high, 2**63 - 1), shape, endpoint=True)
         arrays.append(np.asarray(array).astype(numpy_dtype(spec.dtype)))
     return arrays
