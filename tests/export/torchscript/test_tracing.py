@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import torch2engine as t2e
 
-from ...helpers import assert_converts, assert_same, module
+from ...helpers import QUICK, assert_converts, assert_same, module
 
 VIEWS = [
     lambda x: x[1:],
@@ -132,3 +132,14 @@ def test_a_random_model_with_constants_is_traced():
 
     fast = t2e.convert(module(forward), torch.randn(3, 4), backend="onnxruntime", fallback="error")
     assert fast.report.exporter == "torchscript"
+
+
+def test_a_random_model_keeps_its_convolutions():
+    def forward(self, x):
+        torch.rand([])  # As layer drop does, in eval mode too.
+        return self.up(self.down(x)[:, None])
+
+    model = module(forward, down=torch.nn.Conv1d(2, 3, 3), up=torch.nn.ConvTranspose2d(1, 2, 2))
+    fast = t2e.convert(model, samples=[torch.randn(1, 2, 9), torch.randn(2, 2, 19)], exporter="torchscript", **QUICK)
+    x = torch.randn(2, 2, 12)
+    assert_same(model(x), fast(x))

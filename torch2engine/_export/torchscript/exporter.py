@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._core.graph.graph import Graph
@@ -35,6 +36,14 @@ Scopes = Sequence[dict[str, Any]]
 NEWEST_OPSET = 20
 _QUANTIZED_LAYERS = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
 _FRAME = re.compile(r"^(.+)\((\d+)\): ", re.MULTILINE)
+
+
+class _TracedConvolutions(TorchFunctionMode):
+    """Runs convolutions outside the dispatch modes. Inside one the tracer misses them, and freezes their results."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with _disable_current_modes() if getattr(func, "__name__", "").startswith("conv") else nullcontext():
+            return func(*args, **(kwargs or {}))
 
 
 def is_available() -> bool:
@@ -77,6 +86,7 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
             with (
                 ExitStack() as stack,
                 process_wide_patches(job.model, mode, readers, recorder),
+                _TracedConvolutions() if dispatch_modes else nullcontext(),
                 Views(),
                 recorder,
                 mode,
