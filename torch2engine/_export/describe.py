@@ -34,6 +34,7 @@ from .._core.progress import Clock
 from .._runtime.pytorch.memory import from_numpy, to_numpy
 from .._runtime.pytorch.model_state import ModelChangesStateError, preserve_state
 from .._runtime.pytorch.randomness import PrivateRandomness
+from .._verify.model_runner import ModelRunner
 from .._verify.reference import OnnxReference, Reference
 from .._verify.state import Effects, KeepsStateError, find_effects
 from .._verify.torch_reference import TorchReference
@@ -50,6 +51,7 @@ from .job import ExportJob, run_exporter
 
 DEFAULT_OPSET = 20
 EXPORT_TIME_LIMIT = 180.0
+_LARGE_MODEL = 16 << 20  # Bytes of weights.
 
 
 @dataclass(frozen=True)
@@ -169,11 +171,15 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
     ways = exporters_for(options.exporter, model)
 
     def export(name: str, limit: float | None) -> Graph:
-        tensors = reference.own.tensors(_call_to_trace(verifier, engine_spec))
-        job = ExportJob(
-            model, reference.signature, engine_spec, tensors, options.opset or DEFAULT_OPSET, options.refittable
-        )
-        return run_exporter(name, ways[name], job, limit, effects.cold if engine_spec.profiles[0] else {})
+        cold = effects.cold if engine_spec.profiles[0] else {}
+        runner = reference.own if cold else _runner_to_trace(reference, name)
+        tensors = runner.tensors(_call_to_trace(verifier, engine_spec))
+        opset = options.opset or DEFAULT_OPSET
+        job = ExportJob(runner.model, reference.signature, engine_spec, tensors, opset, options.refittable)
+        try:
+            return run_exporter(name, ways[name], job, limit, cold)
+        finally:
+            reference.own.restore()  # A copy's hooks may write to the model that it was made from.
 
     exporters = {name: functools.partial(export, name) for name in ways}
     open_minimum = tuple(engine_spec.profiles[0]) if options._tries_size_one else axes.open_minimum
@@ -193,6 +199,12 @@ def _effects(reference: TorchReference, failure: Error | None) -> Effects:
     if failure is not None:
         raise failure
     return effects
+
+
+def _runner_to_trace(reference: TorchReference, exporter: str) -> ModelRunner:
+    """A trace runs the model, which on the CPU can take a minute. torch.export computes only shapes."""
+    is_large = sum(tensor.nbytes for tensor in reference.model.parameters() if not tensor.is_sparse) >= _LARGE_MODEL
+    return (is_large and exporter != "dynamo" and reference.gpu_copy) or reference.own
 
 
 def _call_to_trace(verifier: Verifier, engine_spec: EngineSpec) -> Sequence[Array]:

@@ -15,6 +15,7 @@ from .ties import Order, Suppression, Ties, overlaps, within
 
 _MOST_ROWS = 6000
 _MOST_COLUMNS = 32  # Enough to tell rows apart. All columns are compared once the rows are paired.
+_FIRST_COLUMNS = 4  # Those that vary most rule out nearly all rows, at little cost.
 _MOST_UNPAIRED = 0.1
 
 
@@ -148,15 +149,19 @@ def _scaler(wants: Sequence[Array], tolerance: float) -> Callable[[Sequence[Arra
 
 def _partners(want: Array, got: Array) -> tuple[Array, Array] | None:
     """The row of `got` for each of `want`, or -1, and which of `got` are left. None if too many have no partner."""
-    free = np.ones(len(got), bool)
-    partners = np.full(len(want), -1)
+    free, partners = np.ones(len(got), bool), np.full(len(want), -1)
+    most, lost = max(2, _MOST_UNPAIRED * len(want)), 0
+    telling = np.argsort(-want.std(0))[:_FIRST_COLUMNS]
+    first = got[:, telling]
     for row, values in enumerate(want):
-        distances = np.where(free, np.abs(got - values).max(1), np.inf)
-        if distances.min() <= 1:
-            partners[row] = distances.argmin()
+        near = np.flatnonzero(free & (np.abs(first - values[telling]) <= 1).all(1))
+        distances = np.abs(got[near] - values).max(1)
+        if distances.min(initial=np.inf) <= 1:
+            partners[row] = near[distances.argmin()]
             free[partners[row]] = False
-    lost = partners < 0
-    return None if max(lost.sum(), free.sum()) > max(2, _MOST_UNPAIRED * len(want)) or lost.all() else (partners, free)
+        elif (lost := lost + 1) > most:
+            return None
+    return None if free.sum() > most or lost == len(want) else (partners, free)
 
 
 def _pair(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,12 +15,17 @@ _ALONG_AN_AXIS = {"gather", "index_select", "scatter", "scatter_add", "scatter_r
 _ALONG_AN_AXIS |= {"index_fill", "index_reduce"}
 
 
+@functools.cache
+def _described(func: Any) -> tuple[str, list[str], dict[str, Any]]:
+    parameters = func._schema.arguments
+    defaults = {p.name: p.default_value for p in parameters if p.has_default_value()}
+    return func._schema.name.partition("::")[2].rstrip("_"), [p.name for p in parameters], defaults
+
+
 def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """An operator's name, and its arguments by name with the defaults filled in."""
-    parameters = func._schema.arguments
-    given = {p.name: p.default_value for p in parameters if p.has_default_value()}
-    given.update(zip((p.name for p in parameters), args, strict=False), **kwargs)
-    return func._schema.name.partition("::")[2].rstrip("_"), given
+    name, parameters, defaults = _described(func)
+    return name, {**defaults, **dict(zip(parameters, args, strict=False)), **kwargs}
 
 
 def _check_range(index: Any, size: int, negative: bool = False) -> None:
