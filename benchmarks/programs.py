@@ -1,128 +1,223 @@
 """Times whole programs before and after `accelerate`, in fp16, at full size and with random weights. Needs a GPU.
 
-    python -m benchmarks.programs [NAME ...] [--compile] [--json FILE]
+    python -m benchmarks.programs [NAME ...] [--compile] [--json FILE] [--page FILE]
 
 The programs are converted side by side, each in a process of its own, and then timed one at a time, on inputs that
-`run` did not show. `--compile` also times `generate` with its compiled static cache.
+`run` did not show. `--compile` also times `generate` with its compiled static cache. Beside the JSON file, each
+process writes a log of its stages and a profile. `--tiny` tries all this with small models, and needs no GPU.
+The exit status is 1 if a program fails, or its result is wrong.
 """
 
 import argparse
+import cProfile
+import functools
+import io
 import json
+import logging
+import os
+import pstats
 import statistics
+import sys
+import tempfile
 import time
+import traceback
+from collections import Counter
 from pathlib import Path
 
 import torch
-import transformers as hf
 
 import torch2engine as t2e
 from benchmarks.processes import in_turn
+from benchmarks.program_cases import NEW_TOKENS, PROGRAMS, TOLERANCE
+from benchmarks.programs_page import page, table
 from benchmarks.speed import setting
 
-NEW_TOKENS = 100
+GENERATIONS = 1000
+log = logging.getLogger("torch2engine.benchmark")
 
 
-def generating(model, prompt):
-    """The model, its `run`, and the call to time."""
-    model = model.eval().to("cuda", torch.half)
-
-    def write(new=NEW_TOKENS, **options):
-        return model.generate(prompt(), max_new_tokens=new, min_new_tokens=new, do_sample=False, **options)
-
-    return model, lambda: write(4), write
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
-def text(length):
-    return lambda: torch.randint(5, 1000, (1, length), device="cuda")
-
-
-def gpt2():
-    return generating(hf.GPT2LMHeadModel(hf.GPT2Config()), text(16))
-
-
-def llama_135m():
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-    config = hf.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
-    return generating(hf.LlamaForCausalLM(config), text(16))
-
-
-def t5_small():
-    return generating(hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0)), text(32))
-
-
-def whisper_small():
-    each = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in each.items()}
-    model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(d_model=768, **sizes))
-    return generating(model, lambda: torch.randn(1, 80, 3000, device="cuda", dtype=torch.half))
-
-
-def tacotron2():
-    import torchaudio
-
-    model = torchaudio.models.Tacotron2(decoder_max_step=NEW_TOKENS, gate_threshold=0.99).eval().cuda()
-
-    def speak(length=60):
-        return model.infer(torch.randint(100, (1, length), device="cuda"))
-
-    return model, lambda: (speak(8), speak(120)), speak
-
-
-PROGRAMS = {each.__name__: each for each in (gpt2, llama_135m, t5_small, whisper_small, tacotron2)}
-
-
-def milliseconds(call, warm_up, count):
+def milliseconds(call, seconds=0.7, most=9):
+    """The median of as many calls as start within the time."""
     times = []
-    for _ in range(warm_up + count):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+    while len(times) < most and sum(times) < seconds:
+        start = now()
         call()
-        torch.cuda.synchronize()
-        times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times[warm_up:])
+        times.append(now() - start)
+    return 1000 * statistics.median(times)
 
 
-def prepare(name, with_compile, eager_calls):
-    hf.logging.set_verbosity_error()
+def gpu_mebibytes():
+
+    return torch.cuda.memory_allocated() / 2**20 if torch.cuda.is_available() else 0.0
+
+
+def peak_mebibytes(call):
+    if not torch.cuda.is_available():
+        return 0.0
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() / 2**20
+
+
+def free_mebibytes():
+    """Of the whole GPU, so differences count only while no other process works."""
+    return torch.cuda.mem_get_info()[0] / 2**20 if torch.cuda.is_available() else 0.0
+
+
+def profile(call):
+    """Logs where the host's time goes and which kernels run, and gives the time that those take."""
+    with cProfile.Profile() as host:
+        call()
+    pstats.Stats(host, stream=(text := io.StringIO())).strip_dirs().sort_stats("cumulative").print_stats(70)
+    log.info("%s", text.getvalue())
+    if not torch.cuda.is_available():
+        return {}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        call()
+        now()
+    spent, counts = Counter(), Counter()
+    for event in trace.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            name = event.name().split("_0x")[0][:110]
+            spent[name] += event.duration_ns() / 1e6
+            counts[name] += 1
+    log.info("Kernels:\n%s", "\n".join(f"{ms:8.3f} ms {counts[name]:6} {name}" for name, ms in spent.most_common(30)))
+    return {"profiled kernels ms": sum(spent.values()), "profiled kernels": sum(counts.values())}
+
+
+def recorded(row, *parts):
+    """Adds each part's figures to the row. One that fails leaves its traceback, and the others go on."""
+    for part in parts:
+        try:
+            row.update(part())
+        except Exception:
+            row["failed"] = row.get("failed", "") + traceback.format_exc()
+        log.info("So far: %s", row)
+    return row
+
+
+def on_engines(program, options):
+    row = {}
+    program.call()
+    row["eager MiB"] = peak_mebibytes(program.call)
+    engines = t2e.accelerate(program.model, program.run, cache=False, **program.options)
+    row["accelerate s"] = engines.report.seconds
+    log.info("%s", "\n".join(map(str, [engines.report, *(e for part in engines.report.parts for e in part.engines)])))
+    for call in (program.call, program.first, program.short) * 3:
+        call()
+    log.info("Warm.")
+
+    def speed():
+        times = {"engines ms": milliseconds(program.call), "engines first ms": milliseconds(program.first, 0.2)}
+        return {**times, "missed": engines.report.missed, "left": engines.report.left_in_torch}
+
+    def memory():
+        # TensorRT holds the weights and kernels itself. All else of an engine's comes from PyTorch's allocator.
+        plans = sum(engine.stored_plan.size for engine in engines.engines) / 2**20
+        return {"engines MiB": peak_mebibytes(program.call) + plans}
+
+    def growth():
+        before = gpu_mebibytes(), free_mebibytes()
+        for _ in range(options.generations):
+            program.short()
+        grown = max(gpu_mebibytes() - before[0], before[1] - free_mebibytes())
+        return {"generations": options.generations, "growth MiB": grown}
+
+    def eager():
+        ours = program.result()
+        engines.remove()
+        times = {"eager ms": milliseconds(program.call), "eager first ms": milliseconds(program.first, 0.1)}
+        return {**times, **program.check(ours)}
+
+    def reload():
+        with tempfile.TemporaryDirectory() as folder:
+            engines.save(path := Path(folder, "program.t2e"), graph=not torch.cuda.is_available())
+            start = now()
+            t2e.load(path, model=program.model)
+            program.short()
+            return {"load s": now() - start}
+
+    parts = [speed, memory, functools.partial(profile, program.profiled)]
+    parts += [growth, eager, reload] if program.name == options.longer else [eager]
+    return lambda: recorded(row, *parts)
+
+
+def compiled(program, options):
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # The other jobs need the cores too.
+    call, start = functools.partial(program.call, cache_implementation="static"), now()
+    for _ in range(3):
+        call()
+    row = {"compile s": now() - start}
+    return lambda: recorded(row, lambda: {"compiled ms": milliseconds(call, 1.2)})
+
+
+def log_path(options, name, job):
+    return Path(options.json).with_suffix(f".{name}.{job.__name__}.log")
+
+
+def prepare(job, name, options):
+    handler = logging.FileHandler(log_path(options, name, job), "w", "utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(threadName).9s %(message)s", "%M:%S"))
+    logging.getLogger("torch2engine").addHandler(handler)
+    logging.getLogger("torch2engine").setLevel(logging.INFO)
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    model, run, call = PROGRAMS[name]()
-    generates = hasattr(model, "generate")
-    options = {"max_tokens": NEW_TOKENS + 28} if generates else {"precision": "fp16"}
-    call()
-    engines = t2e.accelerate(model, run, cache=False, **options)
-    call(), call()
+    try:
+        program = PROGRAMS[name](name, options.tiny)
+        log.info("The model is made.")
+        return job(program, options)
+    except Exception:
+        log.exception("It failed.")
+        raise
 
-    def measure():
-        row = {"accelerate s": engines.report.seconds, "engines ms": milliseconds(call, 1, 3)}
-        row["report"] = str(engines.report)
-        engines.remove()
-        row["eager ms"] = milliseconds(call, 0, eager_calls)
-        if with_compile and generates:
-            row["compiled ms"] = milliseconds(lambda: call(cache_implementation="static"), 2, 3)
-        return row
 
-    return measure
+def measure(options):
+    names = options.names or list(PROGRAMS)
+    jobs = [(on_engines, name) for name in names]
+    jobs += [(compiled, name) for name in names if options.compile and PROGRAMS[name].is_compared_with_compiled]
+    results = {name: {} for name in names}
+    run = {"results": results, "new tokens": NEW_TOKENS, "jobs": len(jobs), "cores": os.cpu_count()}
+    for (job, name), row in in_turn({each: (prepare, *each, options) for each in jobs}, options.limit):
+        if failure := row.pop("failed", None):
+            row[f"{job.__name__} failed"] = failure
+        figures = (f"{key} {value:.4g}" for key, value in row.items() if isinstance(value, float))
+        print(f"{name:15}{', '.join(figures)} {failure or ''}", flush=True)
+        results[name].update(row)
+        run["setting"] = run.get("setting") or (setting() if torch.cuda.is_available() else {})
+        Path(options.json).write_text(json.dumps(run, indent=1), "utf-8")
+    return run
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(PROGRAMS)}")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--eager-calls", type=int, default=3)
-    parser.add_argument("--limit", type=int, default=600, help="seconds for the conversions")
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--longer", default="gpt2", help="the program that also repeats, and is saved and loaded")
+    parser.add_argument("--generations", type=int, default=GENERATIONS, help="how often it repeats")
+    parser.add_argument("--limit", type=int, default=900, help="seconds for the conversions")
     parser.add_argument("--json", default="programs.json", help="where to write the results")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(PROGRAMS):
+    parser.add_argument("--from-json", help="earlier results to use instead of running")
+    parser.add_argument("--page", help="where to write the Markdown page")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(PROGRAMS):
         parser.error(f"unknown programs: {' '.join(unknown)}")
-    jobs = {name: (prepare, name, arguments.compile, arguments.eager_calls) for name in arguments.names or PROGRAMS}
-    results = {}
-    for name, row in in_turn(jobs, arguments.limit):
-        figures = (f"{key} {value:.1f}" for key, value in row.items() if isinstance(value, float))
-        print(f"{name:15}{row.get('failed') or ', '.join(figures)}", flush=True)
-        results[name] = row
-        Path(arguments.json).write_text(json.dumps({"setting": setting(), "results": results}, indent=1), "utf-8")
+    if not (options.tiny or options.from_json or torch.cuda.is_available()):
+        parser.error("this benchmark needs an NVIDIA GPU, or --tiny")
+    run = json.loads(Path(options.from_json).read_bytes()) if options.from_json else measure(options)
+    print(table(run["results"]))
+    if options.page:
+        Path(options.page).write_text(page(run), encoding="utf-8")
+    rows = run["results"].values()
+    return int(any("on_engines failed" in row or not row["error"] <= TOLERANCE for row in rows))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -26,6 +26,8 @@ from ._runtime.pytorch.calls import input_tensors
 from ._runtime.pytorch.capture import refuse_capture
 from ._runtime.pytorch.executors import torch_device
 from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule, private_copy
+from ._runtime.pytorch.memory import is_tensor
+from ._runtime.pytorch.replay import Replay
 from ._runtime.pytorch.view import view_of_method
 from .errors import BuildError, EnvironmentProblem, InputError, brief
 
@@ -166,6 +168,16 @@ class EngineModule(nn.Module):
         if guards is not None:
             guards.wait()
         return result
+
+    def _needs_check(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return self._shape_checks is not None and self._shape_checks.must_see(tensors, self._checks_new_shapes)
+
+    def _replay(self, tensors: Sequence[torch.Tensor]) -> Replay:
+        return Replay(
+            self._executors[0] if self._program.host is None else None,
+            lambda tensors: structure.flatten(self._signature.result, self._run(tensors), is_tensor),
+            tensors,
+        )
 
     def _start(self, tensors: Sequence[torch.Tensor], check: bool = False) -> tuple[Any, PendingGuards | None]:
         """The result, and the guards that are still running on the GPU, if any. `check` compares it at a new shape."""

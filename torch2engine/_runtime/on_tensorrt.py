@@ -13,6 +13,7 @@ from .._core.engine import Engine
 from .._core.gpu import cuda
 from .._core.graph.graph import Graph
 from ..errors import EnvironmentProblem
+from .bound_call import BoundCall, Then
 from .kernels import returning_memory
 from .layer_times import Timing, time_layers
 from .loaded import LoadedEngine
@@ -40,13 +41,16 @@ class TensorRTExecutor:
         pairs = zip(engine_spec.outputs, loaded.outputs, strict=False)
         self._casts = [(binding.index, spec.dtype) for spec, binding in pairs if spec.dtype != binding.dtype]
         self._shape_inputs = [binding for binding in loaded.inputs if binding.on_host]
+        self.output_count = len(engine_spec.outputs)
+        self.data_check = next((binding.index for binding in self._checks if binding.name == DATA_CHECK), None)
+        self._bound: list[StreamState] = []
         self._shape_keys: dict[object, ShapeKey] = {}
         self._states: list[StreamState] = []
         self._state_of: dict[int, StreamState] = {}
         self._lock = threading.Lock()
         self._owner = os.getpid()
         self._readbacks = Readbacks(self._device, engine_spec)
-        weakref.finalize(self, _close, self._states, self._readbacks, loaded, self._device, self._owner)
+        weakref.finalize(self, _close, (self._states, self._bound), self._readbacks, loaded, self._device, self._owner)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Runs the engine, and waits for its guards."""
@@ -84,6 +88,33 @@ class TensorRTExecutor:
         for index, dtype in self._casts:
             outputs[index] = memory.prepare(outputs[index], dtype)
         return outputs, guards
+
+    def bind(self, tensors: Sequence[Tensor]) -> BoundCall | None:
+        """A call to `repeat` on these very tensors until its `release`, or None if the host has a part in each call."""
+        loaded, memory = self._loaded, self._memory
+        if self._seeded or self._casts or any(each.on_host for each in (*loaded.inputs, *loaded.outputs)):
+            return None
+        if not all(memory.is_usable(tensors[each.index], each.dtype) for each in loaded.inputs):
+            return None
+        with self._lock, self._device:
+            self._bound.append(call := BoundCall(loaded, memory, self._cuda_graphs, self._shape_key(tensors), tensors))
+            if call.knows_output_sizes():
+                return call
+        self.release(call)
+        return None
+
+    def repeat(self, call: BoundCall, then: Then) -> None:
+        """`then` also gets the output at `data_check`, whose number is for `raise_if_failed`."""
+        with self._device, call.lock:
+            call.repeat(then, self._memory.stream())
+
+    def raise_if_failed(self, number: int, call: BoundCall) -> None:
+        self._engine_spec.raise_if_failed(number, call.shape_key.shapes)
+
+    def release(self, call: BoundCall) -> None:
+        with self._lock, self._device:
+            self._bound.remove(call)
+            call.close()
 
     def _shape_key(self, tensors: Sequence[Tensor]) -> ShapeKey:
         key: tuple[object, ...] = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
@@ -128,7 +159,7 @@ class TensorRTExecutor:
     def refit(self, weights: Mapping[str, Tensor]) -> None:
         """Takes dense tensors on the GPU, of the engine's own types. Calls wait meanwhile."""
         with self._lock, self._device, contextlib.ExitStack() as locks:
-            for state in self._states:
+            for state in (*self._states, *self._bound):
                 locks.enter_context(state.lock)
                 state.forget_graphs()
             self._loaded.refit(weights, self._memory)
@@ -156,13 +187,14 @@ class TensorRTExecutor:
 
 
 def _close(
-    states: list[StreamState], readbacks: Readbacks, loaded: LoadedEngine, device: cuda.Device, owner: int
+    lists: Sequence[list[StreamState]], readbacks: Readbacks, loaded: LoadedEngine, device: cuda.Device, owner: int
 ) -> None:
     """A forked data loader worker must not touch CUDA, and a context that has failed has nothing left to free."""
     if os.getpid() == owner:
         with contextlib.suppress(EnvironmentProblem), device:
-            while states:
-                states.pop().close()
+            for states in lists:
+                while states:
+                    states.pop().close()
             readbacks.close()
             with returning_memory():
                 loaded.close()

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 
 import torch2engine as t2e
+from torch2engine._core.gpu import cuda
 
 from ...helpers import DEVICE, QUICK, assert_same
 from .test_accelerate import counted
@@ -90,14 +91,45 @@ def test_other_families_generate_and_load(make, tmp_path):
     assert_generates(other, original)
 
 
-def test_greedy_search_and_sampling_leave_the_loop_of_transformers_after_one_step(windowed, monkeypatch):
+def test_greedy_search_and_sampling_leave_the_loop_of_transformers_after_the_prompt(windowed, monkeypatch):
     model, steps = windowed[0], []
     own = type(model)._update_model_kwargs_for_generation
     monkeypatch.setattr(type(model), own.__name__, lambda *args, **kwargs: steps.append(1) or own(*args, **kwargs))
     for options in ({}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "suppress_tokens": [7]}):
         steps.clear()
         assert write(model, ids(2, 5), 25, min_new_tokens=25, **options).shape == (2, 30)
-        assert len(steps) <= 3
+        assert len(steps) == 1
+
+
+def test_the_loop_rules_tokens_out_for_as_long_as_transformers_does(windowed):
+    model, original, _ = windowed
+    prompt = ids(2, 5)
+    likely = write(original, prompt, 12, min_new_tokens=12)[:, 5:].unique().tolist()
+    for options in (
+        {"min_new_tokens": 5, "eos_token_id": list(range(2, 80))},
+        {"min_length": 9, "eos_token_id": list(range(2, 80)), "repetition_penalty": 2.0},
+        {"suppress_tokens": likely[::2], "begin_suppress_tokens": likely[1::2], "forced_eos_token_id": [2, 3]},
+    ):
+        assert_on_engines(model, original, prompt, 12, **options)
+    with torch.inference_mode():
+        assert_on_engines(model, original, ids(4, 5), 12)
+    assert_on_engines(model, original, ids(4, 5), 12)
+
+
+@pytest.mark.gpu
+def test_each_token_is_one_replay_on_any_stream_and_after_a_refit(monkeypatch):
+    model, original, _ = accelerated(gpt2)
+    prompt, launches, launch = ids(1, 5), [], cuda.CudaGraph.launch
+    monkeypatch.setattr(cuda.CudaGraph, "launch", lambda graph, stream: launches.append(graph) or launch(graph, stream))
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                launches.clear()
+                assert_on_engines(model, original, prompt, 20, min_new_tokens=20)
+        assert launches.count(launches[-1]) == 19
+        for each in (model, original):
+            each.transformer.h[1].mlp.c_proj.weight.data.neg_()
+        torch.cuda.synchronize()
 
 
 def test_a_cache_of_the_users_own_is_filled(windowed):

@@ -89,6 +89,14 @@ class Dispatcher:
             result = tracked.as_pytorch_gives(started[0], view, given, tensors)
             return tracked.module._signature.delivered(result, given.args, given.kwargs)
 
+    def ready_for(self, model: nn.Module, call: Call) -> EngineModule | None:
+        """The engine that takes this call as it is, with no refit or check first, for a caller that repeats it."""
+        with self._lock:
+            tracked, tensors = self._find(call)
+            if tracked is None or is_capturing() or not tracked.covers(call) or tracked.module._needs_check(tensors):
+                return None
+            return tracked.module if tracked.is_current(model) else None
+
     def _find(self, call: Call) -> tuple[TrackedEngine | None, Sequence[Tensor]]:
         for index, tracked in enumerate(self.tracked):
             if (tensors := tracked.tensors(call)) is not None:

@@ -16,7 +16,7 @@ from .layout import Layout, halves, slots_of
 class Buffers:
     """A copy of a transformers cache at its full length. New entries are written in place.
 
-    `inputs` are those of the last step. Each generation has its own, so threads share none.
+    Each generation has its own, so threads share none.
     """
 
     def __init__(self, layout: Layout, cache: Any) -> None:
@@ -26,11 +26,11 @@ class Buffers:
         for group in layout.groups:
             batch, heads, _, size = slots[group[0]].shape
             self.cache.append(stack := slots[group[0]].new_zeros(len(group), batch, heads, layout.length, size))
-            for row, slot in enumerate(group):  # A sliding window has kept only its last entries.
-                stack[row, :, :, self.length - slots[slot].shape[2] : self.length] = slots[slot]
+            kept = (slots[slot] for slot in group)  # A sliding window has kept only its last entries.
+            stack[:, :, :, : self.length] = torch.stack([_padded(each, 2, self.length, before=True) for each in kept])
         slots = [] if cross is None else slots_of(cross)
-        self.cross = [torch.stack([slots[slot] for slot in group]) for group in layout.cross_groups]
-        self.inputs: dict[str, Any] = {}
+        stacks = (torch.stack([slots[slot] for slot in group]) for group in layout.cross_groups)
+        self.cross = [_padded(stack, 3, layout.source_length) for stack in stacks]
         self._mirrored: list[Tensor] = []
 
     def mirrors(self, cache: Any) -> bool:
@@ -42,15 +42,24 @@ class Buffers:
         """The causal mask hides the places after the index, so the padding there may be ones."""
         mask = F.pad(inputs["mask"], (0, self._layout.length - inputs["mask"].shape[1]), value=1)
         index = torch.full((), self.length, device=mask.device)
-        self.inputs = {**inputs, "mask": mask, "index": index, "cache": self.cache, "cross": self.cross}
-        return self.inputs
+        found = {**inputs, "mask": mask, "index": index, "cache": self.cache, "cross": self.cross}
+        for name in ("encoded", "source_mask") if self._layout.source_length else ():
+            found[name] = _padded(inputs[name], 1, self._layout.source_length)
+        return found
 
-    def append(self, new: Sequence[Tensor], cache: Any = None) -> None:
-        """`cache` is the transformers cache, if it has just got the same entries."""
+    def append(self, new: Sequence[Tensor], cache: Any) -> None:
+        """`cache` is the transformers cache, which has just got the same entries."""
         for stack, entry in zip(self.cache, new, strict=True):
             stack[:, :, :, self.length : self.length + 1] = entry
         self.length += 1
-        self._mirrored = [] if cache is None else _all_slots(cache)
+        self._mirrored = _all_slots(cache)
+
+
+def _padded(tensor: Tensor, axis: int, length: int, before: bool = False) -> Tensor:
+    """With zeros up to the length. A longer one stays whole."""
+    if (missing := length - tensor.shape[axis]) <= 0:
+        return tensor
+    return F.pad(tensor, (0, 0) * (tensor.dim() - 1 - axis) + ((missing, 0) if before else (0, missing)))
 
 
 def _all_slots(cache: Any) -> list[Tensor]:

@@ -119,16 +119,19 @@ def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Optio
     if watcher.layout is None:
         raise ExportError(f"It cannot generate on engines, as {watcher.refusal}.")
     layout, model = replace(watcher.layout, length=max(watcher.length, max_tokens or 0, 3)), watcher.model
-    generation, prompts = Generation(site, model, layout), _extremes(list(watcher.prompts.values()))
     bounds = _bounds(watcher.prompts.values())
+    layout = replace(layout, source_length=bounds["source"] * layout.masks_source)
+    generation, prompts = Generation(site, model, layout), _extremes(list(watcher.prompts.values()))
     if max_tokens and not layout.cross_groups:
         bounds["tokens"] = layout.length
     source = ("source",) if layout.masks_source else ()
     longest = _resized(prompts[0], layout.length - 1, 0)
     padded = _resized(prompts[-1], bounds["tokens"], min(bounds["tokens"] - 1, 2) * (not layout.cross_groups))
+    if layout.masks_source:  # So that the step is seen to ignore the padding of its source.
+        longest.update({name: longest[name][:, : (bounds["source"] + 1) // 2] for name in ("encoded", "source_mask")})
     with preserve_state(model):
         steps = [_step_after(each, watcher.empty_cache, generation) for each in (*prompts, padded, longest)]
-    samples = {"prompt": ([*prompts, padded], ("batch", "tokens", *source)), "step": (steps, ("batch", *source))}
+    samples = {"prompt": ([*prompts, padded], ("batch", "tokens", *source)), "step": (steps, ("batch",))}
     if layout.encoder is not None:
         with contextlib.suppress(NotCoveredError):
             sources = _extremes([layout.encoder_inputs(each) for each in watcher.sources.values()])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -22,7 +21,8 @@ from ..programs.target import why_not_an_engine
 from .buffers import Buffers
 from .functions import Encoder, Prompt, Step
 from .layout import Layout, NotCoveredError, arguments_of, cache_name, halves, unstacked
-from .loop import generate
+from .loop import HandOver, generate
+from .steps import Pool
 
 
 class Generation(Part):
@@ -42,7 +42,8 @@ class Generation(Part):
         home, _, result = layout.result.rpartition(".")
         self._result = vars(sys.modules[home])[result]
         self._buffers: weakref.WeakKeyDictionary[Any, Buffers] = weakref.WeakKeyDictionary()
-        self.last = threading.local()  # `buffers` of this thread's last call, if that was a step on the engine.
+        self.pool = Pool()
+        self.hand_over, self.vocabulary = HandOver(), 0
 
     @property
     def description(self) -> Mapping[str, Any]:
@@ -79,7 +80,6 @@ class Generation(Part):
         return self._answer("encoder", own_call, Call(*args, **kwargs), compute)
 
     def _forward(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.last.buffers = None
         if is_being_traced(self.module) or cache_name(arguments_of(own_call, Call(*args, **kwargs))) is None:
             return own_call(*args, **kwargs)
         return self._answer("step", own_call, Call(*args, **kwargs), self._decode)
@@ -101,7 +101,11 @@ class Generation(Part):
         if past and (buffers is None or not buffers.mirrors(cache)):
             buffers = self._buffers[cache] = Buffers(layout, cache)
         buffers = buffers if past else None
-        result = self._run("prompt", inputs) if buffers is None else self._run("step", buffers.step_inputs(inputs))
+        if buffers is None:
+            result = self._run("prompt", inputs)
+        else:
+            self.hand_over.offer(self, step_inputs := buffers.step_inputs(inputs), past)
+            result = self._run("step", step_inputs)
         if result is IN_PYTORCH:
             return result
         for number, entry in enumerate(unstacked(layout.groups, result[1])):
@@ -111,6 +115,6 @@ class Generation(Part):
         for number, entry in enumerate(unstacked(layout.cross_groups, result[2]) if buffers is None else ()):
             cross.update(*entry, number)
             cache.is_updated[number] = True
-        self.last.buffers = buffers
+        self.vocabulary = result[0].shape[-1]
         passed_on = {"encoder_last_hidden_state": inputs["encoded"]} if layout.cross_groups else {}
         return self._result(logits=result[0], **{layout.result_cache: cache}, **passed_on)

@@ -67,6 +67,7 @@ class Layout:
     """The names of the arguments, the other arguments' values, and the result's class. Files hold these fields.
 
     `length` is the most tokens that the cache holds. `encoder` is the encoder's path inside the model, if it has one.
+    `source_length` is what the step pads the encoder's outputs to, where a mask can hide the padding.
     """
 
     cache: str
@@ -80,6 +81,7 @@ class Layout:
     encoder: str | None = None
     encoder_input: str = ""
     encoder_constants: Mapping[str, Any] | None = None
+    source_length: int = 0
 
     @property
     def prefix(self) -> str:

@@ -1,33 +1,36 @@
 """Greedy search and sampling without a wait for the GPU at each token.
 
-transformers' own loop makes the first two tokens. This one goes on from the inputs of that step, with the logits
+transformers' own loop makes the first token. This one goes on from the inputs for the next step, with the logits
 processors that transformers has made from the options, so it needs to know no option itself.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteria
 from transformers.generation import utils
 
-from ..._core.calls.spec import OutOfRange
+from ..._core.arrays import Array
+from ..._core.calls.call import Call
+from ...errors import InputError, VerificationError
 from ..dispatch.dispatcher import is_being_traced
-from .buffers import Buffers
 from .layout import cache_name
+from .scores import Processors, applied, are_plain
+from .steps import Steps
 
 if TYPE_CHECKING:
     from .dispatch import Generation
 
-_TOKENS_BETWEEN_WAITS = 8
+_TOKENS_BETWEEN_LOOKS = 4  # At whether every row has finished.
 # generate() hands these to its own loops only.
 _FOR_OTHER_LOOPS = ("streamer", "assistant_model", "tokenizer", "assistant_tokenizer", "synced_gpus", "custom_generate")
-# They look only at the tokens and the scores, so that a few extra steps leave no trace.
-_PLAIN_PROCESSORS = ("Temperature", "Top", "MinP", "RepetitionPenalty", "SuppressTokens", "MinLength", "MinNewTokens")
 
 
 class _StartAgain(Exception):
@@ -42,25 +45,32 @@ def generate(generation: Generation, own_call: Any, /, *args: Any, **kwargs: Any
     is_plain = (
         len(args) <= 1 and not is_distributed and all(kwargs.get(name) in (None, False) for name in _FOR_OTHER_LOOPS)
     )
-    try:
-        if is_plain and cache_name(kwargs) is None and not is_being_traced(generation.module):
-            with contextlib.suppress(_StartAgain):
-                return own_call(*args, **{**kwargs, "custom_generate": decode})
-        return own_call(*args, **kwargs)
-    finally:
-        generation.last.buffers = None
+    if is_plain and cache_name(kwargs) is None and not is_being_traced(generation.module):
+        with contextlib.suppress(_StartAgain):
+            return own_call(*args, **{**kwargs, "custom_generate": decode})
+    return own_call(*args, **kwargs)
 
 
-class _HandOver(StoppingCriteria):
-    """Stops transformers' loop once a step has run on the engine."""
+class _TakeOver(Exception):
+    """Leaves transformers' loop, with the step's engine, its inputs and the tokens so far."""
 
-    def __init__(self, generation: Generation) -> None:
-        self.buffers: Buffers | None = None
-        self._generation = generation
+
+class HandOver(threading.local, StoppingCriteria):
+    """As a stopping criterion, it stops nothing, but sees the tokens of this thread's generation."""
+
+    tokens: Tensor | None = None
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
-        self.buffers = self._generation.last.buffers
-        return torch.full((len(input_ids),), self.buffers is not None, device=input_ids.device)
+        self.tokens = input_ids
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+    def offer(self, generation: Generation, inputs: dict[str, Any], past: int) -> None:
+        """Takes over at this step, if the engine can make it and all that follow."""
+        (model, dispatcher), tokens = generation.roles["step"], self.tokens
+        if tokens is None or not generation.vocabulary or past != tokens.shape[1] - 1:
+            return
+        if (step := dispatcher.ready_for(model, Call(**inputs))) is not None:
+            raise _TakeOver(step, inputs, tokens)
 
 
 def _decode(generation: Generation, ids: Tensor, processors: Any, criteria: Any, rest: dict[str, Any]) -> Any:
@@ -69,26 +79,27 @@ def _decode(generation: Generation, ids: Tensor, processors: Any, criteria: Any,
     if name not in ("_sample", "_beam_search"):
         raise _StartAgain
     own_loop, step = getattr(type(model), name), generation.roles["step"][1].module
-    is_plain = all(
-        type(each).__module__.startswith("transformers.") and type(each).__name__.startswith(_PLAIN_PROCESSORS)
-        for each in processors
-    ) and all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
+    is_plain = are_plain(processors) and all(type(each) in (EosTokenCriteria, MaxLengthCriteria) for each in criteria)
     has_hooks = bool(model._forward_hooks or model._forward_pre_hooks)
     is_plain = (
         is_plain and own_loop is utils.GenerationMixin._sample and not (has_hooks or config.return_dict_in_generate)
     )
     if not is_plain or step is None or step.device != ids.device or not _fits(generation, criteria, rest):
         return own_loop(model, ids, logits_processor=processors, stopping_criteria=criteria, **rest)
-    hand_over = _HandOver(generation)
-    begun = own_loop(
-        model, ids, logits_processor=processors, stopping_criteria=type(criteria)([*criteria, hand_over]), **rest
-    )
-    if hand_over.buffers is None:
-        return begun
+    watching = type(criteria)([*criteria, generation.hand_over])
     try:
-        return _go_on(generation, hand_over.buffers, begun, ids.shape[1], processors, criteria, config)
-    except OutOfRange:
+        return own_loop(model, ids, logits_processor=processors, stopping_criteria=watching, **rest)
+    except _TakeOver as taken:
+        step, inputs, begun = taken.args
+    finally:
+        generation.hand_over.tokens = None
+    try:
+        with generation.pool.lending(step, inputs, begun, generation.vocabulary) as steps:
+            tokens = _go_on(steps, begun, ids.shape[1], Processors(processors), criteria, config)
+    except (InputError, VerificationError):  # transformers' loop then runs the steps at fault in PyTorch.
         raise _StartAgain from None
+    generation.roles["step"][1].served += tokens.shape[1] - begun.shape[1]
+    return tokens
 
 
 def _fits(generation: Generation, criteria: Any, rest: dict[str, Any]) -> bool:
@@ -99,49 +110,54 @@ def _fits(generation: Generation, criteria: Any, rest: dict[str, Any]) -> bool:
     )
 
 
-def _go_on(
-    generation: Generation, buffers: Buffers, begun: Tensor, start: int, processors: Any, criteria: Any, config: Any
-) -> Tensor:
-    """`begun` has the tokens so far, of which those from `start` on are new."""
-    dispatcher = generation.roles["step"][1]
-    step, length, limit = dispatcher.tracked[0].module, begun.shape[1], criteria.max_length
-    ends: Sequence[Tensor] = [each.eos_token_id.to(begun.device) for each in criteria if type(each) is EosTokenCriteria]
-    end = torch.cat([each.reshape(-1) for each in ends]) if ends else None
-    pad = config._pad_token_tensor.to(begun.device) if ends else None
-    tokens = torch.cat([begun, begun.new_zeros(len(begun), max(limit - length, 0))], 1)
-    finished = None if end is None else (begun[:, start:, None] == end).any(2).any(1)
+def _go_on(steps: Steps, begun: Tensor, start: int, processors: Processors, criteria: Any, config: Any) -> Tensor:
+    """`begun` has the tokens so far, of which those from `start` on are new.
 
-    # The engine replays its CUDA graph on these tensors, so they are updated in place.
-    inputs = {
-        name: each.clone() if name in ("ids", "index", "positions") else each for name, each in buffers.inputs.items()
-    }
-    counters = [inputs[name] for name in ("index", "positions") if name in inputs]
-    torch._foreach_add_(counters, length - 1 - buffers.length)  # transformers may have run ahead, and undone that.
-    buffers.length = length - 1
-    tensors, pending, first = step._tensors((), inputs), None, length
-    while length < limit:
-        if finished is not None and (length - first) % _TOKENS_BETWEEN_WAITS == 0 and finished.all():
-            break
-        inputs["ids"].copy_(tokens[:, length - 1 : length])
-        torch._foreach_add_(counters, 1)
-        (logits, new), guards = step._start(tensors)
-        buffers.append(new)
-        if config.do_sample and guards is not None:  # Sampling from a tripped guard's NaN would end the CUDA context.
-            logits = logits.nan_to_num(0.0)
-        scores = processors(tokens[:, :length], logits[:, -1].float())
-        chosen = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
-        if finished is not None and end is not None:
-            chosen = torch.where(finished, pad, chosen)  # type: ignore[arg-type]
-            finished |= (chosen[:, None] == end).any(1)
-        tokens[:, length] = chosen
+    A row that has finished goes on like the others, and is padded at the end.
+    """
+    ends = [
+        token for each in criteria if type(each) is EosTokenCriteria for token in each.eos_token_id.view(-1).tolist()
+    ]
+    first = length = begun.shape[1]
+    while length < criteria.max_length:
+        if length == first or length in processors.lengths:
+            steps.bias.copy_(applied(processors.masks, steps.tokens[:, :length], torch.zeros_like(steps.bias)))
+        looks = bool(ends) and (length - first) % _TOKENS_BETWEEN_LOOKS == 0
+        earlier = _fetched(steps.tokens[:, start : max(length - 1, first)]) if looks else None
+        steps.step()
+        scores = steps.scores
+        if config.do_sample and steps.replay.defers_guards:  # Sampling from NaN would end the CUDA context.
+            scores = scores.nan_to_num(0.0, torch.inf, -torch.inf)
+        if processors.rest:
+            scores = applied(processors.rest, steps.tokens[:, :length], scores)
+        if config.do_sample:
+            steps.ids.copy_(torch.multinomial(scores.softmax(-1), 1))
+        else:
+            torch.argmax(scores, -1, keepdim=True, out=steps.ids)
         length += 1
-        dispatcher.served += 1
-        if pending is not None:
-            pending.wait()
-        pending = guards
-    if pending is not None:
-        pending.wait()
-    if end is not None:  # Cuts the steps that ran after every row had finished.
-        running = ((tokens[:, start:length, None] == end).any(2).cumsum(1) == 0).any(0)
-        length = min(length, start + int(running.sum()) + 1)
-    return tokens[:, :length].contiguous()
+        if earlier is not None and np.isin(earlier(), ends).any(1).all():
+            break
+    tokens = torch.cat([steps.tokens[:, : length - 1], steps.ids], 1)
+    return _ended(tokens, start, ends, config._pad_token_tensor) if ends else tokens
+
+
+def _fetched(tokens: Tensor) -> Callable[[], Array]:
+    """Starts a copy to the host. The function waits for that alone, so the GPU is busy with later work meanwhile."""
+    copy = tokens.to("cpu", non_blocking=True)
+    event = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
+
+    def result() -> Array:
+        if event is not None:
+            event.synchronize()
+        return copy.numpy()
+
+    return result
+
+
+def _ended(tokens: Tensor, start: int, ends: Sequence[int], pad: Tensor) -> Tensor:
+    """With padding behind each row's end, and without the steps that ran after every row had finished."""
+    is_end = np.isin(tokens[:, start:].cpu().numpy(), ends)
+    is_behind = is_end.cumsum(1) > is_end
+    if is_behind.any():
+        tokens[:, start:].masked_fill_(torch.from_numpy(is_behind).to(tokens.device), int(pad))
+    return tokens[:, : start + int((~is_behind.all(0)).sum())].contiguous()

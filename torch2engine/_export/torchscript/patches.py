@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..decomposing import Decomposing, patched, scopes_of
@@ -33,6 +35,7 @@ def process_wide_patches(
     ]
     patches += [(scope, name, value) for scope in readers for name, value in numbers.stand_ins(scope).items()]
     patches += mode.plain_function_patches(model)
+    patches += [(vars(F), "scaled_dot_product_attention", _attention)]
     with (
         patched(patches),
         opaque_forwards(),
@@ -40,6 +43,13 @@ def process_wide_patches(
         mock.patch.object(Tensor, "__hash__", lambda tensor: recorder.hash_of(tensor, sys._getframe(1))),
     ):
         yield
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """While tracing, `is_causal=length > 1` is a tensor, which torch refuses before any decomposition sees it."""
+    if "is_causal" in kwargs and torch.jit.is_tracing():
+        kwargs["is_causal"] = bool(kwargs["is_causal"])
+    return torch._C._nn.scaled_dot_product_attention(*args, **kwargs)
 
 
 def single_trace() -> AbstractContextManager[Any]:

@@ -1,0 +1,82 @@
+"""The tensors on which the loop replays the step, and a few of them kept for later generations."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from ...runtime import EngineModule
+
+_MOST_IDLE = 4
+
+
+class Steps:
+    """The step's inputs at fixed addresses. The caller reads `scores` after each step, and puts its choice in `ids`.
+
+    `tokens` has the tokens that the steps have read. `bias` is added to the logits.
+    """
+
+    def __init__(self, module: EngineModule, inputs: Mapping[str, Any], vocabulary: int) -> None:
+        batch, length = inputs["mask"].shape
+        with torch.inference_mode(False):  # A later generation may write them outside that mode.
+            self._inputs = tree_map(lambda each: each.new_empty(each.shape), dict(inputs))
+            self.ids: Tensor = self._inputs["ids"]
+            self.tokens = self.ids.new_empty(batch, length + 1)
+            self.bias, self.scores = (self.ids.new_empty(batch, vocabulary, dtype=torch.float32) for _ in range(2))
+        self._tensors = module._tensors((), self._inputs)
+        self.replay = module._replay(self._tensors)
+
+    def begin(self, tensors: Sequence[Tensor], tokens: Tensor) -> None:
+        """Takes the inputs of the step that reads the last of the `tokens`."""
+        for own, given in zip(self._tensors, tensors, strict=True):
+            own.copy_(given)
+        self.tokens[:, : tokens.shape[1]] = tokens
+
+    def step(self) -> None:
+        self.replay(self._advance)
+
+    def _advance(self, outputs: Sequence[Tensor]) -> None:
+        (logits, *new), index = outputs, self._inputs["index"].view(1)
+        for stack, entry in zip(self._inputs["cache"], new, strict=True):
+            stack.index_copy_(3, index, entry)
+        self.tokens.index_copy_(1, index, self.ids)
+        torch.add(logits[:, -1], self.bias, out=self.scores)
+        index.add_(1)
+        if "positions" in self._inputs:
+            self._inputs["positions"].add_(1)
+
+
+class Pool:
+    """Lends each generation `Steps` of its own, as capturing their CUDA graph takes far longer than a step."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[object, Steps]] = []
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def lending(
+        self, module: EngineModule, inputs: Mapping[str, Any], tokens: Tensor, vocabulary: int
+    ) -> Iterator[Steps]:
+        tensors = module._tensors((), inputs)
+        key = module._executors[0], [each.shape for each in tensors]
+        with self._lock:
+            place = next((place for place, (other, _) in enumerate(self._idle) if other == key), None)
+            steps = None if place is None else self._idle.pop(place)[1]
+        steps = steps or Steps(module, inputs, vocabulary)
+        try:
+            steps.begin(tensors, tokens)
+            yield steps
+            steps.replay.finish()
+        except BaseException:
+            steps.replay.close()
+            raise
+        with self._lock:
+            self._idle.insert(0, (key, steps))
+            while len(self._idle) > _MOST_IDLE:
+                self._idle.pop()[1].replay.close()
