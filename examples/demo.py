@@ -1,4 +1,7 @@
-"""Converts a ResNet with a dynamic batch, saves the engine, loads it and runs it. It needs no GPU and no download."""
+"""Converts a ResNet with a dynamic batch, saves the engine, loads it, runs it, and writes the report as a page.
+
+It needs no GPU and no download.
+"""
 
 import tempfile
 from pathlib import Path
@@ -23,3 +26,7 @@ with torch.no_grad():
     expected, logits = model(images), loaded(images).cpu()
 error = (logits - expected).norm() / expected.norm()
 print(f"Loaded it, and ran a batch of 3 on {loaded.backend}: relative error {error:.1e} against PyTorch")
+
+page = Path("report.html").resolve()
+fast.report.save(page)
+print(f"Open the report in a browser: {page}")

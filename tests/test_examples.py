@@ -8,14 +8,17 @@ from PIL import Image
 from .helpers import ROOT, python
 
 
-def run(name, *args):
-    done = python(ROOT / "examples" / name, *args)
+def run(name, *args, **options):
+    done = python(ROOT / "examples" / name, *args, **options)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
 
 
-def test_demo():
-    assert float(re.search(r"relative error (\S+) against", run("demo.py"))[1]) < 5e-3
+def test_demo(tmp_path):
+    output = run("demo.py", cwd=tmp_path)
+    assert float(re.search(r"relative error (\S+) against", output)[1]) < 5e-3
+    assert output.rstrip().endswith(str(tmp_path / "report.html"))
+    assert "<h1>ResNet</h1>" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_training():

@@ -17,6 +17,7 @@ from .helpers import ROOT, python
 JOB = """
 import torch, torch2engine as t2e
 fast = t2e.convert(torch.nn.Linear(2, 3), torch.ones(1, 2))
+assert "<script>" in fast.report.to_html()  # The page's own files are installed too.
 print(t2e.__file__, len(fast.engines), tuple(fast(torch.ones(1, 2)).shape))
 """
 

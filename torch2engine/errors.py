@@ -5,6 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._core.report.failure_report import FailureReport
+    from ._core.report.snapshot import FailureSnapshot
 
 OUT_OF_MEMORY = re.compile(r"out.?of.?memory|cudaErrorMemoryAllocation|cudaError 2\b|CUDA error 2\b", re.IGNORECASE)
 
@@ -35,11 +40,19 @@ class Error(Exception):
     """Base of every error that torch2engine raises. `blockers` lists the places at fault, where known."""
 
     _right_on_the_samples = ""  # The exporter, if any, whose graph failed only by refusing a made-up shape.
+    _snapshot: FailureSnapshot | None = None
 
     def __init__(self, message: str, blockers: Sequence[Blocker] = ()) -> None:
         super().__init__("\n  - ".join([message, *map(str, blockers)]))
         self.summary = message
         self.blockers = tuple(blockers)
+
+    @property
+    def report(self) -> FailureReport:
+        """The error with the attempts that led to it. `error.report.save("report.html")` shows it on the model."""
+        from ._core.report.failure_report import FailureReport
+
+        return FailureReport.of(self)
 
 
 class ExportError(Error):

@@ -11,22 +11,25 @@ from torch import nn
 
 from ._core.calls import structure
 from ._core.calls.call import collect_calls
-from ._core.calls.spec import BrokenAssumption, TensorSpec
+from ._core.calls.probes import synthetic_call
+from ._core.calls.spec import BrokenAssumption, TensorSpec, corner
 from ._core.engine import Engine
 from ._core.options import Options
-from ._core.program import Basis, Program
+from ._core.program import Basis, Part, Program
 from ._core.report.report import Report
+from ._core.report.snapshot import Timer, Times
 from ._core.storage.archive import save_program
 from ._core.storage.files import PathLike
 from ._core.storage.source_paths import without_folder_names
 from ._runtime.executor import Executor
+from ._runtime.layer_times import Timing
 from ._runtime.pending import LastCall, PendingGuards
 from ._runtime.profile import LayerTime, attributed, table
 from ._runtime.pytorch.calls import input_tensors
 from ._runtime.pytorch.capture import refuse_capture
 from ._runtime.pytorch.executors import torch_device
 from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule, private_copy
-from ._runtime.pytorch.memory import is_tensor
+from ._runtime.pytorch.memory import from_numpy, is_tensor
 from ._runtime.pytorch.replay import Replay
 from ._runtime.pytorch.view import view_of_method
 from .errors import BuildError, EnvironmentProblem, InputError, brief
@@ -68,6 +71,7 @@ class EngineModule(nn.Module):
         self._signature = program.signature
         self._executors = executors
         self._is_shared = False
+        self._timer = Timer(self._times_for_report) if self.backend == "tensorrt" else None
 
     @property
     def backend(self) -> str:
@@ -80,7 +84,8 @@ class EngineModule(nn.Module):
 
     @property
     def report(self) -> Report:
-        return self._program.report
+        """What the conversion did and what it checked. Print it, or `save` it as a web page."""
+        return self._program.whole_report(self.backend, [self._timer])
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -263,6 +268,20 @@ class EngineModule(nn.Module):
         return layers
 
     def _layer_times(self, tensors: Sequence[torch.Tensor]) -> list[LayerTime]:
+        return [layer for part, timings in self._timings(tensors) for layer in attributed(timings, part)]
+
+    def _times_for_report(self) -> Times:
+        """On noise, at the sizes that the first profile is tuned for."""
+        refuse_capture()
+        engine_spec = self._program.engine_spec
+        arrays = synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1))
+        times: dict[str, list[tuple[Sequence[str], float]]] = {}
+        with torch.no_grad():
+            for part, timings in self._timings([from_numpy(array).to(self.device) for array in arrays]):
+                times.setdefault(part.path, []).extend((each.nodes, each.milliseconds) for each in timings)
+        return times
+
+    def _timings(self, tensors: Sequence[torch.Tensor]) -> list[tuple[Part, list[Timing]]]:
         calls = [(self._program.parts[0], self._executors[0], list(tensors))]
         if self._program.host is not None:
             calls = []
@@ -271,7 +290,7 @@ class EngineModule(nn.Module):
                 self._run(tensors)
             finally:
                 ENGINE_CALLS.reset(token)
-        return [layer for part, executor, call in calls for layer in attributed(executor.time_layers(call), part)]
+        return [(part, executor.time_layers(call)) for part, executor, call in calls]
 
     def train(self, mode: bool = True) -> EngineModule:
         return self

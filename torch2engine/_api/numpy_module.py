@@ -77,7 +77,7 @@ class NumpyModule:
 
     @property
     def report(self) -> Report:
-        return self._program.whole_report
+        return self._program.whole_report(self.backend)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

@@ -3,30 +3,38 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import zipfile
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from .._core.gpu.devices import gpu_index
-from .._core.graph.graph import all_nodes
+from .._core.graph.graph import Graph, all_nodes
 from .._core.graph.onnx_files import read_onnx
 from .._core.options import Options
+from .._core.program import Program, site_name
 from .._core.report.program_report import ProgramReport
+from .._core.report.shown import save_page
+from .._core.report.snapshot import ProgramSnapshot, Snapshot
 from .._core.storage.archive import load_program
 from .._core.storage.files import as_path, is_plan, opened
-from .._runtime.plans import opened_plan
+from .._runtime.plans import opened_plan, program_of_plan
 from .main import Result
 
 
 def run(arguments: argparse.Namespace) -> Result:
     path, report = arguments.file, ""
+    page: Callable[[], str]
     with opened(path) as file:
         plan = file.read() if is_plan(file) else None
     if plan is not None:
-        data = _plan(path, plan, Options(plugins=arguments.plugins).plugin_paths)
+        plugins = Options(plugins=arguments.plugins).plugin_paths
+        data, page = _plan(path, plan, plugins), functools.partial(_plan_page, path, plan, plugins)
     elif str(path).lower().endswith(".t2e") or zipfile.is_zipfile(as_path(path)):
         program = load_program(path, {})
-        whole = program.whole_report if program.target is None else ProgramReport.from_dict(program.target["report"])
+        whole = program.whole_report() if program.target is None else _program_report(program)
+        page = whole.to_html
         engine_spec, report = program.engine_spec, f"\n\n{whole}"
         engines = [part.engine for each in program.kinds for part in each.parts if part.engine]
         data = {
@@ -40,6 +48,7 @@ def run(arguments: argparse.Namespace) -> Result:
         }
     else:
         graph = read_onnx(path, as_written=True)
+        page = functools.partial(_graph_page, graph, as_path(path).name)
         data = {
             "kind": "onnx",
             "opset": graph.opset,
@@ -52,7 +61,30 @@ def run(arguments: argparse.Namespace) -> Result:
             "weight_bytes": graph.weight_bytes,
         }
     lines = [f"{key:<13}{_show(value)}" for key, value in data.items() if key != "report" and value != []]
+    if arguments.html is not None:
+        save_page(arguments.html, page)
+        data, report = {**data, "written": [arguments.html]}, f"{report}\nWrote {arguments.html}"
     return Result(data, "\n".join(lines) + report)
+
+
+def _program_report(program: Program) -> ProgramReport:
+    assert program.target is not None
+    parts: dict[str, list[Snapshot]] = {}
+    for each in program.kinds:
+        assert each.site is not None
+        parts.setdefault(site_name(*each.site), []).append(Snapshot.of(each))
+    classes = {path: layer.partition("(")[0] for path, layer in program.target["layers"].items()}
+    return ProgramReport.from_dict(program.target["report"])._with(ProgramSnapshot(classes, parts))
+
+
+def _plan_page(path: str, plan: bytes, plugins: tuple[str, ...]) -> str:
+    return program_of_plan(path, plan, gpu_index(None), plugins).whole_report().to_html()
+
+
+def _graph_page(graph: Graph, name: str) -> str:
+    from .._core.report.page.pages import graph_page  # Only a page needs Jinja.
+
+    return graph_page(graph, name)
 
 
 def _tensor(name: str, dtype: str, shape: Any) -> dict[str, Any]:

@@ -40,6 +40,7 @@ _COMMANDS = {
     "inspect": (
         "show the inputs, outputs, profiles and report of an ONNX, plan or .t2e file",
         "inspect model.t2e --json",
+        "inspect model.t2e --html page.html",
     ),
     "bench": ("measure latency and throughput", "bench model.t2e --shapes=x:8x3x64x64 --calls 1000"),
     "triton": ("write a model repository for Triton Inference Server", "triton model.t2e models --name resnet"),
@@ -113,6 +114,8 @@ def _parser() -> argparse.ArgumentParser:
             add("--no-guards", action="store_true", help="do not test calls for bad indices, overflow or clipping")
             add("--no-cache", "--noBuilderCache", action="store_true", help="neither use nor fill the cache")
             trtexec.add_flags(command)
+        if name == "inspect":
+            add("--html", metavar="PAGE", help="also write a web page, with a picture of the model")
         if name == "triton":
             add("repository", help="the folder that the server is started on")
             add("--name", help="the model's name; default: the file's")

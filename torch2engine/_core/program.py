@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +15,7 @@ from .engine import Engine
 from .graph.graph import Graph
 from .options import Options
 from .report.report import Report
+from .report.snapshot import Snapshot, Timer
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,16 @@ class Part:
 
 @dataclass(frozen=True)
 class Host:
-    """The model that calls the parts, where some of it stayed in PyTorch. `on_cpu` names inputs that it wants there."""
+    """The model that calls the parts, where some of it stayed in PyTorch. `on_cpu` names inputs that it wants there.
+
+    `shares` has the share of the example's work in each part, and in each module that stayed, its parts included.
+    """
 
     signature: Signature
     engine_spec: EngineSpec
     on_cpu: tuple[str, ...]
     state: Mapping[str, StoredArray]
+    shares: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Program:
     `checksum` identifies the file that the program came from. `site` has the path of a module and the name of its
     method, where that is not the model's own call. `others` are the programs for other kinds of call, or other sites.
     `attributes` are the model's public ones. `target` and `reads` describe what `accelerate` was given.
+    `classes` has the name of each submodule's class by its path, for the report's page.
     """
 
     parts: Sequence[Part]
@@ -66,6 +73,7 @@ class Program:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     target: Mapping[str, Any] | None = None
     reads: Mapping[str, Any] | None = None
+    classes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def kinds(self) -> list[Program]:
@@ -78,12 +86,13 @@ class Program:
         specs = self.engine_spec.inputs
         return tuple(s for s in specs if self.state is None or s.name.partition(".")[0] != self.state.argument)
 
-    @property
-    def whole_report(self) -> Report:
+    def whole_report(self, backend: str = "", timers: Sequence[Timer | None] = ()) -> Report:
+        """For all kinds of call, with what its page needs. `timers` has one for each kind."""
+        snapshots = [Snapshot.of(each, backend, timer) for each, timer in itertools.zip_longest(self.kinds, timers)]
         if not self.others and self.state is None:
-            return self.report
+            return self.report._with(snapshots)
         notes = [f"The state in {', '.join(self.state.attributes)} is carried from call to call."] if self.state else []
-        return Report.of_kinds({str(each.signature): each.report for each in self.kinds}, notes)
+        return Report.of_kinds({str(each.signature): each.report for each in self.kinds}, notes)._with(snapshots)
 
     @property
     def signature(self) -> Signature:
@@ -92,6 +101,11 @@ class Program:
     @property
     def engine_spec(self) -> EngineSpec:
         return (self.host or self.parts[0].graph).engine_spec
+
+
+def site_name(path: str, method: str) -> str:
+    """How reports name a method of the module at `path`."""
+    return path if method in ("__call__", "forward") else f"{path}.{method}".lstrip(".")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 log = logging.getLogger("torch2engine")
 
-_TITLES = {
+STAGE_TITLES = {
     "describe": "Running the model",
     "export": "Exporting",
     "cache": "Using the cache",
@@ -116,7 +116,7 @@ class Clock:
     def __call__(self, stage: str) -> Iterator[None]:
         start, counted = time.perf_counter(), sum(self.seconds.values())
         try:
-            with self._display.showing(stage=_TITLES[stage]):
+            with self._display.showing(stage=STAGE_TITLES[stage]):
                 yield
         finally:
             taken = time.perf_counter() - start - (sum(self.seconds.values()) - counted)

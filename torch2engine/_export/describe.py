@@ -70,6 +70,7 @@ class Source:
     model: nn.Module | None = None
     export_limit: float | None = None
     effects: Effects = field(default_factory=Effects)
+    graph: Graph | None = None  # Where there is no `model`.
 
     @property
     def signature(self) -> Signature:
@@ -235,4 +236,4 @@ def _describe_onnx(graph: Graph, calls: Iterable[Call], options: Options) -> Sou
     seen = arrays or [synthetic_call(engine_spec, corner(engine_spec.profiles[0], 1))]
     verifier = verifier_for(OnnxReference(graph, signature), seen, len(arrays), options)
     gpu = execution_device(options.backend, options.device)
-    return Source(verifier, engine_spec, axes.open_minimum, {"onnx": lambda _: standard()}, gpu)
+    return Source(verifier, engine_spec, axes.open_minimum, {"onnx": lambda _: standard()}, gpu, graph=graph)

@@ -31,6 +31,7 @@ from ..errors import ConversionWarning, InputError
 from ..runtime import EngineModule
 from .carrying import carried
 from .convert import convert_kind
+from .failures import classes_of
 from .kinds import Kind, Stream
 from .kinds_module import KindsModule
 from .parts.search import FAILURES
@@ -88,7 +89,7 @@ def _convert_module(
     if len(modules) > 1 or with_state is not None:
         require_all_used(options.dynamic_axes, options.profiles, [each._program.engine_spec for each in modules])
     for each in modules:
-        each._program = replace(each._program, site=site)
+        each._program = replace(each._program, site=site, classes=classes_of(dict(owner.named_modules())))
     modules[0]._program = replace(modules[0]._program, attributes=public_attributes(owner))
     shortfalls = [sentence for each in made for sentence in each.shortfalls]
     if with_state is not None:

@@ -30,6 +30,7 @@ from ..errors import BuildError, ConversionWarning, ExportError, VerificationErr
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
 from .constants import constants_of
+from .failures import reporting_failure
 from .known_faults import NOTE, must_check_shapes
 from .parts.fallback import convert_in_parts
 from .raw_plans import with_raw_plan
@@ -57,6 +58,7 @@ def convert_kind(
         removing_unreported_reproducers(),
         progress_display(options.progress) as display,
         described(model, None, calls, options, clock := Clock(display)) as source,
+        reporting_failure(source, clock),
     ):
         if check is not None:
             check(source)
@@ -154,7 +156,7 @@ def _declines_a_size(whole: Converted, source: Source) -> bool:
 
 
 def _add_to_report(module: EngineModule, **entries: Any) -> None:
-    module._program = replace(module._program, report=replace(module.report, **entries))
+    module._program = replace(module._program, report=replace(module._program.report, **entries))
 
 
 def _allow_refits(module: EngineModule, source: Source, options: Options) -> None:

@@ -91,9 +91,8 @@ def refit(
         undo.pop_all()
     report = replace(program.report, seconds={**program.report.seconds, "refit": time.perf_counter() - start})
     if findings is not None:
-        report = replace(
-            report, errors=findings.errors, checked=[f"{label}, after a refit" for label in findings.checked]
-        )
+        checked = [f"{label}, after a refit" for label in findings.checked]
+        report = replace(report, errors=findings.errors, tolerances=findings.tolerances, checked=checked)
     return replace(program, parts=parts, report=report), executors, twin
 
 

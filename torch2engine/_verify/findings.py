@@ -35,6 +35,7 @@ class Findings:
     checked: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    tolerances: dict[str, float] = field(default_factory=dict)  # Of each output.
 
 
 class MismatchError(VerificationError):

@@ -349,6 +349,7 @@ class _Tally:
                 f"Nothing could be verified. {findings.unchecked[0]} Give an example, or pass verify=False."
             )
         for spec, tolerance in zip(self.engine_spec.outputs, self.tolerances, strict=True):
+            findings.tolerances[spec.name] = tolerance
             if self.verifier.accept is None and 0 < self.largest.get(spec.name, 0) <= tolerance * FLOOR:
                 findings.notes.append(f"{spec.name} {TOO_SMALL}")
         return findings

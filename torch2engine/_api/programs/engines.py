@@ -10,9 +10,11 @@ from torch import nn
 from ..._core.engine import Engine
 from ..._core.program import Program
 from ..._core.report.program_report import ProgramReport
+from ..._core.report.snapshot import ProgramSnapshot, Snapshot
 from ..._core.storage.archive import save_program
 from ..._core.storage.files import PathLike
 from ..._core.storage.source_paths import without_folder_names
+from ..._pipeline.failures import classes_of
 from ..._runtime.pytorch.interception import Site
 from ...errors import InputError
 from ...runtime import EngineModule
@@ -46,7 +48,11 @@ class Engines:
             for dispatcher in part.dispatchers
             for reason, count in dispatcher.missed.items()
         ]
-        return replace(self._report, missed=missed)
+        snapshots = {
+            str(site): [Snapshot.of(module._program, module.backend) for module in part.modules]
+            for site, part in self._parts.items()
+        }
+        return replace(self._report, missed=missed)._with(ProgramSnapshot(classes_of(self._modules), snapshots))
 
     def remove(self) -> None:
         """Takes the engines out. The program then runs as it did before."""

@@ -17,6 +17,7 @@ from ..._core.progress import Display
 from ..._core.retry import Budget
 from ..._export.describe import Source
 from ..._pipeline.calls import convert_kinds
+from ..._pipeline.failures import outline_of
 from ..._pipeline.parts.recording import Recorder, Recording
 from ..._pipeline.parts.search import PartSearch, joined, reason_of
 from ..._pipeline.parts.side_by_side import side_by_side
@@ -123,9 +124,11 @@ class ProgramSearch(PartSearch[Part]):
         if self.failures and self.parts:
             return self.failures[0]
         reasons = "".join(f"\n  - {each['submodule'] or 'forward'}: {each['reason']}" for each in self.left[:8])
-        return ExportError(
+        error = ExportError(
             f"Nothing in the program converts, so it is unchanged.{reasons or ' `run` calls no module of the target.'}"
         )
+        error._snapshot = replace(outline_of(self.modules), left_in_torch=self.left)
+        return error
 
 
 def _size(module: nn.Module) -> int:

@@ -9,10 +9,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from ..._core.graph.analysis import dependences, typed
-from ..._core.graph.graph import Graph, discard
+from ..._core.graph.graph import Graph, RewriteSite, discard
 from ..._core.graph.normalize import at_opset, forget_shapes
 from ..._core.graph.operators import COMPUTE_OPS
 from ..._core.graph.ops import OpsetTooOldError, fresh_names
+from ..._core.graph.origin import Origin
 from ...errors import BuildError, Error, brief
 from ..precision.operators import EXACT_OPERANDS
 from .form import ANY_OPERATOR, NotHereError, Rewrite, RewriteContext, Rewriting, ShapeInfo
@@ -49,17 +50,23 @@ def _one_pass(graph: Graph, rewrites: Sequence[Rewrite], rewriting: Rewriting) -
     info = ShapeInfo(graph, rewriting, {v.name: found for v, found in dependences(model.graph, graph.weights).items()})
     names = fresh_names(model)
     counts: Counter[str] = Counter()
+    sites = dict.fromkeys(graph.sites)
     for node in list(model.graph.all_nodes()):
+        result = next((value.name for value in node.outputs if value.name), "")  # A rewrite gives the name away.
         for candidate in rewrites:
             if {node.op_type, ANY_OPERATOR} & set(candidate.operators) and _try(candidate, node, model, info, names):
                 counts[candidate.name] += 1
+                origin = node.doc_string if Origin.parse(node.doc_string) != Origin() else None
+                sites[RewriteSite(candidate.name, node.op_type, origin or "", "" if origin else result)] = None
                 break
     if not counts:
         return None
     model.graph.outputs.extend(value for _, value in info.checks)
     forget_shapes(model)
     engine_spec = replace(graph.engine_spec, checks=(*graph.engine_spec.checks, *(guard for guard, _ in info.checks)))
-    return graph.edited(model, engine_spec=engine_spec, rewrites=dict(Counter(graph.rewrites) + counts))
+    return graph.edited(
+        model, engine_spec=engine_spec, rewrites=dict(Counter(graph.rewrites) + counts), sites=tuple(sites)
+    )
 
 
 def _try(candidate: Rewrite, node: ir.Node, model: ir.Model, info: ShapeInfo, names: Iterator[str]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -20,6 +20,15 @@ RANDOM_OPERATORS = frozenset(
 )
 _PROTOBUF_LIMIT = 2**31 - (64 << 20)
 _ALIGNMENT = 64 << 10  # The coarsest granularity at which any system maps files.
+
+
+class RewriteSite(NamedTuple):
+    """Where a rewrite replaced a node: at its origin, as in `origin.py`, or else at the value that it gave."""
+
+    rewrite: str
+    operator: str
+    origin: str
+    value: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +46,7 @@ class Graph:
     derivation: onnx.ModelProto | None = None
     rewrites: Mapping[str, int] = field(default_factory=dict)
     is_prepared: bool = False  # Rewritten, folded and with its guard outputs merged, as TensorRT gets it.
+    sites: tuple[RewriteSite, ...] = ()
 
     @property
     def model(self) -> onnx.ModelProto:

@@ -36,8 +36,9 @@ class InferredShapes:
     One object can follow a graph through its rewrites, because a value that keeps its name keeps its meaning.
     """
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: Sequence[Array], shape_only: Collection[str] = ()) -> None:
+        """The contents of the inputs in `shape_only` count as unknown."""
+        self.arrays, self._shape_only = arrays, shape_only
         self.shapes: dict[str, Shape] = {}
         self.conflict = ""
         self._contents: dict[str, Array | None] = {}
@@ -62,7 +63,8 @@ class InferredShapes:
             if value.name not in self.shapes and (shape := _static(value.type)) is not None:
                 self.shapes[value.name] = shape
         for spec, array in zip(graph.engine_spec.inputs, self.arrays, strict=True):
-            self.shapes[spec.name], self._contents[spec.name] = array.shape, array
+            self.shapes[spec.name] = array.shape
+            self._contents[spec.name] = None if spec.name in self._shape_only else array
         self.shapes[SEED] = SEED_SHAPE
         self._infer_all(model.graph.node)
         return self

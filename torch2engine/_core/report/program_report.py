@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from .report import Report, as_rows, shortened
+from .shown import Shown
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class PartReport:
 
 
 @dataclass(frozen=True)
-class ProgramReport:
-    """Print it, or take `to_dict()`. `milliseconds` has `run`'s time "before" and "after".
+class ProgramReport(Shown):
+    """Print it, `save` it as a web page, or take `to_dict()`. `milliseconds` has `run`'s time "before" and "after".
 
     `missed` counts the calls that have run in PyTorch since, each with a `submodule`, a `reason` and its `calls`.
     `result` says how `run`'s result compared. `seconds` is the time that `accelerate` took.
@@ -59,6 +60,11 @@ class ProgramReport:
     def to_dict(self) -> dict[str, Any]:
         """Plain lists, mappings and numbers, as JSON holds them."""
         return dict(json.loads(json.dumps(asdict(self))))
+
+    def to_html(self) -> str:
+        from .page.pages import program_page
+
+        return program_page(self)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> ProgramReport:

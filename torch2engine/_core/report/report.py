@@ -9,12 +9,14 @@ from typing import Any
 
 from ...errors import brief
 from ..calls.spec import Profile, show_profile, show_sizes
+from .shown import Shown
 
 
 @dataclass(frozen=True)
-class Report:
-    """Print it, or take `to_dict()`. `errors` has each output's largest error, on what `verified_on` names.
+class Report(Shown):
+    """Print it, `save` it as a web page, or take `to_dict()`.
 
+    `errors` has each output's largest error, on what `verified_on` names, and `tolerances` what each was allowed.
     `reduced_share` is the share of FLOPs in the precision asked for. `speedup` is over PyTorch, on the example.
     Each of `attempts` has a `submodule`, a `strategy`, its `seconds`, and a `failure` that is empty if it passed.
     """
@@ -45,10 +47,16 @@ class Report:
     speedup: float | None = None
     from_cache: bool = False
     attempts: Sequence[Mapping[str, Any]] = ()
+    tolerances: Mapping[str, float] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain lists, mappings and numbers, as JSON holds them."""
         return dict(json.loads(json.dumps(asdict(self))))
+
+    def to_html(self) -> str:
+        from .page.pages import conversion_page
+
+        return conversion_page(self)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
@@ -65,8 +73,8 @@ class Report:
                 joined[name] += [item] * (item not in joined[name])
         kinds = [f"Kind {number} of {len(every)}: {signature}" for number, signature in enumerate(reports, 1)]
         joined["notes"] = [*notes, *kinds * (len(every) > 1), *joined["notes"]]
-        for name, combine in (("errors", max), ("seconds", sum), ("rewrites", sum)):
-            tables = [getattr(each, name) for each in every]
+        for name, combine in (("errors", max), ("tolerances", max), ("seconds", sum), ("rewrites", sum)):
+            tables = [getattr(each, name) or {} for each in every]
             joined[name] = {key: combine(t[key] for t in tables if key in t) for table in tables for key in table}  # type: ignore[operator]
         share, cached = min(each.engine_share for each in every), all(each.from_cache for each in every)
         return replace(every[0], **joined, engine_share=share, from_cache=cached)
@@ -97,7 +105,7 @@ class Report:
             "engine share": [f"{self.engine_share:.0%}"],
             "speed-up": [] if self.speedup is None else [f"{self.speedup:.2f} on the example ({times})"],
             "notes": self.notes,
-            "attempts": shortened([_attempt(number, each) for number, each in enumerate(self.attempts, 1)]),
+            "attempts": attempt_lines(self.attempts),
             "time": [", ".join(f"{stage} {seconds:.1f} s" for stage, seconds in self.seconds.items())],
         }
         return as_rows(rows)
@@ -106,6 +114,10 @@ class Report:
 def as_rows(rows: Mapping[str, Sequence[str]]) -> str:
     lines = (f"{'' if number else title:<13}{line}" for title, row in rows.items() for number, line in enumerate(row))
     return "\n".join(lines)
+
+
+def attempt_lines(attempts: Sequence[Mapping[str, Any]]) -> Sequence[str]:
+    return shortened([_attempt(number, each) for number, each in enumerate(attempts, 1)])
 
 
 def _attempt(number: int, attempt: Mapping[str, Any]) -> str:

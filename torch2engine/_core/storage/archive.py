@@ -25,7 +25,7 @@ from ..calls.signature import Signature
 from ..calls.spec import SEED, EngineSpec
 from ..engine import BuildInfo, Engine
 from ..gpu.tensorrt import VARIANTS
-from ..graph.graph import Graph, all_graphs, all_nodes
+from ..graph.graph import Graph, RewriteSite, all_graphs, all_nodes
 from ..program import Host, Part, Program, StoredTestCase
 from ..report.program_report import ProgramReport
 from ..report.report import Report
@@ -117,6 +117,7 @@ class _Writer:
             "engines": [self.part(f"{folder}engines/{n}", part, graphs) for n, part in enumerate(program.parts)],
             "site": program.site,
             "reads": program.reads,
+            "classes": program.classes,
         }
 
     def state(self, state: State) -> dict[str, Any]:
@@ -129,6 +130,7 @@ class _Writer:
             "contract": host.engine_spec.to_json(),
             "on_cpu": host.on_cpu,
             "state": self.arrays(f"{folder}state", host.state),
+            "shares": host.shares,
         }
 
     def part(self, folder: str, part: Part, with_graph: bool) -> dict[str, Any]:
@@ -142,6 +144,7 @@ class _Writer:
             "graph": self.model(f"{folder}/graph.onnx", None if graph.lacks_graph else graph.skeleton),
             "derivation": self.model(f"{folder}/derivation.onnx", graph.derivation),
             "rewrites": dict(graph.rewrites),
+            "rewrite_sites": graph.sites,
             "weights": self.arrays(f"{folder}/weights", graph.weights),
             "plan": engine
             and {
@@ -273,8 +276,9 @@ class _Reader:
         derivation = entry["derivation"] and self.model(entry["derivation"])
         engine_spec = EngineSpec.from_json(entry["contract"])
         skeleton = self.model(entry["graph"]) if entry["graph"] else onnx.ModelProto()
+        sites = tuple(RewriteSite(*map(str, each)) for each in entry.get("rewrite_sites", ()))
         graph = Graph(
-            skeleton, self.arrays(entry["weights"]), engine_spec, derivation or None, {**entry["rewrites"]}, True
+            skeleton, self.arrays(entry["weights"]), engine_spec, derivation or None, {**entry["rewrites"]}, True, sites
         )
         engine = test_case = None
         if plan := entry["plan"]:
@@ -325,12 +329,14 @@ class _Reader:
         host = site = None
         if given := entry["host"]:
             call = Signature.from_json(given["signature"], self._known), EngineSpec.from_json(given["contract"])
-            host = Host(*call, tuple(given["on_cpu"]), self.arrays(given["state"]))
+            shares = {path: float(share) for path, share in given.get("shares", {}).items()}
+            host = Host(*call, tuple(given["on_cpu"]), self.arrays(given["state"]), shares)
         if given := entry.get("site"):
             path, method = given
             site = path + "", method + ""
         program = Program(parts, self.report(entry), entry["cuda_graphs"], host, entry.get("layout"), checksum, site)
-        return replace(program, reads=entry.get("reads"))
+        classes = {path: str(name) for path, name in entry.get("classes", {}).items()}
+        return replace(program, reads=entry.get("reads"), classes=classes)
 
 
 def _require_whole(whole: Program) -> None:

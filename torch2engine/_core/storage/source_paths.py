@@ -55,7 +55,8 @@ def _spec(engine_spec: EngineSpec) -> EngineSpec:
 def _part(part: Part) -> Part:
     graph = part.graph
     derivation = graph.derivation and _model(graph.derivation)
-    changed = replace(graph, skeleton=_model(graph.skeleton), derivation=derivation)
+    sites = tuple(site._replace(origin=relative(site.origin)) for site in graph.sites)
+    changed = replace(graph, skeleton=_model(graph.skeleton), derivation=derivation, sites=sites)
     return replace(part, graph=replace(changed, engine_spec=_spec(graph.engine_spec)))
 
 

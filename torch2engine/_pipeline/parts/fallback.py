@@ -33,7 +33,7 @@ from ...runtime import EngineModule
 from ..results import Converted, Target, with_findings
 from .inner_axes import inner_axes
 from .recording import Recorder, Recording
-from .search import FAILURES, PartSearch, joined, reason_of
+from .search import FAILURES, PartSearch, joined, left_for, reason_of
 
 _WORTH_IT = 0.5  # Below this share, an engine for just the example's path through the model is tried instead.
 
@@ -57,7 +57,8 @@ def convert_in_parts(
         one_path = _one_path(source, search) if sum(search.shares.values()) < _WORTH_IT else None
     if one_path is not None:
         search.parts, search.shares = {Site(""): one_path}, {Site(""): 1.0}
-        search.left = [{"submodule": "", "reason": f"Calls that leave the example's path. {reason_of(failure)}"}]
+        reason = f"Calls that leave the example's path. {reason_of(failure)}"
+        search.left = [{**left_for(Site(""), failure), "reason": reason}]
     if not search.parts:
         why = (
             budget if budget.is_spent else "No submodule converts by itself either, so nothing would run in an engine."
@@ -80,7 +81,8 @@ def _assembled(source: Source, target: Target, engine_spec: EngineSpec, search: 
     """The parts inside a copy of the model, verified as a whole."""
     reference, options = source.torch_reference, search.options
     twin = private_copy(reference.model, torch_device(target.gpu))
-    host = Host(source.signature, engine_spec, reference.inputs_on_cpu, stored_state(twin))
+    shares = {site.path: share for site, share in (search.opened_shares | search.shares).items()}
+    host = Host(source.signature, engine_spec, reference.inputs_on_cpu, stored_state(twin), shares)
     program = Program(
         [each.part for each in search.parts.values()], _merged(search, engine_spec), options.cuda_graphs, host
     )
@@ -133,6 +135,7 @@ class _Search(PartSearch[Converted]):
         self.notes: list[str] = []
         self.in_float32: dict[Site, Callable[[], Converted]] = {}  # Each converts its part again.
         self._calls, self._convert_part = _calls(source), convert_part
+        self.opened_shares: dict[Site, float] = {}  # Of the example's work, for the modules that stay in PyTorch.
         self._runs: list[str] = []
 
     def record(self, recorder: Recorder) -> None:
@@ -140,10 +143,12 @@ class _Search(PartSearch[Converted]):
         for arrays in self._calls:
             runs = [path for path in self._runs if Site(path) not in self._opened]
             try:
-                with recorder.watching(
-                    {Site(path): submodule(model, path) for path in (*self.modules, *runs)}
-                ) as meter:
+                sites = {Site(path): submodule(model, path) for path in (*self.modules, *runs)}
+                opened = {site: sites[site] for site in sites if site.path and site in self._opened}
+                with recorder.watching(sites) as meter, meter.counting(opened) as costs:
                     runner.call(arrays, meter)
+                if recorder.total is meter.total:
+                    self.opened_shares = {site: cost.share_of(meter.total) for site, cost in costs.items()}
             except ReferenceFailedError:
                 continue
             finally:

@@ -84,6 +84,23 @@ class Meter(TorchDispatchMode):
         self.data_sizes: set[int] = set()
         self.reads = 0
 
+    @contextlib.contextmanager
+    def counting(self, sites: Mapping[Site, nn.Module]) -> Iterator[dict[Site, Cost]]:
+        """Gives the work inside each site's calls."""
+        costs = {site: Cost() for site in sites}
+
+        def handler(cost: Cost, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
+            flops, operators = self.total.flops, self.total.operators
+            result = own_call(*args, **kwargs)
+            cost.flops += self.total.flops - flops
+            cost.operators += self.total.operators - operators
+            return result
+
+        with contextlib.ExitStack() as stack:
+            for site, module in sites.items():
+                stack.callback(intercept(module, site.method, functools.partial(handler, costs[site])))
+            yield costs
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         formula = flop_registry.get(func.overloadpacket)
         if formula is None and torch.is_inference_mode_enabled():  # There, operators such as linear arrive whole.

@@ -6,7 +6,7 @@ Each round records the outermost calls that have not been tried, and converts th
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from torch import nn
@@ -14,16 +14,26 @@ from torch import nn
 from ..._core.calls.call import Call
 from ..._core.retry import Budget
 from ..._runtime.pytorch.interception import CALL, Site
-from ...errors import BuildError, Error, ExportError, InputError, VerificationError, brief
+from ...errors import Blocker, BuildError, Error, ExportError, InputError, VerificationError, brief
 from .recording import Cost, Recorder, Recording
 
 FAILURES = (ExportError, BuildError, VerificationError, InputError)
 _Part = TypeVar("_Part")
 
 
-def reason_of(failure: Error) -> str:
-    causes = [f"{b.operator}{f' at {b.location}' if b.location else ''}: {b.reason}" for b in failure.blockers]
+def reason_of(failure: Error, blockers: Sequence[Blocker] = ()) -> str:
+    """From these of its blockers, or else from all."""
+    blockers = blockers or failure.blockers
+    causes = [f"{b.operator}{f' at {b.location}' if b.location else ''}: {b.reason}" for b in blockers]
     return brief("; ".join(dict.fromkeys(causes)) or failure.summary)
+
+
+def left_for(site: Site, failure: Error, blockers: Sequence[Blocker] = ()) -> dict[str, str]:
+    """The report's entry for a site that stays in PyTorch. It has the first blocker's place, and every remedy."""
+    entry = {"submodule": str(site), "reason": reason_of(failure, blockers)}
+    if blockers := blockers or failure.blockers:
+        entry.update(location=blockers[0].location, remedy=" ".join(dict.fromkeys(each.remedy for each in blockers)))
+    return entry
 
 
 def joined(path: str, name: str) -> str:
@@ -112,7 +122,7 @@ class PartSearch(abc.ABC, Generic[_Part]):
         """Leaves a site to PyTorch, and with it the submodules that the failure's blockers name."""
         if self.budget.is_spent:
             self._closed.add(site)
-            self.left.append({"submodule": str(site), "reason": reason_of(failure)})
+            self.left.append(left_for(site, failure))
             return
         base = site.path.partition("[")[0]
         named = [joined(base, blocker.submodule) for blocker in failure.blockers]
@@ -123,7 +133,8 @@ class PartSearch(abc.ABC, Generic[_Part]):
             children = [joined(path, name) for name, _ in self.modules[path].named_children()]
             failing = [c for c in children if c in self.modules and any(f"{n}.".startswith(f"{c}.") for n in named)]
             if path in named or not failing:
-                self.left.append({"submodule": str(site), "reason": reason_of(failure)})
+                own = [each for each, name in zip(failure.blockers, named, strict=True) if name == path]
+                self.left.append(left_for(site, failure, own))
             if path == site.path:
                 self.on_open(path, failing)
             for child in failing:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..._core.program import site_name
+
 CALL = "__call__"
 Handler = Callable[..., Any]  # Of the call that it replaces, and of that call's arguments.
 
@@ -20,7 +22,7 @@ class Site(NamedTuple):
     method: str = CALL
 
     def __str__(self) -> str:
-        return self.path if self.method in (CALL, "forward") else f"{self.path}.{self.method}".lstrip(".")
+        return site_name(*self)
 
 
 class Interception:
