@@ -144,7 +144,8 @@ class Stages(ExportStages):
         options, variant, lowered = self.options, self.target.variant, self._lowered(rewritten, strategy.raised)
         graph = replace(reduced.graph, engine_spec=lowered.after)
         # Where TensorRT times its kernels, each profile makes the build much longer.
-        if strategy.optimize and variant is not None and (options.tune or "timed kernels" in variant.lacks):
+        is_cheap = variant is not None and "timed kernels" in variant.lacks
+        if strategy.optimize and variant is not None and (options.tune or (is_cheap and options._pins_sizes)):
             graph = graph.with_spec(pinned=static_sizes(graph, self.source.verifier.calls, options.tune))
         tf32 = strategy.tf32 and reduced.allows_tf32 and options.precision != "fp32"
         in_tf32 = tf32 and self.target.gpu is not None and precision_of(graph) == "float32"

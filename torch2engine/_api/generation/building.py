@@ -140,6 +140,8 @@ def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Optio
     def job(role: str) -> Error | None:
         (module, dispatcher), (inputs, axes) = generation.roles[role], samples[role]
         shapes = _shapes(role, inputs, {axis: bounds[axis] for axis in axes if bounds[axis] > 1}, layout)
+        if shapes["profiles"].keys() & {"tokens", "source"}:  # Lengths vary, and kernels for one take seconds.
+            shapes.update(cuda_graphs=False, _pins_sizes=False)
         calls = [Call(**each) for each in inputs]
         try:
             made, _ = convert_kind(view_of(module, dispatcher.function), calls, replace(options, **shapes), budget)
@@ -148,7 +150,8 @@ def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Optio
         dispatcher.tracked.append(TrackedEngine(made, Reading(module, dispatcher.function, calls[:1]), (), None))
         return None
 
-    return Plan(generation, [functools.partial(job, role) for role in samples])
+    # The last job starts first, and the prompt's takes longest.
+    return Plan(generation, [functools.partial(job, role) for role in reversed(samples)])
 
 
 def _extremes(calls: Sequence[Inputs]) -> list[Inputs]:
