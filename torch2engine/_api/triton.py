@@ -152,6 +152,8 @@ def _objection(program: Program) -> str | None:
             f"it uses the plugins {plugins}, whose output shapes are unknown here. Save its plan with "
             "engines[0].save, and start the server with --backend-config=tensorrt,plugins=LIBRARY."
         )
+    if "TensorScatter" in part.graph.operators:
+        return "its TensorScatter needs an output at an input's address. Convert it again."
     if SEED in types:
         return "it draws random numbers, and needs a new seed at each call."
     if guard := next((guard for guard in engine_spec.checks if not guard.is_on_range and guard.kind != "bound"), None):

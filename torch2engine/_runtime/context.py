@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from .._core.arrays import Shape, numpy_dtype
 from .._core.calls.spec import SHAPE_CHECK
-from .._core.gpu import tensorrt
+from .._core.gpu import cuda, tensorrt
 from ..errors import BuildError, InputError
 from .loaded import LoadedEngine, last_error
 from .memory import Memory, Tensor
@@ -53,6 +54,7 @@ class Context:
         self._scratch = scratch
         self._allocator = _allocator_class(loaded.trt)(memory)
         self._host_inputs: list[Any] = []
+        self._copies: list[tuple[int, int, int]] = []
         self._shapes: Sequence[Shape] = ()
         self._key: object = None
         self.output_shapes: list[Shape | None] = []
@@ -96,7 +98,10 @@ class Context:
         self._key = key
 
     def bind(self, inputs: Sequence[Tensor], allocate: Any) -> list[Tensor]:
-        """Points the context at prepared inputs and at new outputs, which it returns."""
+        """Points the context at prepared inputs and at new outputs, which it returns.
+
+        An output that the engine writes over an input starts as a copy of it, so that the caller's stays as it is.
+        """
         loaded, pointer = self._loaded, self._memory.pointer
         spare = pointer(self._scratch)  # Empty tensors have no address, but TensorRT insists on one.
         for binding, tensor in zip(loaded.inputs, inputs, strict=True):
@@ -114,9 +119,17 @@ class Context:
                 address = pointer(tensor) or spare
             self._require(self.native.set_tensor_address(binding.name, address), "bind an output")
             outputs.append(tensor)
+        self._copies = []
+        for binding, tensor in zip(loaded.inputs, inputs, strict=True):
+            if (output := loaded.aliases.get(binding.name)) is not None:
+                address, size = pointer(outputs[output.index]), math.prod(tensor.shape)
+                self._require(self.native.set_tensor_address(binding.name, address or spare), "bind an input")
+                self._copies += [(address, pointer(tensor), size * numpy_dtype(binding.dtype).itemsize)] * bool(size)
         return outputs
 
     def try_enqueue(self, stream: int) -> bool:
+        for target, source, size in self._copies:
+            cuda.copy(target, source, size, stream)
         return bool(self.native.execute_async_v3(stream))
 
     def enqueue(self, stream: int) -> None:

@@ -132,6 +132,9 @@ class LoadedEngine:
             )
         self.inputs = [bind(name, index) for index, name in enumerate(inputs) if name in present]
         self.outputs = [bind(name, index) for index, name in enumerate(outputs)]
+        # By input, the output that TensorRT writes over it, as with a key-value cache.
+        aliased = getattr(native, "get_aliased_input_tensor", lambda name: None)
+        self.aliases = {name: output for output in self.outputs if (name := aliased(output.name))}
 
     def create_context(self, factory: tensorrt.ContextFactory, profile: int, stream: int, one_shape: bool) -> Any:
         with self._lock:

@@ -110,6 +110,7 @@ REWRITES: list[Rewrite] = [
     scatter.scatter_nd_reduction,
     scatter.masked_assignment,
     scatter.scatter_of_many,
+    scatter.tensor_scatter,
     scatter.copy_of_scatter,
     selection.compress,
     selection.nonzero,

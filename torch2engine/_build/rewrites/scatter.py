@@ -58,6 +58,26 @@ def scatter_elements_reduction(node: ir.Node, ctx: RewriteContext) -> Replacemen
     return _scatter_flat(ctx, data, targets, updates)
 
 
+@rewrite("TensorScatter", name="tensor_scatter")
+def tensor_scatter(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Gives a new cache. TensorRT's own layer overwrites the old one, takes few forms, and drops writes past the end."""
+    cache, update, starts = map(ctx.operand, range(3))
+    rank = ctx.rank(cache)
+    axis = ctx.attribute("axis", -2) % rank
+    length, count = ctx.size(cache, axis), ctx.size(update, axis)
+    starts = ctx.constant([0]) if starts is None else starts
+    offsets = ctx.Sub(ctx.along(ctx.count(length), axis, rank), ctx.along(starts, 0, rank))
+    is_circular = ctx.attribute("mode") == "circular"
+    if is_circular:
+        offsets = ctx.Mod(offsets, length)
+    ends = count if is_circular else ctx.Add(starts, count)
+    is_outside = ctx.Or(ctx.Less(starts, 0), ctx.Greater(ends, length))
+    ctx.check(ctx.Not(ctx.any(is_outside)), "bound", "writes outside its cache")
+    is_new = ctx.And(ctx.Greater(offsets, -1), ctx.Less(offsets, count))
+    sources = ctx.Expand(ctx.Where(is_new, offsets, 0), ctx.Shape(cache))
+    return ctx.Where(is_new, ctx.GatherElements(update, sources, axis=axis), cache)
+
+
 @rewrite("ScatterElements", name="scatter_of_many")
 def scatter_of_many(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Pads the targets for the scatter, as TensorRT refuses more updates than targets along the axis."""

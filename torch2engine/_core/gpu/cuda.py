@@ -198,6 +198,10 @@ def fill(address: int, size: int, byte: int, stream: int) -> None:
     _call("cuMemsetD8Async", address, byte, size, stream)
 
 
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    _call("cuMemcpyDtoDAsync", target, source, size, stream)
+
+
 def synchronize(stream: int) -> None:
     _call("cuStreamSynchronize", stream)
 
