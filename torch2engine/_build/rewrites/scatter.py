@@ -60,7 +60,7 @@ def scatter_elements_reduction(node: ir.Node, ctx: RewriteContext) -> Replacemen
 
 @rewrite("TensorScatter", name="tensor_scatter")
 def tensor_scatter(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Gives a new cache. TensorRT's own layer overwrites the old one, takes few forms, and drops writes past the end."""
+    """Gives a new cache. TensorRT's own layer overwrites the old one, takes few forms, and drops a stray write."""
     cache, update, starts = map(ctx.operand, range(3))
     rank = ctx.rank(cache)
     axis = ctx.attribute("axis", -2) % rank
