@@ -1,4 +1,26 @@
-"""One line from a PyTorch module to a verified TensorRT engine."""
+"""Converts PyTorch models to TensorRT engines, and checks each engine against its model.
+
+    fast = torch2engine.convert(model, example, precision="fp16")
+    engines = torch2engine.accelerate(pipe, lambda: pipe(inputs))
+
+Start with one of these:
+    convert: turns a model, a method or an ONNX file into a module that runs on an engine. It is also a decorator.
+    accelerate: puts engines inside a whole program, such as a pipeline or `generate`, which then runs unedited.
+
+To get a decorated model's engine:
+    engine_of
+
+To deploy a saved model:
+    load, load_numpy, export_triton
+
+To take one step alone:
+    export_onnx, build_engine
+
+To add an operator:
+    register_decomposition, register_rewrite
+
+Every error derives from `Error`.
+"""
 
 from __future__ import annotations
 

@@ -60,7 +60,16 @@ def build_engine(
     plugins: Sequence[PathLike] = (),
     builder_config: BuilderConfig | None = None,
 ) -> Engine:
-    """Rewrites what TensorRT rejects, and builds. Nothing is verified. The options are those of `convert`."""
+    """Builds a TensorRT engine from an ONNX graph, and returns it as an `Engine`. Nothing is verified.
+
+        build_engine("model.onnx", profiles={"batch": (1, 8, 32)}).save("model.engine")
+
+    Operators that TensorRT rejects are rewritten first. To verify the engine, lower its precision or call it from
+    Python, pass the file to `convert` instead.
+
+    `graph_or_path` is a `Graph`, the path of an ONNX file, or an `onnx.ModelProto`. Every other argument means what it
+    does for `convert`.
+    """
     options = Options(
         profiles=profiles,
         workspace=workspace,

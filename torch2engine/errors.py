@@ -16,7 +16,17 @@ OUT_OF_MEMORY = re.compile(r"out.?of.?memory|cudaErrorMemoryAllocation|cudaError
 
 @dataclass(frozen=True)
 class Blocker:
-    """One place in a model that stops its conversion."""
+    """One place in a model that stops its conversion.
+
+    Attributes:
+        operator: The torch or ONNX operator there.
+        reason: Why it does not convert.
+        remedy: What to try.
+        submodule: Its submodule's name, as in `named_modules`, if known.
+        location: The file and line of the model's source, if known.
+        node: The name of its ONNX node, if it has one.
+        reproducer: The path of a small ONNX file that fails in the same way, if one was written.
+    """
 
     operator: str
     reason: str
@@ -37,7 +47,12 @@ class Blocker:
 
 
 class Error(Exception):
-    """Base of every error that torch2engine raises. `blockers` lists the places at fault, where known."""
+    """The base class of every error that torch2engine raises.
+
+    Attributes:
+        summary: The message, without the blockers.
+        blockers: A `Blocker` for each place at fault, where those are known.
+    """
 
     _right_on_the_samples = ""  # The exporter, if any, whose graph failed only by refusing a made-up shape.
     _snapshot: FailureSnapshot | None = None
@@ -68,15 +83,15 @@ class VerificationError(Error):
 
 
 class InputError(Error, ValueError):
-    """An argument or option is not one that is allowed."""
+    """An option is not allowed, or a call is one that the engine cannot answer. The module still works afterwards."""
 
 
 class LoadError(Error):
-    """A file could not be read."""
+    """A file is missing, damaged or too new, or does not fit the model or the machine."""
 
 
 class EnvironmentProblem(Error):
-    """A library, driver or GPU is missing or does not work."""
+    """A library, driver or GPU is missing or does not work, or memory or disk space has run out."""
 
 
 class ConversionWarning(UserWarning):

@@ -38,7 +38,16 @@ def export_onnx(
     timeout: float | None = None,
     time_budget: float | None = None,
 ) -> Graph:
-    """Exports and simplifies a model, and verifies the graph on ONNX Runtime. The options are those of `convert`."""
+    """Exports a model to ONNX, verifies the graph on ONNX Runtime, and returns it as a `Graph`.
+
+        export_onnx(model, example, dynamic_axes={"x": {0: "batch"}}).save("model.onnx")
+
+    It needs neither a GPU nor TensorRT. `model` is an `nn.Module` that keeps no state between calls. Every other
+    argument means what it does for `convert`.
+
+    If the graph holds for only one side of a Python branch, it has extra outputs named "t2e.check.N". The other
+    outputs are valid only while those are true.
+    """
     options = Options(
         dynamic_axes=dynamic_axes,
         profiles=profiles,

@@ -49,13 +49,21 @@ class OutOfMemory(EnvironmentProblem, torch.OutOfMemoryError):
 class EngineModule(nn.Module):
     """A converted model, for inference. `convert` and `load` make it.
 
-    It takes the model's own arguments, and gives outputs of the same structure and dtypes, on `device`.
+    Call it with the model's own arguments, from any thread. Its outputs have the same structure and dtypes as the
+    model's. A call that the engine was not built for, such as a size outside the profiles, raises `InputError`.
+
+    It cannot be trained, cast, moved or pickled. `copy.deepcopy` gives a module that shares the engines.
+
+    Attributes:
+        device: Where the outputs are. Inputs are moved there.
+        dtype: The model's floating-point type. Its public attributes that hold no tensors, such as `config`, can be
+            read too.
     """
 
     def __init__(
         self, program: Program, executors: Sequence[Executor], gpu: int | None, model: nn.Module | None = None
     ) -> None:
-        """`model` is a private copy of the original. It runs what stayed in PyTorch, and other branches."""
+        """For `convert` and `load`. `model` is a private copy of the original, for whatever runs in PyTorch."""
         super().__init__()
         self.training = False
         self.device = torch_device(gpu)
@@ -80,6 +88,7 @@ class EngineModule(nn.Module):
 
     @property
     def engines(self) -> tuple[Engine, ...]:
+        """The TensorRT engines: one for a whole model, several for its parts, or none if nothing was built."""
         return tuple(part.engine for part in self._program.parts if part.engine is not None)
 
     @property
@@ -93,6 +102,7 @@ class EngineModule(nn.Module):
         return self._program.engine_spec.inputs
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the model on torch's current stream. Like a PyTorch call, it may return before the GPU has finished."""
         result, guards = self._start(self._tensors(args, kwargs))
         self._last_call.replace(guards)  # This call is under way first, so that the GPU is never idle.
         return self._signature.delivered(result, args, kwargs)
@@ -116,16 +126,24 @@ class EngineModule(nn.Module):
         """Returns to the state that the model had at its conversion. Without state, it does nothing."""
 
     def synchronize(self) -> None:
-        """Waits for this thread's calls. Raises `InputError` if the last one tripped a guard, and so gave NaN."""
+        """Waits for this thread's calls, and raises `InputError` if the last one tripped a guard.
+
+        A call that does not wait for the GPU cannot raise for a bad index or an overflow. Its outputs are NaN, and the
+        thread's next call raises. So call this after a thread's last call.
+        """
         refuse_capture()
         self._last_call.replace(None)
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
     def warm_up(self, calls: Iterable[Any]) -> None:
-        """Compiles kernels and captures CUDA graphs for these calls' shapes, and checks each shape's first result.
+        """Prepares for the shapes of these calls, so that the first real call at each is fast.
 
-        Each call is written like `convert`'s example. The check is that of `check_new_shapes`, whether or not it is on.
+        It compiles their kernels and captures their CUDA graphs on the current stream. It also checks the first result
+        at each shape, as `check_new_shapes` does.
+
+        Args:
+            calls: The calls, each written like `convert`'s example.
         """
         if self._shape_checks is None:
             self._shape_checks = self._new_shape_checks(Options(), None, ())
@@ -217,17 +235,24 @@ class EngineModule(nn.Module):
         return self._hybrid(tensors)
 
     def save(self, path: PathLike, *, graph: bool = True) -> None:
-        """Writes one file, for `torch2engine.load`. An earlier file there stays whole until the new one is.
+        """Writes the model to one file, for `torch2engine.load`. If that fails, an earlier file there stays whole.
 
-        With `graph=False` it is about half the size, but loads only where its plan does.
+        Args:
+            path: The file, by convention named *.t2e.
+            graph: Whether to store the ONNX graph, from which `load` rebuilds the engine for another GPU or TensorRT.
+                Without it, the file is about half the size.
         """
         save_program(without_folder_names(self._program), path, graph)
 
     def refit(self, model: nn.Module, *, samples: Iterable[Any] | None = None) -> None:
-        """Takes the model's present weights, with no export or build, and verifies the result.
+        """Gives the engine the model's present weights, with no export or build, and verifies the result.
 
-        `samples` are the calls to verify on, by default the first of the conversion's. After an error, the module
-        has its old weights.
+        The module must have been converted with `refittable=True`. After an error, it still has its old weights.
+
+        Args:
+            model: A model with the same layers as the one that was converted.
+            samples: The calls to verify on. By default they are the first four of the conversion, or after `load` the
+                file's own test input.
         """
         from ._export.describe import unwrapped  # Running an engine needs none of that.
 
@@ -261,7 +286,10 @@ class EngineModule(nn.Module):
             self._shape_checks = checks.for_weights(self._program, original)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> list[LayerTime]:
-        """Prints the time that each layer takes on this call, with the submodules that it comes from."""
+        """Runs one call, and prints the time that each of the engine's layers takes.
+
+        It also returns the layers, each with its `layer` name, `submodules`, `operators` and `milliseconds`.
+        """
         refuse_capture()
         layers = self._layer_times(self._tensors(args, kwargs))
         print(table(layers, f"{self.backend} ({self.device})"))
@@ -293,6 +321,7 @@ class EngineModule(nn.Module):
         return [(part, executor.time_layers(call)) for part, executor, call in calls]
 
     def train(self, mode: bool = True) -> EngineModule:
+        """Changes nothing: an engine is always in eval mode."""
         return self
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> EngineModule:

@@ -40,19 +40,28 @@ def load(
     cache: bool | PathLike = True,
     check_new_shapes: bool = False,
 ) -> Any:
-    """Opens a .t2e file or a raw plan. A plan is executable code: load only files that you trust.
+    """Loads a saved model, and returns an `EngineModule`.
 
-    It gives an `EngineModule`. For a file from `accelerate`, it installs the engines in `model`, and gives `Engines`.
+        fast = load("model.t2e")
+
+    A file holds executable GPU code, so load only files that you trust. If its engine was built for another GPU or
+    TensorRT, it is rebuilt from the graph in the file, checked and cached, with a warning.
+
+    For a file from `accelerate`, it installs the engines in `model`, and returns `Engines`.
 
     Args:
-        path: The file.
-        model: Supplies the classes of the outputs, and the code of parts that stayed in PyTorch. Not the weights.
-            For a file from `accelerate` it is the target, with the same layers and weights.
-        device: The GPU. By default the current one.
-        backend: "tensorrt", "onnxruntime", or "auto" for TensorRT where there is a GPU.
+        path: A .t2e file, or a raw TensorRT plan such as trtexec writes.
+        model: The original model. It is required if parts of it stayed in PyTorch, and it also supplies the classes of
+            the outputs. The weights come from the file. For a file from `accelerate`, this is the target, which must
+            have the same layers and weights as before.
+        device: The GPU, such as "cuda:1". By default it is the current one.
+        backend: "tensorrt" requires a GPU, "onnxruntime" runs on the CPU, and "auto" uses the GPU if there is one.
         plugins: Paths of the TensorRT plugin libraries that the engine was built with.
-        cache: Whether, or in which folder, to keep an engine that had to be rebuilt for this machine.
-        check_new_shapes: Whether the first call at each new shape is compared with `model`, or else with the graph.
+        cache: Whether to keep an engine that had to be rebuilt for this machine, or the folder to keep it in.
+        check_new_shapes: Whether to compare the first call at each new shape with `model`, or else with the graph.
+
+    Raises:
+        LoadError: The file is missing, damaged or too new, or does not fit `model` or this machine.
     """
     options = Options(
         backend=backend,

@@ -35,7 +35,13 @@ def load_numpy(
     plugins: Sequence[PathLike] = (),
     cache: bool | PathLike = True,
 ) -> NumpyModule:
-    """Like `load`, for NumPy arrays and pycuda's `GPUArray`s. It imports no torch, and needs pycuda on a GPU."""
+    """Loads a saved model without importing PyTorch, and returns a `NumpyModule`.
+
+        scores = load_numpy("model.t2e")(numpy_array)
+
+    On a GPU it needs pycuda. It refuses a model that stayed partly in PyTorch, and a file from `accelerate`. The
+    arguments `path`, `device`, `backend`, `plugins` and `cache` are those of `load`. Load only files that you trust.
+    """
     options = Options(backend=backend, plugins=plugins, cache=cache)
     gpu = execution_device(backend, device, for_torch=False)
     program = read_program(path, {}, gpu, options.plugin_paths)
@@ -59,7 +65,13 @@ def load_numpy(
 
 
 class NumpyModule:
-    """Takes the model's own arguments, from any thread. Results are `GPUArray`s if an input is one, else NumPy's."""
+    """A converted model that takes and returns NumPy arrays. `load_numpy` makes it.
+
+    Call it with the model's own arguments, from any thread. If an input is a pycuda `GPUArray`, the results are too.
+
+    Attributes:
+        backend: What runs the calls: "tensorrt" or "onnxruntime".
+    """
 
     _program: Program
     _signatures: Sequence[Signature]
@@ -77,6 +89,7 @@ class NumpyModule:
 
     @property
     def report(self) -> Report:
+        """What the conversion did and what it checked. Print it, or `save` it as a web page."""
         return self._program.whole_report(self.backend)
 
     @property
@@ -86,6 +99,7 @@ class NumpyModule:
 
     @property
     def engines(self) -> tuple[Engine, ...]:
+        """The TensorRT engines. There are none if the model was converted without TensorRT."""
         return tuple(part.engine for each in self._program.kinds for part in each.parts if part.engine is not None)
 
     @property

@@ -41,13 +41,19 @@ _CANNOT = "Triton's TensorRT backend cannot serve this model as it is"
 
 
 def export_triton(model: Any, repository: PathLike, *, name: str | None = None, overwrite: bool = False) -> Path:
-    """Writes `repository/name/config.pbtxt` and `1/model.plan`, and gives that model's folder.
+    """Writes a model into a repository for Triton Inference Server, and returns the model's folder.
+
+    The folder gets `config.pbtxt` and `1/model.plan`. The server loads only plans from its own TensorRT, so run this
+    in the server's image, on a module from `load`. It needs the extra "triton".
 
     Args:
         model: A converted module, or the path of a .t2e file.
         repository: The folder that the server is started on.
-        name: The model's name there. By default the file's, or else "model".
+        name: The model's name there. By default it is the file's, or else "model".
         overwrite: Whether to replace a model of that name.
+
+    Raises:
+        InputError: The server could not run this model correctly, for example because part of it is in PyTorch.
     """
     try:
         from google.protobuf import text_format

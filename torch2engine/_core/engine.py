@@ -50,7 +50,12 @@ class BuildInfo:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Engine:
-    """A serialized TensorRT engine, and the `graph` that it was built from."""
+    """A built TensorRT engine, for use in another runtime. `build_engine` and `EngineModule.engines` give these.
+
+    Attributes:
+        graph: The `Graph` that it was built from.
+        version: The version of TensorRT that built it.
+    """
 
     graph: Graph
     variant: TensorRTVariant
@@ -63,7 +68,7 @@ class Engine:
     info: BuildInfo = field(default_factory=BuildInfo)
     allows_host_code: bool = False  # Only where this process has built the plan, so no saved file can set it.
 
-    flavour = property(lambda self: self.variant)  # The name that earlier releases had for it.
+    flavour = property(lambda self: self.variant, doc="The name that earlier releases had for `variant`.")
 
     @property
     def unguarded(self) -> Engine:
@@ -86,15 +91,16 @@ class Engine:
 
     @property
     def plan(self) -> bytes:
-        """The raw plan, which has no range guards."""
+        """The serialized engine. It has no guards on indices and overflow, so reading it may take one more build."""
         return self.unguarded.stored_plan.read()
 
     @property
     def built_with(self) -> str:
+        """The TensorRT that built it, such as "TensorRT-RTX 1.6.1.120"."""
         return f"{self.variant.title} {self.version}"
 
     def save(self, path: PathLike) -> None:
-        """Writes the raw plan, as trtexec's --saveEngine does."""
+        """Writes `plan` to a file, as trtexec's --saveEngine does."""
         plan = self.unguarded.stored_plan
         with replacing(path) as file:
             file.writelines(plan)

@@ -28,9 +28,17 @@ _registered: list[Decomposition] = []
 
 
 def register_decomposition(*functions: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Makes the decorated function stand in for torch functions, operators or plain functions in every later export.
+    """Returns a decorator that registers a replacement for torch functions, for every later export in this process.
 
-    It gets the same arguments, and computes the same result with other operators, or returns `NotImplemented`.
+        @register_decomposition(torch.special.spherical_bessel_j0)
+        def bessel(x):
+            return torch.where(x == 0, 1.0, x.sin() / x)
+
+    The function gets the same arguments, and computes the same result with operators that can be exported. It may
+    return `NotImplemented` to leave a call as it is. The engine is still verified against the original function.
+
+    Args:
+        functions: The torch functions, tensor methods, operators or plain Python functions to replace.
     """
     if not functions or not all(map(callable, functions)):
         raise InputError("Name what to replace: @register_decomposition(torch.polygamma, torch.Tensor.polygamma).")

@@ -30,15 +30,24 @@ _SLOWER, _NOTICEABLE_SECONDS = 1.1, 1e-3
 def accelerate(target: Any, run: Callable[[], Any], *, max_tokens: int | None = None, **options: Any) -> Engines:
     """Makes a whole program run on engines, with no change to its code.
 
-    It records the calls that `run` makes to the methods of the modules in `target`, converts the largest that convert,
-    verifies them, and installs the engines in place. A call that no engine covers runs in PyTorch.
+        engines = accelerate(pipe, lambda: (pipe(smallest), pipe(largest)), precision="fp16")
+        pipe(other)  # Now on engines.
+
+    It records the calls that `run` makes to the modules in `target`. It converts the largest methods that it can,
+    verifies them, and installs their engines in place. Later, a call that no engine covers runs in PyTorch, with a
+    warning. If `run` raises, or nothing converts, the target stays as it was.
 
     Args:
-        target: A module, or any object or list that holds modules, such as a diffusers or transformers pipeline.
-        run: A function without arguments that uses the target as you will, at the smallest and the largest sizes that
-            matter. It is called several times. Its result is compared before and after.
-        max_tokens: For a transformers model that generates, the most tokens in a sequence, if `run` shows fewer.
-        options: Those of `convert`, but for the example, samples and shapes. A `verify` function gets `run`'s results.
+        target: A module, or any object or container that holds modules, such as a diffusers or transformers pipeline.
+        run: A function without arguments that uses the target as you will, in eval mode and without gradients. Show it
+            the smallest and the largest sizes, because an axis that never varies here is fixed. It is called about ten
+            times, and its result is compared before and after.
+        max_tokens: For a transformers model's `generate`, the most tokens in a sequence, if `run` shows fewer.
+        options: Those of `convert`, except `samples`, `dynamic_axes` and `profiles`. `refittable` is on by default.
+            A `verify` function gets the two results of `run`.
+
+    Returns:
+        The `Engines`, with which you can read the `report`, `save` them or `remove` them.
     """
     start, chosen = time.perf_counter(), _options(options)
     modules_of(target)

@@ -23,7 +23,10 @@ from .target import layers_of, weights_of
 
 
 class Engines:
-    """What `accelerate` has installed in a program. They stay there until `remove`, even if this is freed."""
+    """The engines that `accelerate` or `load` has installed in a program.
+
+    Keep calling the program itself. The engines stay in it until `remove`, even if this object is freed.
+    """
 
     _report: ProgramReport
 
@@ -37,6 +40,7 @@ class Engines:
 
     @property
     def engines(self) -> tuple[Engine, ...]:
+        """The TensorRT engines of all the parts."""
         return tuple(engine for module in self._converted for engine in module.engines)
 
     @property

@@ -29,7 +29,12 @@ _methods: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
 
 def engine_of(model: nn.Module) -> EngineModule | None:
-    """The engine that a decorated model used last, or None. It waits for a rebuild that is under way."""
+    """Returns the `EngineModule` that a decorated model used last, or None if it has none yet.
+
+        engine_of(model).save("model.t2e")
+
+    A model gets its engine at its first call in eval mode with gradients off. If a rebuild is under way, this waits.
+    """
     model = unwrapped(model, usable=False)
     dispatchers = list(_dispatchers.get(model, {}).values())
     for dispatcher in dispatchers:

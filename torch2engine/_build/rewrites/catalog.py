@@ -128,9 +128,20 @@ _registered: list[Rewrite] = []
 
 
 def register_rewrite(*operators: str) -> Callable[[Apply], Apply]:
-    """Applies the decorated function, `(node, ops)`, to each ONNX node of these operators in every later build.
+    """Returns a decorator that registers a replacement for ONNX nodes, for every later build in this process.
 
-    It returns the values that replace the node's outputs, written with `ops`, or None to leave the node.
+        @register_rewrite("Softsign")
+        def softsign(node, ops):
+            x = node.inputs[0]
+            return ops.Div(x, ops.Add(ops.Abs(x), 1.0))
+
+    The function gets an `onnx_ir.Node`. `ops.Name(*inputs, **attributes)` writes an ONNX node, and turns numbers and
+    lists into constants. Return the values that replace the node's outputs, or None to leave the node as it is.
+
+    Once a rewrite is registered, engines are no longer cached.
+
+    Args:
+        operators: The names of the ONNX operators to match.
     """
     if not operators or not all(isinstance(operator, str) for operator in operators):
         raise InputError('Name the ONNX operators to match: @register_rewrite("Det").')

@@ -10,7 +10,10 @@ from ...errors import InputError
 
 
 class Call:
-    """Positional and keyword arguments together: `Call(ids, attention_mask=mask)`."""
+    """One call of a model with both positional and keyword arguments, for use as an example or a sample.
+
+    convert(model, Call(ids, attention_mask=mask))
+    """
 
     _numbers: Mapping[str, str] = {}  # The Python numbers in it that are inputs of the engine, with their types.
 

@@ -50,7 +50,7 @@ class Graph:
 
     @property
     def model(self) -> onnx.ModelProto:
-        """It has no range guards, as other runtimes would not read their output."""
+        """The graph as a standard `onnx.ModelProto`. It has no range guards, as other runtimes would not read them."""
         return self.without_range_guards().with_weights()
 
     def with_weights(self) -> onnx.ModelProto:
@@ -79,14 +79,17 @@ class Graph:
 
     @property
     def opset(self) -> int:
+        """The version of the ONNX operators that it uses."""
         return next(entry.version for entry in self.skeleton.opset_import if entry.domain in ("", "ai.onnx"))
 
     @property
     def weight_bytes(self) -> int:
+        """The size of all its weights."""
         return sum(weight.data.size for weight in self.weights.values())
 
     @property
     def operators(self) -> set[str]:
+        """The names of the ONNX operators in it."""
         return {node.op_type for node in all_nodes(self.skeleton.graph)}
 
     def save(self, path: PathLike) -> None:

@@ -34,10 +34,15 @@ class PartReport:
 
 @dataclass(frozen=True)
 class ProgramReport(Shown):
-    """Print it, `save` it as a web page, or take `to_dict()`. `milliseconds` has `run`'s time "before" and "after".
+    """What `accelerate` did to a program. Print it, `save` it as a web page, or take `to_dict()`.
 
-    `missed` counts the calls that have run in PyTorch since, each with a `submodule`, a `reason` and its `calls`.
-    `result` says how `run`'s result compared. `seconds` is the time that `accelerate` took.
+    Attributes:
+        parts: Each method that runs on engines, with its share of the time before and after.
+        left_in_torch: Each `submodule` that stays in PyTorch, with the `reason`.
+        missed: The calls that have run in PyTorch since, each with a `submodule`, a `reason` and the number of `calls`.
+        milliseconds: The time of `run`, "before" and "after". `measured_on` says where.
+        result: How `run`'s result compared before and after.
+        seconds: The time that `accelerate` took.
     """
 
     parts: Sequence[PartReport]
@@ -50,6 +55,7 @@ class ProgramReport(Shown):
 
     @property
     def speedup(self) -> float:
+        """How many times faster `run` has become."""
         return self.milliseconds["before"] / self.milliseconds["after"]
 
     @property

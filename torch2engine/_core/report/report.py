@@ -14,11 +14,40 @@ from .shown import Shown
 
 @dataclass(frozen=True)
 class Report(Shown):
-    """Print it, `save` it as a web page, or take `to_dict()`.
+    """What a conversion did and what it checked. Print it, `save` it as a web page, or take `to_dict()`.
 
-    `errors` has each output's largest error, on what `verified_on` names, and `tolerances` what each was allowed.
-    `reduced_share` is the share of FLOPs in the precision asked for. `speedup` is over PyTorch, on the example.
-    Each of `attempts` has a `submodule`, a `strategy`, its `seconds`, and a `failure` that is empty if it passed.
+    What runs where:
+        engine_share: The share of the example's FLOPs that runs in engines, from 0 to 1.
+        left_in_torch: Each `submodule` that stays in PyTorch, with the `reason`.
+        precision: The precision of the engine.
+        reduced_share: The share of the FLOPs that runs in the precision asked for.
+        kept_in_float32: Each `submodule` and `operator` that stays in float32, with the `reason`.
+
+    Speed, measured only on a GPU:
+        speedup: How many times faster than PyTorch the module is on the example.
+        milliseconds: The two times behind that.
+
+    Accuracy:
+        errors: Each output's largest relative L2 error.
+        tolerances: The error that each output was allowed. `tolerance` is the largest of them.
+        verified_on: Where the converted model ran for that, or None if it was not verified.
+        verified_against: What it was compared with.
+        checked: The test inputs. `unchecked` lists those that could not be run.
+
+    What the engine takes:
+        inputs: Each input's name, type and shape.
+        profiles: The smallest, typical and largest size of each dynamic axis.
+        static_speed_at: The sizes that have a static profile, and so run as fast as on a static engine.
+        conditions: Whatever else a call must satisfy, such as a branch that the model took.
+
+    How it was made:
+        exporter, opset, simplified: The exporter that was used, the graph's opset, and whether onnxsim ran.
+        rewrites: How often each rewrite and optimization pass applied.
+        built_with: The TensorRT that built the engine, or None if none was built.
+        from_cache: Whether the engine came from the cache.
+        seconds: The time of each stage.
+        attempts: Each has a `submodule`, a `strategy`, its `seconds`, and a `failure` that is empty if it passed.
+        notes: Anything else worth knowing, in sentences.
     """
 
     exporter: str
