@@ -39,5 +39,5 @@ full-size: $(READY)
 	$(BIN)/python -m benchmarks.full_size --plain
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.speed tuned held-out end-to-end --json speed.json
-	$(BIN)/python -m benchmarks.features --json features.json
+	$(BIN)/python -m benchmarks.speed tuned guards others end-to-end --page docs/speed.md
+	$(BIN)/python -m benchmarks.features --page docs/speed.md

@@ -1,16 +1,14 @@
-"""Times what has no peer: dynamic engines, quantization, guards, the host's cost, refits, the decorator and caches.
+"""Times what has no peer: dynamic engines, quantization, the host's cost, refits, the decorator and caches.
 
-    python -m benchmarks.features [NAME ...] [--json FILE]
+    python -m benchmarks.features [NAME ...] [--json FILE] [--page FILE]
 
-A NAME may be the first words of several, such as "guards".
+A NAME may be the first words of several, such as "matmuls".
 As in benchmarks.speed, all are prepared at once, and then timed one at a time.
 """
 
 import argparse
 import copy
-import functools
 import itertools
-import json
 import os
 import statistics
 import subprocess
@@ -22,16 +20,16 @@ from pathlib import Path
 import torch
 
 import torch2engine as t2e
-from benchmarks import models
+from benchmarks import models, tables
 from benchmarks.processes import in_turn
-from benchmarks.speed import CASES, error_of, milliseconds, setting
+from benchmarks.speed import error_of, milliseconds, setting
 
 BATCHES = (1, 8, 32)
 REST = {"resnet50": (), "bert": (128,)}
 SECOND_LOAD = """
 import sys, time, torch, torch2engine as t2e
-from torch2engine._builder.choice import choose_flavour
-load, _ = t2e.load, choose_flavour(0).load()
+from torch2engine._build.builder.choice import choose_variant
+load, _ = t2e.load, choose_variant(0).load()
 x = torch.ones(1, 3, 224, 224)
 start = time.perf_counter()
 torch.zeros(1, device="cuda")
@@ -48,28 +46,6 @@ def batches(name, sizes, asked):
     inputs = {size: [draw(size, *REST[name]) for _ in range(4)] for size in asked}
     results = {size: [error_of(model(*call), fast(*call)) for call in calls][-1] for size, calls in inputs.items()}
     return lambda: {size: {"ms": milliseconds(fast, inputs[size]), **results[size]} for size in asked}
-
-
-def guarded(name, *sizes, guards):
-    model, draw = models.make(name, torch.float32)
-    inputs = [draw(*sizes) for _ in range(4)]
-    fast = t2e.convert(model, inputs[0], precision="fp16", fallback="error", cache=False, guards=guards)
-    result = [error_of(model(*call), fast(*call)) for call in inputs][-1]
-
-    def measure():
-        milliseconds(fast, inputs)  # Each set of addresses gets its CUDA graph.
-        timed = milliseconds(fast, inputs)
-        fast.synchronize()
-        return {"ms": timed, "build_s": fast.report.seconds["build"], **result}
-
-    return measure
-
-
-def cost_of_guards(results):
-    """Each case's time with guards over its time without, and their geometric mean."""
-    pairs = {case: [results.get(f"guards-{state}-{case}", {}).get("ms") for state in ("on", "off")] for case in CASES}
-    ratios = {case: on / off for case, (on, off) in pairs.items() if on and off}
-    return ratios and {**ratios, "geometric mean": statistics.geometric_mean(ratios.values())}
 
 
 def matmuls(precision):
@@ -157,11 +133,6 @@ JOBS = {
     **{f"{name}-dynamic": (batches, name, (8, 1, 32), (*BATCHES, 12)) for name in REST},
     **{f"{name}-static-{size}": (batches, name, (size,), (size,)) for name in REST for size in (*BATCHES, 12)},
     **{f"matmuls-{precision}": (matmuls, precision) for precision in ("fp16", "int8", "fp8")},
-    **{
-        f"guards-{state}-{case}": (functools.partial(guarded, guards=state == "on"), *arguments)
-        for case, arguments in CASES.items()
-        for state in ("on", "off")
-    },
     "host-cost": (host_cost,),
     "refit-1": (refit, 1),
     "refit-32": (refit, 32),
@@ -171,25 +142,40 @@ JOBS = {
 }
 
 
+def measure(names, arguments):
+    run = {**setting(), "results": {}}
+    for name, result in in_turn({name: JOBS[name] for name in names}, arguments.limit):
+        run["results"][name] = result
+        print(f"{name:20}{result}", flush=True)
+        tables.save(arguments.json, run)
+    return run
+
+
+def figures(result):
+    """Each number under its name, which ends in its unit."""
+    if "failed" in result:
+        return "failed"
+    return ", ".join(
+        f"batch {name}: {value['ms']:.3f} ms" if isinstance(value, dict) else f"`{name}` {value:.3g}"
+        for name, value in result.items()
+        if isinstance(value, (dict, float))
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"default: {' '.join(JOBS)}")
     parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing")
-    parser.add_argument("--json", default="features.json")
+    tables.add_options(parser, "features.json")
     arguments = parser.parse_args()
     groups = {w: [w] if w in JOBS else [name for name in JOBS if name.startswith(f"{w}-")] for w in arguments.names}
     if unknown := [word for word, names in groups.items() if not names]:
         parser.error(f"unknown names: {' '.join(unknown)}")
-    facts, results = setting(), {}
     chosen = list(itertools.chain(*groups.values())) or list(JOBS)
-    for name, result in in_turn({name: JOBS[name] for name in chosen}, arguments.limit):
-        results[name] = result
-        print(f"{name:20}{result}", flush=True)
-    if ratios := cost_of_guards(results):
-        results["cost of guards"] = ratios
-        print("cost of guards:", ", ".join(f"{case} {ratio:.3f}" for case, ratio in ratios.items()))
-    Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
-    return int(any("failed" in result for result in results.values()))
+    run = tables.load(arguments.from_json) if arguments.from_json else measure(chosen, arguments)
+    rows = [[name, figures(result)] for name, result in run["results"].items()]
+    tables.show("features", tables.markdown(["name", "result"], rows), run, arguments.page)
+    return int(any("failed" in result for result in run["results"].values()))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Full-size architectures with seeded random weights, scaled so that activations stay in float16's range."""
 
+import timm
 import torch
 import transformers
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torchvision import models
 
 
@@ -37,8 +39,39 @@ def _detector(classes=11):
     return model
 
 
-def _images(batch):
-    return (torch.randn(batch, 3, 224, 224),)
+def _detr():
+    backbone = transformers.ResNetConfig(out_features=["stage4"])
+    model = transformers.DetrForObjectDetection(transformers.DetrConfig(backbone_config=backbone, num_labels=91))
+    _rescaled(model.model.backbone, 1.0)
+    return model
+
+
+def _graph_network(name, **options):
+    import torch_geometric.nn
+
+    return getattr(torch_geometric.nn, name)(128, 128, 3, **options)
+
+
+def _unet():
+    import diffusers
+
+    return diffusers.UNet2DModel(sample_size=64)
+
+
+def _transformer(name, configuration, **settings):
+    return lambda: getattr(transformers, name)(getattr(transformers, configuration)(**settings))
+
+
+def _images(batch, side=224):
+    return (torch.randn(batch, 3, side, side),)
+
+
+def _graph(nodes, edges):
+    return torch.randn(nodes, 128), torch.randint(nodes, (2, edges))
+
+
+def _sound(batch, samples):
+    return (torch.randn(batch, samples),)
 
 
 def _picture(height, width):
@@ -76,6 +109,58 @@ MODELS = {
         ),
         lambda length: _tokens(1, length, 38),
     ),
+    "convnextv2_tiny": (lambda: timm.create_model("convnextv2_tiny"), _images),
+    "dac_decoder": (
+        lambda: _rescaled(transformers.DacModel(transformers.DacConfig()).decoder, 0.5),
+        lambda batch, frames: (torch.randn(batch, 1024, frames),),
+    ),
+    "deberta_v3_base": (
+        _transformer(
+            "DebertaV2Model",
+            "DebertaV2Config",
+            hidden_size=768,
+            num_hidden_layers=12,
+            num_attention_heads=12,
+            intermediate_size=3072,
+            relative_attention=True,
+            position_buckets=256,
+            pos_att_type=["p2c", "c2p"],
+            share_att_key=True,
+            position_biased_input=False,
+        ),
+        _tokens,
+    ),
+    "deeplabv3_resnet50": (
+        lambda: _rescaled(models.segmentation.deeplabv3_resnet50(weights_backbone=None), 1.0),
+        _images,
+    ),
+    "densenet121": (lambda: _rescaled(models.densenet121(), 1.4), _images),
+    "detr": (_detr, _images),
+    "electra_small": (_transformer("ElectraModel", "ElectraConfig"), _tokens),
+    "graph_attention": (lambda: _graph_network("GAT", heads=4), _graph),
+    "graph_sage": (lambda: _graph_network("GraphSAGE"), _graph),
+    "hubert": (_transformer("HubertModel", "HubertConfig"), _sound),
+    "regnet_y_1_6gf": (lambda: _rescaled(models.regnet_y_1_6gf(), 1.2), _images),
+    "segformer_b0": (_transformer("SegformerForSemanticSegmentation", "SegformerConfig", num_labels=150), _images),
+    "swin_t": (models.swin_t, _images),
+    "t5_small_encoder": (_transformer("T5EncoderModel", "T5Config"), _tokens),
+    "unet": (_unet, lambda batch, side: (*_images(batch, side), torch.randint(1000, (batch,)))),
+    "univnet": (
+        _transformer("UnivNetModel", "UnivNetConfig"),
+        lambda batch, frames: (torch.randn(batch, frames, 100), torch.randn(batch, frames, 64)),
+    ),
+    "wavlm": (_transformer("WavLMForCTC", "WavLMConfig"), _sound),
+    "yolos_small": (
+        _transformer(
+            "YolosForObjectDetection",
+            "YolosConfig",
+            hidden_size=384,
+            num_attention_heads=6,
+            intermediate_size=1536,
+            num_labels=91,
+        ),
+        _images,
+    ),
 }
 
 
@@ -94,4 +179,4 @@ def make(name, dtype, device="cuda"):
 
 def first(output):
     """The main tensor of a result."""
-    return output if isinstance(output, torch.Tensor) else first(output[0])
+    return tree_leaves(output)[0]

@@ -1,27 +1,26 @@
 """Times torch2engine beside its peers on one GPU, in half precision, and checks every result.
 
-    python -m benchmarks.speed [CASE ...] [--contenders ...] [--json FILE]
+    python -m benchmarks.speed [GROUP or CASE ...] [--contenders ...] [--jobs N] [--json FILE] [--page FILE]
 
-All contenders are prepared at once, each in its own process, and then timed one at a time. A time is the median of
+Contenders are prepared side by side, each in its own process, and then timed one at a time. A time is the median of
 7 rounds of back-to-back calls. Whole calls rotate through four inputs; the plain pipeline's bare replay binds one.
 """
 
 import argparse
+import functools
 import itertools
-import json
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_iou
 
 import torch2engine as t2e
-from benchmarks import models
+from benchmarks import models, tables
 from benchmarks.processes import in_turn
 from torch2engine._build.builder.choice import choose_variant
 from torch2engine._core.gpu import cuda
@@ -36,13 +35,31 @@ CASES = {
     "bert-32x128": ("bert", 32, 128),
     "hifigan-200": ("hifigan", 200),
 }
-# No rewrite was chosen or measured on these.
-HELD_OUT = {
+# Every third of these, in order of name, is set aside: it is never profiled, and is reported apart.
+OTHERS = {
     "convnext_tiny-8": ("convnext_tiny", 8),
+    "convnextv2_tiny-16": ("convnextv2_tiny", 16),
+    "dac_decoder-1x200": ("dac_decoder", 1, 200),
+    "deberta_v3_base-32x128": ("deberta_v3_base", 32, 128),
+    "deeplabv3_resnet50-1x512": ("deeplabv3_resnet50", 1, 512),
+    "densenet121-64": ("densenet121", 64),
+    "detr-1x640": ("detr", 1, 640),
     "efficientnet_b0-1": ("efficientnet_b0", 1),
+    "electra_small-64x128": ("electra_small", 64, 128),
     "gpt2-1x128": ("gpt2", 1, 128),
+    "graph_attention-5000x40000": ("graph_attention", 5000, 40_000),
+    "graph_sage-5000x40000": ("graph_sage", 5000, 40_000),
+    "hubert-1x80000": ("hubert", 1, 80_000),
+    "regnet_y_1_6gf-64": ("regnet_y_1_6gf", 64),
+    "segformer_b0-16x512": ("segformer_b0", 16, 512),
+    "swin_t-32": ("swin_t", 32),
+    "t5_small_encoder-32x128": ("t5_small_encoder", 32, 128),
+    "unet-2x64": ("unet", 2, 64),
+    "univnet-16x200": ("univnet", 16, 200),
     "whisper_tiny_encoder-1": ("whisper_tiny_encoder", 1),
+    "yolos_small-16x512": ("yolos_small", 16, 512),
 }
+SET_ASIDE = sorted(OTHERS)[2::3]
 # Sizes in these depend on the data, and no peer converts them whole.
 END_TO_END = {
     "faster_rcnn-800x1066": ("faster_rcnn", 800, 1066),
@@ -57,6 +74,14 @@ DYNAMIC = {
         "profiles": {"height": (200, 800, 1400), "width": (200, 1066, 1400)},
     }
 }
+# The cases of each group, and their contenders.
+GROUPS = {
+    "tuned": (CASES, ("eager", "torch.compile", "torch-tensorrt", "plain", "torch2engine")),
+    "guards": (CASES, ("eager", "plain", "torch2engine-unguarded", "torch2engine")),
+    "others": (OTHERS, ("eager", "torch.compile", "plain", "torch2engine-half", "torch2engine")),
+    "end-to-end": (END_TO_END, ("eager", "torch2engine")),
+}
+EVERY_CASE = {**CASES, **OTHERS, **END_TO_END}
 ROUNDS, CALLS, REPEATS, TOLERANCE = 7, 20, 400, 1e-2
 
 
@@ -64,6 +89,10 @@ def ours(model, args, **options):
     # In float16, rounding changes which of a detector's random proposals win. `detection_error` judges that.
     chaotic = type(model).__name__ == "FasterRCNN"
     return t2e.convert(model, args, precision="fp16", fallback="error", verify=not chaotic, cache=False, **options)
+
+
+def ours_from_half(model, args):
+    return t2e.convert(model, args, fallback="error", cache=False)
 
 
 def eager(model, args):
@@ -126,6 +155,8 @@ CONTENDERS = {
     "torch-tensorrt": torch_tensorrt_with_graphs,
     "plain": plain_replay,
     "torch2engine": ours,
+    "torch2engine-unguarded": functools.partial(ours, guards=False),
+    "torch2engine-half": ours_from_half,
 }
 
 
@@ -183,25 +214,33 @@ def milliseconds(call, inputs):
     return statistics.median(rounds[2:])
 
 
-def compete(case, contender):
+def compete(case, contender, profiles):
     """Peers get the model in float16. torch2engine gets it in float32, and its inputs and outputs stay so."""
-    name, *sizes = {**CASES, **HELD_OUT, **END_TO_END}[case]
-    model, draw = models.make(name, torch.float32 if contender == "torch2engine" else torch.half)
+    name, *sizes = EVERY_CASE[case]
+    is_ours, start = contender.startswith("torch2engine"), time.perf_counter()
+    model, draw = models.make(name, torch.float32 if is_ours and contender != "torch2engine-half" else torch.half)
     inputs = [draw(*sizes) for _ in range(4)]
     torch.set_grad_enabled(False)
-    options = DYNAMIC.get(case, {}) if contender == "torch2engine" else {}
-    call = CONTENDERS[contender](model, inputs[0], **options)
+    call = CONTENDERS[contender](model, inputs[0], **(DYNAMIC.get(case, {}) if is_ours else {}))
     for args in inputs * 2:
         call(*args)
     if name.startswith("faster_rcnn"):
         result = detection_error(name, call, inputs)
     else:
         result = error_of(model(*inputs[0]), call(*inputs[0]))
-    if contender == "torch2engine":
+    if is_ours:
         result["unsteady_calls"] = unsteady_calls(call, inputs)
         result["right"] = result.get("right", False) and not result["unsteady_calls"]
         result.update(fp16_share=call.report.reduced_share, rewrites=call.report.rewrites, notes=call.report.notes)
-    return lambda: {"ms": milliseconds(call, inputs), **result}
+    result["ready_s"] = time.perf_counter() - start
+
+    def measure():
+        result["ms"] = milliseconds(call, inputs)
+        if is_ours and profiles and case not in SET_ASIDE:
+            result["layers"] = [(each.layer, each.operators, each.milliseconds) for each in call.profile(*inputs[0])]
+        return result
+
+    return measure
 
 
 def setting():
@@ -210,44 +249,67 @@ def setting():
     return {"torch": torch.__version__, "tensorrt": choose_variant(0).load().__version__, "gpu": cuda.describe(0)}
 
 
-def speed_ups(results, peer):
-    """On each case that both ran."""
-    pairs = {case: (row.get(peer, {}), row.get("torch2engine", {})) for case, row in results.items()}
-    return {
-        case: theirs["ms"] / mine["ms"] for case, (theirs, mine) in pairs.items() if "ms" in theirs and "ms" in mine
-    }
+def measure(arguments):
+    run, jobs = {**setting(), "groups": [name for name in arguments.cases if name in GROUPS], "results": {}}, {}
+    for name in arguments.cases:
+        cases, contenders = GROUPS.get(name) or next(([name], who) for cases, who in GROUPS.values() if name in cases)
+        for job in itertools.product(cases, arguments.contenders or contenders):
+            jobs[job] = (compete, *job, arguments.profile)
+    keys = list(jobs)
+    for start in range(0, len(keys), arguments.jobs):
+        batch = {key: jobs[key] for key in keys[start : start + arguments.jobs]}
+        for (case, contender), result in in_turn(batch, arguments.limit):
+            run["results"].setdefault(case, {})[contender] = result
+            shown = {key: value for key, value in result.items() if key not in ("rewrites", "layers")}
+            print(f"{case:28}{contender:24}{shown}", flush=True)
+            tables.save(arguments.json, run)
+    return run
+
+
+def cell(result):
+    if "ms" not in result:
+        return "failed" if result else ""
+    return f"{result['ms']:.{3 if result['ms'] < 10 else 1}f}" + ("" if result.get("right") else ", wrong")
+
+
+def speed_up(results, cases, peer):
+    """torch2engine's over the peer, on the cases that both ran: the geometric mean, the least, and their number."""
+    pairs = [[results.get(case, {}).get(each, {}).get("ms") for each in (peer, "torch2engine")] for case in cases]
+    ratios = [theirs / mine for theirs, mine in pairs if theirs and mine]
+    if peer == "torch2engine" or not ratios:
+        return ""
+    return f"{statistics.geometric_mean(ratios):.3f} (least {min(ratios):.2f}, of {len(ratios)})"
+
+
+def table(group, results):
+    cases, contenders = GROUPS[group]
+    contenders = [each for each in contenders if any(each in results.get(case, {}) for case in cases)]
+    rows = [
+        [case + ", set aside" * (case in SET_ASIDE), *(cell(results.get(case, {}).get(c, {})) for c in contenders)]
+        for case in cases
+    ]
+    means = {"torch2engine's speed-up": cases, "on those set aside": [case for case in cases if case in SET_ASIDE]}
+    rows += [[title, *(speed_up(results, some, c) for c in contenders)] for title, some in means.items() if some]
+    return tables.markdown(["case", *contenders], rows)
 
 
 def main():
-    groups = {"tuned": CASES, "held-out": HELD_OUT, "end-to-end": END_TO_END}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = [*groups, *CASES, *HELD_OUT, *END_TO_END]
+    names = [*GROUPS, *EVERY_CASE]
     parser.add_argument("cases", nargs="*", default=["tuned"], help=f"groups or cases: {' '.join(names)}")
-    parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
-    parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing")
-    parser.add_argument("--json", default="speed.json")
+    parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), help="default: those of the group")
+    parser.add_argument("--jobs", type=int, default=40, help="how many to prepare at once")
+    parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing them")
+    parser.add_argument("--profile", action="store_true", help="add the time of each layer to the results")
+    tables.add_options(parser, "speed.json")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(names):
         parser.error(f"unknown cases: {' '.join(unknown)}")
-    facts, results = setting(), {}
-    jobs = {
-        (case, contender): (compete, case, contender)
-        for name in arguments.cases
-        for case in groups.get(name, [name])
-        for contender in arguments.contenders
-        if case not in END_TO_END or contender in ("eager", "torch2engine")
-    }
-    for (case, contender), result in in_turn(jobs, arguments.limit):
-        results.setdefault(case, {})[contender] = result
-        shown = {key: value for key, value in result.items() if key != "rewrites"}
-        print(f"{case:24}{contender:16}{shown}", flush=True)
-        Path(arguments.json).write_text(json.dumps({**facts, "results": results}, indent=1), encoding="utf-8")
-    for group, peer in itertools.product(groups, list(CONTENDERS)[:-1]):
-        if ratios := [ratio for case, ratio in speed_ups(results, peer).items() if case in groups[group]]:
-            mean = statistics.geometric_mean(ratios)
-            print(f"{group}: {mean:.2f} times as fast as {peer} over {len(ratios)} cases, least {min(ratios):.2f}")
-    mine = [row["torch2engine"] for row in results.values() if "torch2engine" in row]
-    return int(any("failed" in result or result.get("right") is False for result in mine))
+    run = tables.load(arguments.from_json) if arguments.from_json else measure(arguments)
+    for group in run["groups"]:
+        tables.show(group, table(group, run["results"]), run, arguments.page)
+    mine = [row[name] for row in run["results"].values() for name in row if name.startswith("torch2engine")]
+    return int(not all(result.get("right") for result in mine))
 
 
 if __name__ == "__main__":
