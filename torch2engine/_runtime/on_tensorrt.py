@@ -75,16 +75,15 @@ class TensorRTExecutor:
             state = self._state_of.get(stream) or self._assign_state(stream)
             with state.lock:
                 outputs = state.run(shape_key, tensors, stream)
-        for binding in self._checks:
-            report = outputs.pop()
-            if binding.name == DATA_CHECK and self._engine_spec.fills_nan:
-                with self._device:
+            for binding in self._checks:
+                report = outputs.pop()
+                if binding.name == DATA_CHECK and self._engine_spec.fills_nan:
                     readback = self._readbacks.take()
                     guards = PendingGuards(self._readbacks, readback, shape_key.shapes, report, self)
                     readback.start(memory.pointer(report), stream)
-                continue
-            number = memory.to_host(report).item() if binding.name == DATA_CHECK else report.shape[0]
-            self._engine_spec.raise_if_failed(number, shape_key.shapes)
+                    continue
+                number = memory.to_host(report).item() if binding.name == DATA_CHECK else report.shape[0]
+                self._engine_spec.raise_if_failed(number, shape_key.shapes)
         for index, dtype in self._casts:
             outputs[index] = memory.prepare(outputs[index], dtype)
         return outputs, guards
