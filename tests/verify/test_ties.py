@@ -128,6 +128,30 @@ def test_only_what_a_top_k_selects_may_change_order_and_only_at_tied_scores(chec
     assert not passes(chosen, other[::-1])
 
 
+def test_tied_rows_may_swap_where_each_place_adds_a_query_of_its_own(check):
+    features, queries, x = torch.randn(40, 8), torch.randn(20, 8), scores(1, 40)
+    x[0, 6:8], x[0, 20] = x[0, 5] - torch.tensor([1e-5, 2e-5]), x[0, 19] - 1e-5
+
+    def decode(order):
+        rows = features[order] + queries
+        return rows + 0.01 * rows.mean(1, keepdim=True), rows.sum(-1)
+
+    def in_order(*changes):
+        order = torch.arange(20)
+        for place, index in changes:
+            order[place] = index
+        return decode(order[None])
+
+    _, passes = check(lambda x: decode(x.topk(20).indices), x)
+    swapped = in_order((0, 1), (1, 0))
+    assert passes(*swapped)
+    assert passes(*in_order((5, 7), (6, 5), (7, 6), (19, 20)))
+    assert not passes(*in_order((2, 3), (3, 2)))
+    assert not passes(*in_order((0, 1)))
+    assert not passes(swapped[0], in_order()[1])
+    assert not passes(changed(swapped[0].numpy(), (0, 0, 3), 9), swapped[1])
+
+
 def test_rows_from_several_top_ks_may_swap_at_a_tie(check):
     features = torch.randn(12, 3)
     (rows,), passes = check(lambda x: torch.cat([features[x[n].topk(4).indices] + n for n in (1, 0)]), scores())

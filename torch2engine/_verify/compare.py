@@ -10,11 +10,13 @@ import numpy as np
 
 from .._core.arrays import Array, Shape, is_float
 from .._core.comparison import OUTLIER, Comparison, column_scales, compare_arrays
+from .reordering import in_the_order_of
 from .rows import compare_as_rows
 from .ties import Ranking, Threshold, Ties, within
 
 _NEAR_TIE_SHARE = 0.05
 _MOST_REPLAYS = 16  # For one output.
+_REORDERED = "matches the original once that takes tied scores in the same order"
 
 
 def compare_outputs(
@@ -41,8 +43,9 @@ def compare_each(
         for index in failing
         if any(isinstance(each, Ranking) and each.rules_out(expected[index], actual[index]) for each in ties.of(index))
     }
+    tried: set[object] = set()
     for index in failing:
-        if comparisons[index].problem and (matched := compare_as_rows(expected, actual, index, ties)):
+        if comparisons[index].problem and (matched := compare_as_rows(expected, actual, index, ties, tried)):
             again = {n: compare_arrays(*pair, tolerances[n], outliers) for n, pair in matched.pairs.items()}
             if not any(comparison.problem for comparison in again.values()):
                 for member in again.keys() - ruled_out:
@@ -50,6 +53,11 @@ def compare_each(
     for index in set(failing) - ruled_out:
         if comparisons[index].problem and _differs_only_at_ties(expected, actual, index, ties):
             comparisons[index] = Comparison(comparisons[index].error, note="differs only at ties")
+    if failing := [index for index in failing if comparisons[index].problem]:
+        for outputs in in_the_order_of(actual, expected, failing, ties):
+            again = {n: compare_arrays(outputs[n], actual[n], tolerances[n], outliers) for n in range(len(expected))}
+            if not any(comparison.problem for comparison in again.values()):
+                return [Comparison(each.error, note=_REORDERED * (n in failing)) for n, each in again.items()]
     return comparisons
 
 

@@ -79,12 +79,15 @@ class _Causes:
                 yield joined.reshape(self.batch, rows)[self.item], max(order.reach for order in self.orders[first:])
 
 
-def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties) -> Matched | None:
+def compare_as_rows(
+    expected: Sequence[Array], actual: Sequence[Array], index: int, ties: Ties, tried: set[object]
+) -> Matched | None:
     """Pairs up the rows of output `index`, together with those of the outputs that have as many.
 
     Only outputs that derive from a tied ranking or from NMS take part. Rows lie along one of the first three axes, and
     may change places only at tied scores. A row may lack a partner only where its score ties with the last one kept,
     NMS decided on it by a hair, or the original itself gains or loses it on a perturbed input.
+    `tried` collects the groups of outputs that have no such pairing, so that none is searched twice.
     """
     behind = [[each for each in ties.of(member) if isinstance(each, Order)] for member in range(len(expected))]
     tied = {each for each in behind[index] if each.is_tied}
@@ -97,8 +100,10 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
             and want.shape[depth:] == got.shape[depth:]
             and tied.intersection(behind[member])
         }
-        layout = _Layout(shapes, depth)
-        if index not in shapes or not (wants := layout.lists(expected)) or not (gots := layout.lists(actual)):
+        layout, group = _Layout(shapes, depth), (depth, tuple(shapes), tuple(behind[index]))
+        if index not in shapes or group in tried:
+            continue
+        if not (wants := layout.lists(expected)) or not (gots := layout.lists(actual)):
             continue
         orders = (
             _pair(
@@ -123,6 +128,7 @@ def compare_as_rows(expected: Sequence[Array], actual: Sequence[Array], index: i
             left = len(found) * (lead[0][-1] + lead[1][-1]) - 2 * sum(len(order[0]) for order in found)
             note = "has tied rows in another order" + (f", and {left} that a tie kept or dropped" if left else "")
             return Matched(pairs, note)  # type: ignore[arg-type]
+        tried.add(group)
     return None
 
 

@@ -96,7 +96,7 @@ class Ranking(Order):
     def _picked(self, indices: Array) -> Array:
         return np.take_along_axis(self.values, indices, self.axis).astype(np.float64)
 
-    def _are_valid(self, indices: Array) -> bool:
+    def are_valid(self, indices: Array) -> bool:
         inside = ((indices >= 0) & (indices < self.values.shape[self.axis])).all()
         return bool(inside and np.diff(np.sort(indices, self.axis), axis=self.axis).all())
 
@@ -104,7 +104,7 @@ class Ranking(Order):
         """Whether an output holds these indices, and has one that is out of range, repeated or not tied."""
         if is_float(expected) or expected.shape != actual.shape or not np.array_equal(expected, self.indices):
             return False
-        return not (self._are_valid(actual) and within(self._picked(actual), self._picked(expected), self.reach).all())
+        return not (self.are_valid(actual) and within(self._picked(actual), self._picked(expected), self.reach).all())
 
     def alternatives(self, actual: Array) -> Iterator[Array]:
         own = self._picked(self.indices)
@@ -115,7 +115,7 @@ class Ranking(Order):
         """The output itself, where it could be these indices or the first of them, and then each one's neighbours."""
         given = actual.reshape(self.indices.shape) if actual.size == self.indices.size else actual
         fits = given.ndim == self.indices.ndim and all(np.less_equal(given.shape, self.indices.shape))
-        if fits and self._are_valid(given.astype(np.int64)):
+        if fits and self.are_valid(given.astype(np.int64)):
             candidate = self.indices.copy()
             candidate[tuple(map(slice, given.shape))] = given
             yield candidate

@@ -183,7 +183,7 @@ class TorchReference(Reference):
         tolerance = max(_COPY_TOLERANCES.get(spec.dtype, 5e-4) for spec in (*self.inputs, *self.outputs))
 
         def ties() -> Ties:
-            return replace(self.ties(example, tolerance), nearby=perturbed_results(self, example, wanted, tolerance))
+            return replace(self.ties(example, tolerance), nearby=perturbed_results(self, example, first, tolerance))
 
         try:
             results = self._once(copy, lambda runner: [self._tensors(runner.call(example)) for _ in range(2)])
@@ -193,7 +193,7 @@ class TorchReference(Reference):
             reason = "" if alike else "an output has another type, or is on the CPU"
             if alike and not self.is_random:
                 same = [compare_arrays(a, b, _REPEAT_TOLERANCE) for a, b in zip(first, again, strict=True)]
-                same += compare_outputs(wanted, first, tolerance, True, ties)
+                same += compare_outputs(first, wanted, tolerance, True, ties)  # The ties are those of the copy's run.
                 named = zip(self.outputs * 2, same, strict=True)
                 reason = next((f"{spec.name!r} {each.problem}" for spec, each in named if each.problem), "")
         except (ReferenceFailedError, Error) as error:
