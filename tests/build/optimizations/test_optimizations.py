@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._build.optimizations import static_profiles
 from torch2engine._build.optimizations.catalog import OPTIMIZATIONS
 from torch2engine._core.options import Options
 from torch2engine._pipeline import convert
@@ -141,8 +142,15 @@ def test_a_dynamic_engine_gets_profiles_for_single_shapes(tmp_path):
         assert_same(model(x), loaded(x))
 
 
+def test_a_very_large_graph_gets_no_static_profile_unasked(monkeypatch):
+    monkeypatch.setattr(static_profiles, "MOST_NODES", 0)
+    fast = t2e.convert(nn.Linear(1024, 1024).eval(), samples=[torch.randn(8, 1024), torch.randn(2, 1024)])
+    assert not fast.report.static_speed_at
+
+
 @pytest.mark.filterwarnings("ignore:.*Nothing was tuned")
-def test_tuning_adds_static_profiles():
+def test_tuning_adds_static_profiles(monkeypatch):
+    monkeypatch.setattr(static_profiles, "MOST_NODES", 0)
     options = {"dynamic_axes": {"input": {0: "n"}}, "profiles": {"n": (1, 3, 6)}, "tune": True}
     model, x = nn.Linear(1024, 1024).eval(), torch.randn(4, 1024)
     fast = t2e.convert(model, x[:3], **options)

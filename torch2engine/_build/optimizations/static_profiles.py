@@ -15,15 +15,19 @@ from ..._core.graph.graph import Graph
 MOST_STATIC_WHEN_TUNING = 12
 # Each profile is a build of its own, which a tiny model does not repay and a huge one cannot afford.
 WEIGHT_BYTES = range(4 << 20, 1 << 30)
+# A profile adds half to the build's time, which grows with the nodes. BERT-base has about 1,000.
+MOST_NODES = 1200
 
 
 def static_sizes(graph: Graph, calls: Calls, tune: bool) -> tuple[Mapping[str, int], ...]:
-    """The first profile's `opt`.
+    """The first profile's `opt`, unless the graph is very large.
 
     Tuning adds the other `opt`s, the samples' sizes and, if just one axis varies, its ends and the powers of two.
     """
     engine_spec = graph.engine_spec
     if graph.weight_bytes not in WEIGHT_BYTES or any(guard.on_data for guard in engine_spec.checks):
+        return ()
+    if not tune and sum(node.op_type != "Constant" for node in graph.skeleton.graph.node) > MOST_NODES:
         return ()
     ranged = [(p, [axis for axis, (low, _, high) in p.items() if low < high]) for p in engine_spec.profiles]
     lines = [(profile, axes[0]) for profile, axes in ranged if len(axes) == 1]
