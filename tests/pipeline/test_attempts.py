@@ -1,5 +1,6 @@
 """The retry loop: what runs how often, which retry follows which failure, and the time budget."""
 
+import gc
 from collections import Counter
 
 import pytest
@@ -84,6 +85,16 @@ def test_a_model_that_cannot_run_on_the_gpu_has_its_reference_on_the_cpu(counts)
 def test_the_reference_is_the_model_where_the_user_has_it():
     model, x = module(lambda self, x: x + 1 if x.is_cuda else x - 1), torch.randn(3)
     assert_same(x - 1, t2e.convert(model, x, fallback="error")(x))
+
+
+def test_an_engine_for_the_samples_path_reuses_the_export_and_the_build(counts):
+    model = module(lambda self, x: self.layer(x + 1 if x.shape[2] % 4 else x), layer=nn.Conv1d(2, 3, 4))
+    samples, threshold = [torch.randn(1, 2, 8), torch.randn(1, 2, 32)], gc.get_threshold()
+    with pytest.warns(t2e.ConversionWarning, match="stays in PyTorch"):
+        fast = t2e.convert(model, samples=samples, exporter="dynamo")
+    assert (counts["exports"], counts["builds"], gc.get_threshold()) == (1, 1, threshold)
+    for x in (torch.randn(1, 2, 12), torch.randn(1, 2, 13)):
+        assert_same(model(x), fast(x))
 
 
 def wrong_tanh(monkeypatch):

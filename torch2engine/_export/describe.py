@@ -59,7 +59,7 @@ class Source:
     """A model and its calls. `gpu` is where the result will run, or None for ONNX Runtime.
 
     `exporters` are the ways to a graph, in the order to try them. Each takes a time limit, as a rule `export_limit`.
-    `open_minimum` has the axes whose minimum the user has left open.
+    `open_minimum` has the axes whose minimum the user has left open. `memo` has the results of the stages so far.
     """
 
     verifier: Verifier
@@ -70,6 +70,7 @@ class Source:
     model: nn.Module | None = None
     export_limit: float | None = None
     effects: Effects = field(default_factory=Effects)
+    memo: dict[object, Any] = field(default_factory=dict)
     graph: Graph | None = None  # Where there is no `model`.
 
     @property
@@ -94,6 +95,7 @@ def described(
                 source = _describe_onnx(read_onnx(model, as_written=True), collect_calls(example, samples), options)
             else:
                 source = _describe_module(unwrapped(model), collect_calls(example, samples), options, stack)
+        stack.callback(source.memo.clear)
         yield source
 
 
@@ -131,7 +133,7 @@ def verifier_for(reference: Reference, calls: Sequence[Sequence[Array]], samples
         return bool(verify(*(each[0] if reference.signature.changes else each for each in results)))
 
     own = accept if callable(verify) else None
-    return Verifier(reference, calls, samples, options.tolerance, own, allows_tf32, options._may_decline)
+    return Verifier(reference, calls, samples, options.tolerance, own, allows_tf32)
 
 
 def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, stack: ExitStack) -> Source:

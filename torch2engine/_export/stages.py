@@ -32,6 +32,7 @@ class Simplified:
 class ExportStages:
     def __init__(self, source: Source, options: Options, budget: Budget, clock: Clock) -> None:
         self.source, self.options, self.budget, self.clock = source, options, budget, clock
+        self._memo = source.memo
 
     @memoised
     def export(self, exporter: str) -> Graph:

@@ -14,6 +14,7 @@ from .._build.builder.choice import choose_variant
 from .._build.builder.diagnosis import removing_unreported_reproducers
 from .._core.calls.call import Call, collect_calls
 from .._core.calls.spec import corner
+from .._core.garbage import collecting_rarely
 from .._core.gpu.tensorrt import RTX
 from .._core.options import Options
 from .._core.program import Basis, Program
@@ -55,6 +56,7 @@ def convert_kind(
 ) -> tuple[EngineModule, list[str]]:
     """The module, and a sentence for each way in which it falls short. `check` may refuse the model before that."""
     with (
+        collecting_rarely(),
         removing_unreported_reproducers(),
         progress_display(options.progress) as display,
         described(model, None, calls, options, clock := Clock(display)) as source,

@@ -163,6 +163,7 @@ class Stages(ExportStages):
         graph = candidate.graph
         key = digest([graph.skeleton.SerializeToString()], [graph.engine_spec.to_json(), candidate.tf32])
         if key not in self._failed:
+            part = self._memo.pop(key, None)
             try:
                 verifier = self._verifier(candidate)
                 with self.clock("verify"):
@@ -170,12 +171,14 @@ class Stages(ExportStages):
                 if self.options.verify and candidate.reduced.layers:
                     with self.clock("precision"), verifier.classified():
                         self._rounding(candidate.rewritten, candidate.reduced).require_accuracy()
-                part, executor = self._build(candidate, verifier)
+                part, executor = self._build(candidate, verifier) if part is None else (part, self._executor(part))
                 with self.clock("verify"):
                     findings = verifier.verify(on_arrays(executor), part.graph, repeats_of(executor, self.target.gpu))
                     return self._converted(candidate, part, executor, findings)
             except AttemptFailed as failure:
                 self._failed[key] = failure
+                if failure.mismatch is not None and failure.mismatch.leaves_the_path:
+                    self._memo[key] = part  # It still serves the samples' path, if PyTorch takes the other calls.
         raise self._failed[key]
 
     def _verifier(self, candidate: Candidate) -> AttemptVerifier:
@@ -233,10 +236,13 @@ class Stages(ExportStages):
                 torch.cuda.empty_cache()  # What the reference runs have freed, the builder's process may need.
             engine = compile_graph(graph, settings, calls, self.budget)
         part = Part("", self.source.signature, graph if engine is None else engine.graph, engine)
-        executor = executor_for(part, target.gpu, options.cuda_graphs, options.plugin_paths)
-        if isinstance(executor, TensorRTExecutor) and engine and engine.refittable:
-            executor.take_weights_of(graph)  # RTX takes seconds over a first refit. Verification proves it too.
-        return part, executor
+        return part, self._executor(part)
+
+    def _executor(self, part: Part) -> Executor:
+        executor = executor_for(part, self.target.gpu, self.options.cuda_graphs, self.options.plugin_paths)
+        if isinstance(executor, TensorRTExecutor) and part.engine and part.engine.refittable:
+            executor.take_weights_of(part.graph)  # RTX takes seconds over a first refit. Verification proves it too.
+        return executor
 
     def _converted(self, candidate: Candidate, part: Part, executor: Executor, findings: Findings | None) -> Converted:
         verifier, strategy = self.source.verifier, candidate.strategy

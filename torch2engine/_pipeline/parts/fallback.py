@@ -190,8 +190,12 @@ def _samples_path(source: Source, search: _Search, failure: Error) -> Converted 
     seen = [source.engine_spec.sizes_of(call) for call in source.verifier.calls]
     if not failure._right_on_the_samples or any(len({sizes[axis] for sizes in seen}) < 2 for axis in seen[0]):
         return None
-    declining = replace(search.options, exporter=failure._right_on_the_samples, _may_decline=True)
-    return _whole_again(source, source.verifier.calls, search, declining)
+    ways = {name: way for name, way in source.exporters.items() if name.startswith(failure._right_on_the_samples)}
+    declining = replace(source, exporters=ways, verifier=replace(source.verifier, may_decline=True))
+    try:
+        return search._convert_part(declining, replace(search.options, _may_decline=True))
+    except FAILURES:
+        return None
 
 
 def _one_path(source: Source, search: _Search) -> Converted | None:
