@@ -52,7 +52,7 @@ def root_of(report):
 def test_a_whole_conversion(whole):
     page, report = whole.report.to_html(), whole.report
     assert re.match(
-        r"The whole model .* in float16\. .* from PyTorch's by .*, with 1e-2 allowed", words_of(page, "verdict")
+        r"The whole model .* in float16\. .* against PyTorch is .*, with 1e-2 allowed", words_of(page, "verdict")
     )
     root = pictures_of(page)[0]["root"]
     assert (size(at(root, "body"), "flops"), size(at(root, "head"), "flops")) == (2 * 384, 2 * 64)
@@ -73,14 +73,14 @@ def test_each_output_is_shown_against_its_own_tolerance(whole):
     errors, tolerances = {"a": 2e-3, "b": 5e-3}, {"a": 1e-3, "b": 1e-2}
     page = dataclasses.replace(whole.report, errors=errors, tolerances=tolerances).to_html()
     assert "a 2e-3 1e-3 ! above, see the notes b 5e-3 1e-2 ✓ within" in words_of(page, "accuracy")
-    assert "by 2e-3, with 1e-3 allowed" in words_of(page, "verdict")
+    assert "is 2e-3, with 1e-3 allowed" in words_of(page, "verdict")
 
 
 @pytest.mark.parametrize(
     ("changes", "verdict", "step"),
     [
         ({"speedup": 4.0}, "4.00 times as fast as PyTorch", 'save("model.t2e")'),
-        ({"speedup": 0.5}, "2.00 times slower than PyTorch", "slow layers"),
+        ({"speedup": 0.5}, "takes 2.00 times as long as PyTorch", "slow layers"),
         ({"verified_on": None, "errors": {}}, "were not verified", "verify=True"),
         ({"precision": "float32", "reduced_share": None}, "in float32", 'precision="fp16"'),
     ],
@@ -103,6 +103,14 @@ def test_a_partial_conversion_and_its_file(partial, tmp_path):
         assert at(root, "gate")["colour"] == "pytorch" and "bessel_j0" in at(root, "gate")["problems"][0]["reason"]
         assert "stable_log_softmax" in str(at(root, "head"))
     assert "bessel_j0(x @ self.weight)" in live and "self.weight" not in saved
+
+
+def test_a_blocker_beside_all_of_the_flops():
+    model = module(lambda self, x: torch.special.bessel_j0(self.layer(x)), layer=nn.Linear(8, 8))
+    report = converted(nn.Sequential(model).eval(), torch.randn(2, 8)).report
+    assert re.match(r"Every matmul .* code in 0 stays in PyTorch", words_of(report.to_html(), "verdict"))
+    own = at(root_of(report), "0", "(own code)")
+    assert own["colour"] == "pytorch" and "bessel_j0" in own["problems"][0]["reason"]
 
 
 def test_layers_of_a_sequential_that_share_an_engine():
@@ -236,7 +244,7 @@ def test_layer_times_are_taken_once_and_only_for_a_page(whole, monkeypatch):
 def test_on_a_gpu_size_shows_time(whole, partial, tmp_path):
     for fast in (whole, partial):
         assert size(at(root_of(fast.report), "body"), "time") > 0
-        assert re.search(r"runs on \d TensorRT engine.* times (as fast as|slower than)", fast.report.to_html())
+        assert re.search(r"runs on \d TensorRT engine.* times as (fast|long) as", fast.report.to_html())
     converted(nn.Linear(4, 2), torch.randn(1, 4)).engines[0].save(tmp_path / "m.engine")
     assert main(["inspect", str(tmp_path / "m.engine"), "--html", str(tmp_path / "m.html")]) == 0
     assert "not verified" in words_of((tmp_path / "m.html").read_text(encoding="utf-8"), "verdict")

@@ -55,6 +55,8 @@ class GraphItems:
         for node in nodes:
             item = self._items[node] = root.at(self._paths[node]).add(self._item(node, colour))
             item.code = source_line(item.location) if shows_code else ""
+        if _GUARDS in self._paths.values():
+            root.at(_GUARDS).kind = "checks of each call's values"
         weights = {value.name for value in model.graph.inputs} - {spec.name for spec in self._spec.inputs}
         self._add_boundaries(static_values(model, weights))
         self._add_rewrites(snapshot)

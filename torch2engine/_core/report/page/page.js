@@ -12,12 +12,13 @@ const COLOURS = {
   engine: ["engine", "Engine"],
   other: ["other", "Engine, other types"],
   pytorch: ["PyTorch", "PyTorch"],
-  mixed: ["both", "PyTorch that calls engines"],
+  mixed: ["both", "PyTorch and engines"],
   blocker: ["blocker", "Blocker"],
   unconverted: ["", "Not converted"],
 };
 const OUTSIDE = ["pytorch", "unconverted", "blocker"];
-const LEVELS = 6, ROW_HEIGHT = 30, MARKED_WIDTH = 56, MOST_FOUND = 200, MOST_LINES = 6;
+const LEVELS = 6, ROW_HEIGHT = 30, MARKED_WIDTH = 160, MOST_FOUND = 200, MOST_LINES = 6;
+const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 
 const $ = (id) => document.getElementById(id);
 const pictures = JSON.parse($("pictures").textContent);
@@ -93,10 +94,9 @@ function share(size) {
 
 function amount(size) {
   if (measure.unit === "share") return share(size) || "none";
-  const number = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
   const power = measure.unit === "ms" || size < 1e4 ? 0 : Math.min(4, Math.floor(Math.log10(size) / 3));
   const unit = measure.unit === "ms" ? " ms" : ["", " k", " M", " G", " T"][power];
-  const text = power || unit ? number.format(size / 1000 ** power) + unit : size.toLocaleString("en");
+  const text = power || unit ? THREE_DIGITS.format(size / 1000 ** power) + unit : size.toLocaleString("en");
   return size ? `${text} (${share(size)})` : "none";
 }
 
@@ -106,7 +106,7 @@ function mark(item) {
 
 // The name, and then as many of the precision, the share and the class as fit.
 function label(item, width) {
-  const name = [item.problems.length && mark(item), width && item.name].filter(Boolean).join(" ");
+  const name = [item.problems.length && mark(item), (width > 34 || width > 2 + 8.5 * item.name.length) && item.name].filter(Boolean).join(" ");
   const notes = [item.shown !== "mixed" && COLOURS[item.shown][0], share(item.size), item.kind].filter(Boolean);
   while (notes.length && 24 + 7.2 * (name + notes.join(" · ")).length > width) notes.pop();
   return element("span", "", element("b", "", name), notes.join(" · "));
@@ -124,8 +124,8 @@ function drawChart() {
   const cells = [];
   let deepest = 0;
   function place(item, left, width, level) {
-    const isNarrow = width < 34, cell = coloured(element("div", `cell${isNarrow ? " narrow" : ""}`), item.shown);
-    cell.append(label(item, isNarrow ? 0 : width));
+    const isNarrow = width <= 34, cell = coloured(element("div", `cell${isNarrow ? " narrow" : ""}`), item.shown);
+    cell.append(label(item, width));
     if (Object.values(item.mix).filter(Boolean).length > 1) cell.append(stacked("mix", item, item.size));
     cell.style.cssText = `left:${left}px;width:${Math.max(1, width - (width > 6 ? 2 : 0.5))}px;top:${level * ROW_HEIGHT}px`;
     cell.title = `${pathOf(item)}\n${colourName(item.shown)}\n${measure.title}: ${amount(item.size)}`;
@@ -137,11 +137,11 @@ function drawChart() {
     if (level + 1 === LEVELS || isOneLayer) return;
     // A blocker often does no work, so each is given a width of its own.
     const marked = item.children.filter((child) => child.hasProblem).length;
-    const reserved = Math.min(MARKED_WIDTH, width / (marked || 1));
+    const reserved = Math.min(MARKED_WIDTH, Math.max(width / 4, Math.min(0.7 * width, MARKED_WIDTH)) / (marked || 1));
     for (const child of item.children) {
       const part = item.size ? child.size / item.size : 1 / item.children.length;
       const childWidth = (width - marked * reserved) * part + (child.hasProblem ? reserved : 0);
-      if (childWidth >= 1.5) place(child, left, childWidth, level + 1);
+      if (childWidth >= 3) place(child, left, childWidth, level + 1);
       left += childWidth;
     }
   }
@@ -206,7 +206,7 @@ function drawDetails() {
     if (lines.length > shown.length) shown.push(element("p", "faint", `and ${lines.length - shown.length} more`));
     if (lines.length) list.append(element("dt", "", title), element("dd", "", ...shown));
   }
-  const colours = Object.keys(chosen.mix).filter((colour) => chosen.mix[colour]);
+  const colours = Object.keys(chosen.mix).filter((colour) => chosen.mix[colour] || colour === "pytorch");
   if (!isFailed) fact(isFile ? "Type" : "Runs in", (colours.length ? colours : [chosen.shown]).map(colourName));
   if (chosen.size) fact(measure.title, [amount(chosen.size)]);
   const gathered = ["Rewrites", "Kept in float32"];
@@ -260,9 +260,8 @@ function useMeasure(wanted) {
     made.setAttribute("aria-pressed", each === measure);
     return made;
   }));
-  $("caption").textContent = `Width shows ${measure.title.replace(/^[A-Z](?=[a-z])/, (first) => first.toLowerCase())}. ${measure.note} Click for details, and double-click to zoom.`;
+  $("caption").textContent = `Width shows ${measure.title.replace(/^[A-Z](?=[a-z])/, (first) => first.toLowerCase())}. ${measure.note}${picture.root.hasProblem ? " What is marked is drawn wider." : ""} Click for details, and double-click to zoom.`;
   const used = new Set([...walk(picture.root)].map((item) => item.shown));
-  used.delete("mixed");
   const entry = (colour) => element("li", "", coloured(element("i"), colour), colourName(colour));
   $("legend").replaceChildren(...Object.keys(COLOURS).filter((colour) => used.has(colour)).map(entry));
   drawChart();

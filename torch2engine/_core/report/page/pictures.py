@@ -27,7 +27,7 @@ _MEASURES = {
     "nodes": ("Nodes", "count"),
     "modules": ("Submodules", "count"),
 }
-_ON_NOISE = "Each layer was timed on noise. A fused layer divides its time among its nodes by their FLOPs."
+_ON_NOISE = "Each layer was timed on random inputs. A fused layer divides its time among its nodes by their FLOPs."
 _BY_FLOPS = "Each part was timed as a whole. Inside a part, the time is divided by FLOPs."
 
 
@@ -58,18 +58,18 @@ def conversion_picture(snapshot: Snapshot, title: str = "") -> Picture:
     for graph, items in zip(snapshot.graphs, graphs, strict=True):
         items.add_times(times.get(graph.path, ()))
     sizes = show_sizes(corner(snapshot.interface.engine_spec.profiles[0], 1))
-    at = f"At {sizes}. " * bool(sizes)
+    at = f"The input has {sizes}. " * bool(sizes)
     picture.notes = {
         "time": at + _ON_NOISE,
         "flops": at + _flops_note(graphs) + " PyTorch's part is not counted." * (snapshot.shares is not None),
-        "share": "The example's FLOPs, or its operators if it has none.",
+        "share": "Work is the FLOPs of the example's matmuls and convolutions, or its operators if it has none.",
     }
     return picture
 
 
 def _flops_note(graphs: Sequence[GraphItems]) -> str:
     unknown = sum(each.estimated for each in graphs)
-    return "Matmuls and convolutions count." + (
+    return "Only matmuls and convolutions are counted." + (
         f" For {unknown} of them a size is known only when they run, so each weight counts once." * bool(unknown)
     )
 
@@ -96,7 +96,7 @@ def _add_conversion(picture: Picture, root: Item, snapshot: Snapshot) -> None:
     paths = {path: item for base, place in places.items() for path, item in _by_path(root.at(place), base).items()}
     for layer in report.kept_in_float32:
         if owner := paths.get(layer["submodule"]):
-            owner.note("Kept in float32", f"{layer['operator']}: {layer['reason']}")
+            owner.note("Kept in float32", f"{layer['operator']} ({layer['reason']})")
 
 
 def _place(path: str) -> tuple[str, ...]:
@@ -152,6 +152,9 @@ def _add_left(picture: Picture, root: Item, left: Mapping[str, str], shows_code:
     problem = problem_of_left(left, shows_code)
     item = root.at(_place(left["submodule"]))
     item.colour = item.colour or PYTORCH
+    if item.colour == PYTORCH and any(each.is_node for each in item.walk()):  # It calls engines.
+        own, item.sizes = Item("(own code)", colour=PYTORCH, is_node=True, sizes=item.sizes), {}
+        item = item.add(own)
     item.problems.append(problem)
     picture.problems.append(problem)
 

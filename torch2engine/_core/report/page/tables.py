@@ -115,8 +115,8 @@ def details_of(report: Report) -> dict[str, Sequence[str]]:
         "Engine": [report.built_with or "none was built"],
         "Graph": [f"{report.exporter}, opset {report.opset}, {simplified}"] * bool(report.opset),
         "Rewrites": [", ".join(f"{name} ({count})" for name, count in report.rewrites.items())] * bool(report.rewrites),
-        "Kept in float32": [f"{reason}: {', '.join(names)}" for reason, names in kept.items()],
-        "Static profiles": list(map(show_sizes, report.static_speed_at)),
+        "Kept in float32": [f"{', '.join(names)} ({reason})" for reason, names in kept.items()],
+        "Static profiles": [f"{show_sizes(sizes)} has kernels of its own" for sizes in report.static_speed_at],
         "Conditions": report.conditions,
         "Notes": report.notes,
     }

@@ -58,14 +58,14 @@ def tolerance_of(report: Report, output: str) -> float:
 
 
 def _speed(speedup: float) -> str:
-    return f"{speedup:.2f} times as fast as" if speedup >= 1 else f"{1 / speedup:.2f} times slower than"
+    return f"is {speedup:.2f} times as fast as" if speedup >= 1 else f"takes {1 / speedup:.2f} times as long as"
 
 
 def _first_remedy(left: Sequence[Mapping[str, str]]) -> str:
     if (first := next((each for each in left if each.get("remedy")), None)) is None:
         return "To put more on engines, start from the reasons below." * bool(left)
-    place = f" at {relative(first['location'])}" if first.get("location") else ""
-    return f"To convert {first['submodule'] or 'forward'} too, remove its blocker{place}. {first['remedy']}"
+    place = relative(first["location"]) if first.get("location") else "its blocker below"
+    return f"To convert {first['submodule'] or 'forward'} too, look at {place}. {first['remedy']}"
 
 
 def conversion_verdict(report: Report, snapshots: Sequence[Snapshot]) -> Verdict:
@@ -75,17 +75,19 @@ def conversion_verdict(report: Report, snapshots: Sequence[Snapshot]) -> Verdict
     noun = "TensorRT engine" if report.built_with else "ONNX graph"
     engines = count(graphs, noun) if graphs else f"{noun}s"
     precision = "" if report.precision == "precision unknown" else f" in {report.precision}"
+    has_all = any(graph.path == "" for each in snapshots for graph in each.graphs)
     subject = f"{percent(report.engine_share)} of the model's work" if report.engine_share < 1 else "The whole model"
+    if report.left_in_torch and percent(report.engine_share) == "100%" and not has_all:  # The rest has no FLOPs.
+        subject = "Every matmul and convolution"
     where = f"{subject} {'runs on' if backend == 'tensorrt' else 'was converted to'} {engines}{precision}"
     if is_partial:
         names = list(dict.fromkeys(each["submodule"] or "forward" for each in report.left_in_torch))
-        stays = f"{' and '.join(names)} stay{'s' * (len(names) == 1)}" if 0 < len(names) < 3 else "the rest stays"
-        has_all = any(graph.path == "" for each in snapshots for graph in each.graphs)
+        stays = f"code in {' and '.join(names)} stays" if 0 < len(names) < 3 else "the rest stays"
         where += f", and {'calls that take another branch stay' if has_all else stays} in PyTorch"
     where += ". Here its calls run on ONNX Runtime, on the CPU" * on_cpu
 
     if report.speedup:
-        fast = f"It is {_speed(report.speedup)} PyTorch on the example"
+        fast = f"It {_speed(report.speedup)} PyTorch on the example"
         times = report.milliseconds
         note = f"{times['converted']:.3g} ms, from {times['PyTorch']:.3g} ms" if times else "on the example"
         speed = Figure("Speed-up", f"{report.speedup:.2f}{_TIMES}", note)
@@ -97,7 +99,7 @@ def conversion_verdict(report: Report, snapshots: Sequence[Snapshot]) -> Verdict
     if report.verified_on and report.errors:
         worst = max(report.errors, key=lambda name: report.errors[name] / (tolerance_of(report, name) or 1))
         error, tolerance = scientific(report.errors[worst]), scientific(tolerance_of(report, worst))
-        close = f"its results differ from {report.verified_against}'s by {error}, with {tolerance} allowed"
+        close = f"its relative error against {report.verified_against} is {error}, with {tolerance} allowed"
         accuracy = Figure("Relative error", error, f"tolerance {tolerance}")
     else:
         close = "its results were " + ("verified" if report.verified_on else "not verified")
@@ -108,7 +110,7 @@ def conversion_verdict(report: Report, snapshots: Sequence[Snapshot]) -> Verdict
     taken = f"{sum(report.seconds.values()):.1f} s" if report.seconds else "not recorded"
     attempts = "from the cache" if report.from_cache else count(len(report.attempts), "attempt") * bool(report.attempts)
     figures = [
-        Figure("In engines" if report.built_with else "Converted", share, report.precision + reduced),
+        Figure("Work in engines" if report.built_with else "Work converted", share, report.precision + reduced),
         speed,
         accuracy,
         Figure("Conversion time", taken, attempts),
@@ -142,12 +144,12 @@ def program_verdict(report: ProgramReport) -> Verdict:
     sentence = (
         f"{count(len(report.parts), 'part')} of the program, which took {percent(report.engine_share)} of its time, "
         f"now run{'s' * (len(report.parts) == 1)} on {'ONNX Runtime, on the CPU' if on_cpu else 'TensorRT'}. "
-        f"It is {_speed(report.speedup)} before, and its result {verb}{relative(report.result).rstrip('.')}."
+        f"It {_speed(report.speedup)} before, and its result {verb}{relative(report.result).rstrip('.')}."
     )
     if not verb:
         step = 'Accelerate it with `precision="fp32"`, or pass a `verify` function that accepts such results.'
     elif report.missed:
-        step = "Some calls have missed their engines. Make `run` show those calls too, and accelerate again."
+        step = "Some calls fitted no engine, and ran in PyTorch. Make such calls in `run` too, and accelerate again."
     elif on_cpu:
         step = _first_remedy([each for each in report.left_in_torch if each.get("remedy")])
         step = step or "Accelerate it on a GPU, to time and verify the engines themselves."
@@ -156,7 +158,9 @@ def program_verdict(report: ProgramReport) -> Verdict:
     figures = [
         Figure("On engines", percent(report.engine_share), f"of the time before, in {count(len(engines), 'engine')}"),
         Figure("Speed-up", f"{report.speedup:.2f}{_TIMES}", f"{after:.4g} ms, from {before:.4g} ms"),
-        Figure("Missed calls", f"{sum(each['calls'] for each in report.missed):,}", "ran in PyTorch since"),
+        Figure(
+            "Missed calls", f"{sum(each['calls'] for each in report.missed):,}", "fitted no engine, and ran in PyTorch"
+        ),
         Figure("Conversion time", f"{report.seconds:.1f} s"),
     ]
     is_partial = bool(report.left_in_torch or report.missed or not verb)
