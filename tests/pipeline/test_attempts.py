@@ -15,6 +15,8 @@ from torch2engine._build.rewrites import catalog
 from torch2engine._core.retry import MOST_BUILDS, AttemptFailed, Failure, InUse, Reduce, Strategy, next_strategy
 from torch2engine._export import decomposing, describe
 from torch2engine._runtime.on_onnxruntime import CpuSession
+from torch2engine._verify import findings
+from torch2engine._verify.findings import MismatchError
 from torch2engine._verify.model_runner import ModelRunner
 
 from ..helpers import assert_same, linear, module, small_cnn
@@ -161,6 +163,19 @@ def test_retries_end_within_six_builds_and_the_last_is_in_float32(kind):
         strategy = next_strategy(strategy, AttemptFailed.of(kind, t2e.BuildError("no"), used), len(tried))
     assert 3 < len(tried) <= MOST_BUILDS
     assert tried[-1].reduce is Reduce.NOTHING
+
+
+@pytest.mark.parametrize(("second_error", "rounds"), [(0.011, [1, 2]), (0.2, [1])])
+def test_more_layers_stay_in_float32_after_a_narrow_miss_and_then_all(second_error, rounds):
+    strategy, tried = Strategy("torchscript"), []
+    while strategy.reduce is not Reduce.NOTHING:
+        miss = MismatchError(findings.TestInput("the example", (), (), True), "no", [0.01])
+        miss.error = second_error if tried else 0.014
+        failure = AttemptFailed(
+            Failure.COMPUTE_ROUNDING, t2e.VerificationError, "no", None, InUse(True, True, True), miss
+        )
+        tried.append(strategy := next_strategy(strategy, failure, len(tried) + 1))
+    assert [len(each.misses) for each in tried[:-1]] == rounds
 
 
 def test_a_type_that_does_not_build_gives_way_to_float32(monkeypatch):

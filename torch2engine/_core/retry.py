@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .._verify.verifier import MismatchError
 
 MOST_BUILDS = 6  # For one exporter's graph.
+_NARROW_MISS = 1.5  # Tolerances.
 _STAGES = (ExportError, BuildError, VerificationError)
 
 _Result = TypeVar("_Result")
@@ -45,7 +46,8 @@ class Strategy:
     raised: frozenset[str] = frozenset()  # The axes that start at the smallest size seen, and not at 1.
     reduce: Reduce = Reduce.DEFAULT
     tf32: bool = True
-    mismatch: MismatchError | None = None  # The last one, by which layers are ranked for ACCURATE_OPS.
+    is_inexact: bool = False  # Whether an attempt so far has failed verification.
+    misses: tuple[MismatchError, ...] = ()  # Those by which layers are ranked for ACCURATE_OPS.
     notes: tuple[str, ...] = ()
 
 
@@ -96,8 +98,8 @@ class AttemptFailed(Exception):
 
 
 def _changed(strategy: Strategy, failure: AttemptFailed, note: str, **changes: Any) -> Strategy:
-    mismatch = failure.mismatch or strategy.mismatch
-    return replace(strategy, notes=(*strategy.notes, f"{note} {failure}"), mismatch=mismatch, **changes)
+    is_inexact = strategy.is_inexact or failure.mismatch is not None
+    return replace(strategy, notes=(*strategy.notes, f"{note} {failure}"), is_inexact=is_inexact, **changes)
 
 
 def _without_onnxsim(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
@@ -133,8 +135,19 @@ def _reduce_only(layers: Reduce, note: str, strategy: Strategy, failure: Attempt
 
 _compute_ops = functools.partial(_reduce_only, Reduce.COMPUTE_OPS, "Elementwise layers stay in float32")
 _plain_ops = functools.partial(_reduce_only, Reduce.PLAIN_OPS, "All but the plainest layers stay in float32")
-_accurate_ops = functools.partial(_reduce_only, Reduce.ACCURATE_OPS, "The layers with the most error stay in float32")
 _all_float32 = functools.partial(_reduce_only, Reduce.NOTHING, "All layers stay in float32")
+
+
+def _accurate_ops(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
+    """Applies a second time after a narrow miss, as the simulation that chooses the layers is only an estimate."""
+    miss, before = failure.mismatch, strategy.misses
+    if miss is None or miss in before:
+        return None
+    if strategy.reduce is Reduce.ACCURATE_OPS and len(before) == 1 and miss.error <= _NARROW_MISS * miss.tolerance:
+        return _changed(strategy, failure, "More of those layers stay in float32.", misses=(*before, miss))
+    changed = _reduce_only(Reduce.ACCURATE_OPS, "The layers with the most error stay in float32", strategy, failure)
+    return changed and replace(changed, misses=(miss,))
+
 
 # The first remedy that applies is tried. When none is left, the next exporter is.
 _REMEDIES: dict[Failure, Sequence[Callable[[Strategy, AttemptFailed], Strategy | None]]] = {

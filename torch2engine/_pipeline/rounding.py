@@ -85,13 +85,14 @@ class Rounding:
             return Failure.COMPUTE_ROUNDING if is_theirs else Failure.ROUNDING
         return Failure.COMPUTE_ROUNDING if selects and not is_small else None
 
-    def least_accurate(self, mismatch: MismatchError) -> dict[str, str] | None:
-        """The fewest layers to keep in float32 for the failed input to pass, with the reason. None if it takes all.
+    def least_accurate(self, misses: Sequence[MismatchError]) -> dict[str, str] | None:
+        """The fewest layers to keep in float32 for the last miss to pass, with the reason. None if it takes all.
 
         All layers before a selection stay, because a part of them would pass these inputs only by chance. Of the
         others, those with the highest error per FLOP go first, as they gain the most accuracy for the least time.
         """
         assert self._mixed is not None and self._layers is not None
+        mismatch = misses[-1]
         flops, test_input, total = self._mixed.flops, mismatch.test_input, max(sum(self._mixed.flops.values()), 1)
         is_fast = self._torch is not None and (self._torch.on_gpu or self._torch.gpu_copy is not None)
         selecting = layers_before_selections(typed(self._mixed.graph), that_steer=True)
@@ -108,8 +109,8 @@ class Rounding:
 
         # The engine's error is expected to shrink as the simulation's does, and by a clear step.
         simulated = _error(test_input, self._simulate(test_input, self._layers))
-        shrink = _MARGIN * mismatch.tolerance / mismatch.error if 0 < mismatch.error < math.inf else 0.5
-        goal = simulated * min(shrink, 0.8) if simulated < math.inf else math.inf
+        shrinks = (_MARGIN * each.tolerance / each.error if 0 < each.error < math.inf else 0.5 for each in misses)
+        goal = simulated * math.prod(min(shrink, 0.8) for shrink in shrinks) if simulated < math.inf else math.inf
 
         def passes(kept: int) -> bool:
             outputs = self._simulate(test_input, [name for group in groups[kept:] for name in group])

@@ -94,23 +94,26 @@ class Stages(ExportStages):
     def set_precision(self, rewritten: Rewritten, strategy: Strategy) -> Reduced:
         if self.options.precision not in TYPES:
             return Reduced(rewritten.graph)
-        needs_mismatch = strategy.reduce in (Reduce.ACCURATE_OPS, Reduce.NOTHING)
-        return self._set_precision(rewritten, strategy.reduce, strategy.mismatch if needs_mismatch else None)
+        misses = strategy.misses if strategy.reduce is Reduce.ACCURATE_OPS else ()
+        is_inexact = strategy.reduce is Reduce.NOTHING and strategy.is_inexact
+        return self._set_precision(rewritten, strategy.reduce, misses, is_inexact)
 
     @memoised
-    def _set_precision(self, rewritten: Rewritten, reduce: Reduce, mismatch: MismatchError | None) -> Reduced:
+    def _set_precision(
+        self, rewritten: Rewritten, reduce: Reduce, misses: tuple[MismatchError, ...], is_inexact: bool
+    ) -> Reduced:
         with self.clock("precision"):
             mixed = self._mixed(rewritten)
             assert mixed is not None
             try:
-                if reduce is Reduce.ACCURATE_OPS and mismatch is not None:
-                    default = self._set_precision(rewritten, Reduce.DEFAULT, None)
-                    kept = self._rounding(rewritten, default).least_accurate(mismatch)
+                if misses:
+                    default = self._set_precision(rewritten, Reduce.DEFAULT, (), False)
+                    kept = self._rounding(rewritten, default).least_accurate(misses)
                     if kept is None:  # The same failure again leads straight to float32.
-                        raise next(each for each in self._failed.values() if each.mismatch is mismatch)
+                        raise next(each for each in self._failed.values() if each.mismatch is misses[-1])
                     return mixed.keeping(kept)
                 if reduce is Reduce.NOTHING:
-                    return mixed.nothing(f"{'verification' if mismatch else 'the build'} failed without it")
+                    return mixed.nothing(f"{'verification' if is_inexact else 'the build'} failed without it")
                 if reduce is Reduce.PLAIN_OPS:
                     return mixed.plainest()
                 return mixed.default() if reduce is Reduce.DEFAULT else mixed.keeping({})

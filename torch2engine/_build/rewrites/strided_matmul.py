@@ -13,7 +13,7 @@ from .form import Replacement, RewriteContext, rewrite
 
 @rewrite("MatMul", name="matmul_of_flat_rows")
 def matmul_of_flat_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Flattens the rows to a matrix. That cures float32, but in float16 the engine then fails verification."""
+    """Flattens the rows to a matrix. That cures float32. In float16 the same sizes stay wrong."""
     data, weight = ctx.operand(0), ctx.operand(1)
     if data.dtype != FLOAT or not has_transposed_rows(node) or ctx.rank(data) < 3:
         return None
