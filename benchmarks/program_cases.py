@@ -146,7 +146,7 @@ class Tacotron2:
         return self.call(4)
 
     def profiled(self):
-        return self.call(21)
+        return self.call()
 
     def result(self):
         return torch.stack([self.call(24) for _ in range(4)])

@@ -9,6 +9,7 @@ The exit status is 1 if a program fails, or its result is wrong.
 """
 
 import argparse
+import copy
 import cProfile
 import functools
 import io
@@ -53,7 +54,6 @@ def milliseconds(call, seconds=0.7, most=9):
 
 
 def gpu_mebibytes():
-
     return torch.cuda.memory_allocated() / 2**20 if torch.cuda.is_available() else 0.0
 
 
@@ -81,12 +81,14 @@ def profile(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         call()
         now()
-    spent, counts = Counter(), Counter()
-    for event in trace.profiler.kineto_results.events():
+    spent, counts, timeline = Counter(), Counter(), []
+    for event in sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
         if event.device_type() == torch.autograd.DeviceType.CUDA:
             name = event.name().split("_0x")[0][:110]
             spent[name] += event.duration_ns() / 1e6
             counts[name] += 1
+            timeline.append(f"{event.start_ns() % 10**9 / 1e3:10.1f} {event.duration_ns() / 1e3:7.1f} {name}")
+    log.info("The last kernels, with their starts and durations in microseconds:\n%s", "\n".join(timeline[-600:]))
     log.info("Kernels:\n%s", "\n".join(f"{ms:8.3f} ms {counts[name]:6} {name}" for name, ms in spent.most_common(30)))
     return {"profiled kernels ms": sum(spent.values()), "profiled kernels": sum(counts.values())}
 
@@ -109,12 +111,16 @@ def on_engines(program, options):
     engines = t2e.accelerate(program.model, program.run, cache=False, **program.options)
     row["accelerate s"] = engines.report.seconds
     log.info("%s", "\n".join(map(str, [engines.report, *(e for part in engines.report.parts for e in part.engines)])))
+    start = now()
+    program.call()
+    row["first call s"] = now() - start
     for call in (program.call, program.first, program.short) * 3:
         call()
     log.info("Warm.")
 
     def speed():
         times = {"engines ms": milliseconds(program.call), "engines first ms": milliseconds(program.first, 0.2)}
+        log.info("%s", engines.report)
         return {**times, "missed": engines.report.missed, "left": engines.report.left_in_torch}
 
     def memory():
@@ -130,21 +136,22 @@ def on_engines(program, options):
         return {"generations": options.generations, "growth MiB": grown}
 
     def eager():
-        ours = program.result()
-        engines.remove()
-        times = {"eager ms": milliseconds(program.call), "eager first ms": milliseconds(program.first, 0.1)}
-        return {**times, **program.check(ours)}
+        twin = copy.deepcopy(program)  # A copy of a model has no engines.
+        twin.short()
+        times = {"eager ms": milliseconds(twin.call), "eager first ms": milliseconds(twin.first, 0.1)}
+        return {**times, **twin.check(program.result())}
 
     def reload():
         with tempfile.TemporaryDirectory() as folder:
             engines.save(path := Path(folder, "program.t2e"), graph=not torch.cuda.is_available())
+            engines.remove()
             start = now()
             t2e.load(path, model=program.model)
             program.short()
             return {"load s": now() - start}
 
-    parts = [speed, memory, functools.partial(profile, program.profiled)]
-    parts += [growth, eager, reload] if program.name == options.longer else [eager]
+    parts = [speed, memory, eager, functools.partial(profile, program.profiled)]
+    parts += [growth, reload] if program.name == options.longer else []
     return lambda: recorded(row, *parts)
 
 
@@ -180,8 +187,8 @@ def prepare(job, name, options):
 
 def measure(options):
     names = options.names or list(PROGRAMS)
-    jobs = [(on_engines, name) for name in names]
-    jobs += [(compiled, name) for name in names if options.compile and PROGRAMS[name].is_compared_with_compiled]
+    compared = [name for name in names if options.compile and PROGRAMS[name].is_compared_with_compiled]
+    jobs = [(job, name) for name in names for job in (compiled, on_engines) if job is on_engines or name in compared]
     results = {name: {} for name in names}
     run = {"results": results, "new tokens": NEW_TOKENS, "jobs": len(jobs), "cores": os.cpu_count()}
     for (job, name), row in in_turn({each: (prepare, *each, options) for each in jobs}, options.limit):

@@ -1,4 +1,4 @@
-"""torchaudio's Tacotron 2, whose `infer` is a Python loop around a step with state, on engines and unedited.
+"""torchaudio's Tacotron 2, unedited. The body of its decoder's Python loop becomes one engine, which is replayed.
 
     python examples/tacotron.py
 

@@ -38,7 +38,7 @@ def test_decoder_loop():
 @pytest.mark.slow
 def test_tacotron():
     output = run("tacotron.py", "--tiny", "--longest", 12, "--steps", 10)
-    assert re.search(r"decoder.decode: .* 20 calls", output) and "missed calls none" in output
+    assert re.search(r"decoder.infer: .* 2 calls, 1 engine", output) and "missed calls none" in output
     theirs, ours = map(float, re.findall(r"10 frames.*differ by (\S+)", output))
     assert theirs / 3 < ours < 3 * theirs
 

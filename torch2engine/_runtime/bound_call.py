@@ -20,7 +20,7 @@ class BoundCall(StreamState):
         self, loaded: LoadedEngine, memory: Memory, cuda_graphs: bool, shape_key: ShapeKey, tensors: Sequence[Tensor]
     ) -> None:
         super().__init__(loaded, memory, cuda_graphs)
-        self.shape_key, self._tensors = shape_key, tensors
+        self.shape_key, self.tensors = shape_key, tensors
         self._context: Context | None = None
         self._graph: cuda.CudaGraph | None = None
         self._outputs: list[Tensor] = []
@@ -53,7 +53,7 @@ class BoundCall(StreamState):
             with self._compiling():
                 context = self._run_in_new_context(one_shape=self._cuda_graphs)
                 if self._cuda_graphs and not self._agrees_with_general_kernels(
-                    self.shape_key, self._tensors, self._outputs
+                    self.shape_key, self.tensors, self._outputs
                 ):
                     context = self._run_in_new_context(one_shape=False)
                 self._contexts.clear()
@@ -63,7 +63,7 @@ class BoundCall(StreamState):
 
     def _run_in_new_context(self, one_shape: bool) -> Context:
         context = self.new_context(self.shape_key, one_shape)
-        self._outputs = context.bind([self._tensors[each.index] for each in self._loaded.inputs], self._memory.buffer)
+        self._outputs = context.bind([self.tensors[each.index] for each in self._loaded.inputs], self._memory.buffer)
         self._enqueue(context)
         return context
 

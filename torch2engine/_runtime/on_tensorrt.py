@@ -91,12 +91,14 @@ class TensorRTExecutor:
     def bind(self, tensors: Sequence[Tensor]) -> BoundCall | None:
         """A call to `repeat` on these very tensors until its `release`, or None if the host has a part in each call."""
         loaded, memory = self._loaded, self._memory
-        if self._seeded or self._casts or any(each.on_host for each in (*loaded.inputs, *loaded.outputs)):
+        if self._casts or any(each.on_host for each in (*loaded.inputs, *loaded.outputs)):
             return None
+        shape_key = self._shape_key(tensors)
+        tensors = [*tensors, memory.buffer(SEED_SHAPE, "int64")] if self._seeded else tensors
         if not all(memory.is_usable(tensors[each.index], each.dtype) for each in loaded.inputs):
             return None
         with self._lock, self._device:
-            self._bound.append(call := BoundCall(loaded, memory, self._cuda_graphs, self._shape_key(tensors), tensors))
+            self._bound.append(call := BoundCall(loaded, memory, self._cuda_graphs, shape_key, tensors))
             if call.knows_output_sizes():
                 return call
         self.release(call)
@@ -104,6 +106,8 @@ class TensorRTExecutor:
 
     def repeat(self, call: BoundCall, then: Then) -> None:
         """`then` also gets the output at `data_check`, whose number is for `raise_if_failed`."""
+        if self._seeded:
+            self._memory.copy_into(call.tensors[-1], self._memory.random_integers(SEED_SHAPE, SEED_PRIME))
         with self._device, call.lock:
             call.repeat(then, self._memory.stream())
 

@@ -16,13 +16,14 @@ from ..._core.calls.call import Call
 from ..._runtime.pytorch.interception import Site, intercept, underneath
 from ..._runtime.pytorch.view import function_of
 from ..dispatch.dispatcher import IN_PYTORCH, Dispatcher, is_being_traced
+from ..dispatch.pool import Pool
 from ..programs.part import Part
 from ..programs.target import why_not_an_engine
 from .buffers import Buffers
 from .functions import Encoder, Prompt, Step
 from .layout import Layout, NotCoveredError, arguments_of, cache_name, halves, unstacked
 from .loop import HandOver, generate
-from .steps import Pool
+from .steps import Steps
 
 
 class Generation(Part):
@@ -42,7 +43,7 @@ class Generation(Part):
         home, _, result = layout.result.rpartition(".")
         self._result = vars(sys.modules[home])[result]
         self._buffers: weakref.WeakKeyDictionary[Any, Buffers] = weakref.WeakKeyDictionary()
-        self.pool = Pool()
+        self.pool = Pool[Steps]()
         self.hand_over, self.vocabulary = HandOver(), 0
 
     @property

@@ -93,8 +93,10 @@ def _decode(generation: Generation, ids: Tensor, processors: Any, criteria: Any,
         step, inputs, begun = taken.args
     finally:
         generation.hand_over.tokens = None
+    tensors = step._tensors((), inputs)
     try:
-        with generation.pool.lending(step, inputs, begun, generation.vocabulary) as steps:
+        with generation.pool.lending(step, tensors, lambda: Steps(step, inputs, generation.vocabulary)) as steps:
+            steps.begin(tensors, begun)
             tokens = _go_on(steps, begun, ids.shape[1], Processors(processors), criteria, config)
     except (InputError, VerificationError):  # transformers' loop then runs the steps at fault in PyTorch.
         raise _StartAgain from None

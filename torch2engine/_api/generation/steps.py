@@ -1,10 +1,8 @@
-"""The tensors on which the loop replays the step, and a few of them kept for later generations."""
+"""The tensors on which the loop replays the step."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +10,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ...runtime import EngineModule
-
-_MOST_IDLE = 4
 
 
 class Steps:
@@ -50,33 +46,3 @@ class Steps:
         index.add_(1)
         if "positions" in self._inputs:
             self._inputs["positions"].add_(1)
-
-
-class Pool:
-    """Lends each generation `Steps` of its own, as capturing their CUDA graph takes far longer than a step."""
-
-    def __init__(self) -> None:
-        self._idle: list[tuple[object, Steps]] = []
-        self._lock = threading.Lock()
-
-    @contextlib.contextmanager
-    def lending(
-        self, module: EngineModule, inputs: Mapping[str, Any], tokens: Tensor, vocabulary: int
-    ) -> Iterator[Steps]:
-        tensors = module._tensors((), inputs)
-        key = module._executors[0], [each.shape for each in tensors]
-        with self._lock:
-            place = next((place for place, (other, _) in enumerate(self._idle) if other == key), None)
-            steps = None if place is None else self._idle.pop(place)[1]
-        steps = steps or Steps(module, inputs, vocabulary)
-        try:
-            steps.begin(tensors, tokens)
-            yield steps
-            steps.replay.finish()
-        except BaseException:
-            steps.replay.close()
-            raise
-        with self._lock:
-            self._idle.insert(0, (key, steps))
-            while len(self._idle) > _MOST_IDLE:
-                self._idle.pop()[1].replay.close()

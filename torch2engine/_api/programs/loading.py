@@ -20,10 +20,12 @@ from ..._runtime.pytorch.memory import from_numpy
 from ..._runtime.pytorch.snapshot import Attribute
 from ..._runtime.pytorch.tracking.attributes import first_difference
 from ..._verify.model_runner import home_of
-from ...errors import LoadError, brief
+from ...errors import ExportError, LoadError, brief
 from ...runtime import EngineModule
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.tracked_engine import Reading, TrackedEngine
+from ..loops.part import Loop, split_of
+from ..loops.step import Form
 from .engines import Engines
 from .part import Part
 from .target import layers_of, modules_of, weights_of
@@ -51,7 +53,7 @@ def install(
         try:
             parts[site] = parts.get(site) or _part(site, module, reads)
             module, dispatcher = parts[site].roles[reads["role"]]
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError, ExportError) as error:
             raise LoadError(f"{path} describes {site} in a way that does not fit model= ({brief(error)}).") from error
         reading = _reading(module, dispatcher, program)
         checksums = reading.attributes.checksums(module, lenient=True)
@@ -67,6 +69,8 @@ def install(
 
 
 def _part(site: Site, module: nn.Module, reads: Mapping[str, Any]) -> Part:
+    if "loop" in reads:
+        return Loop(site, module, split_of(site, module), Form(**reads["loop"]))
     if "generation" not in reads:
         return Part(site, module)
     from ..generation.dispatch import Generation

@@ -19,7 +19,7 @@ from ..._export.describe import Source
 from ..._pipeline.calls import convert_kinds
 from ..._pipeline.failures import outline_of
 from ..._pipeline.parts.recording import Recorder, Recording
-from ..._pipeline.parts.search import PartSearch, joined, reason_of
+from ..._pipeline.parts.search import FAILURES, PartSearch, joined, reason_of
 from ..._pipeline.parts.side_by_side import side_by_side
 from ..._runtime.pytorch.interception import Site
 from ..._runtime.pytorch.memory import is_tensor
@@ -28,6 +28,8 @@ from ..._runtime.pytorch.tracking.attributes import obstacle
 from ..._runtime.pytorch.view import view_of
 from ...errors import Error, ExportError
 from ..dispatch.tracked_engine import Reading, TrackedEngine
+from ..loops.building import converted_loop
+from ..loops.part import Loop
 from .part import Part
 from .target import sites_of, why_not_an_engine
 
@@ -37,6 +39,7 @@ class ProgramSearch(PartSearch[Part]):
         super().__init__(modules, Budget(options.time_budget))
         self.failures: list[Error] = []
         self._decoders: set[nn.Module] = set()
+        self._loops: list[Loop] = []
         self._run, self._display, self._sites = run, display, sites_of(modules)
         self._options = replace(options, fallback="error", verify=bool(options.verify), _may_write_inputs=True)
 
@@ -75,18 +78,18 @@ class ProgramSearch(PartSearch[Part]):
             self.left += [{"submodule": str(site), "reason": reason_of(error)} for error in errors]
 
     def hides(self, module: nn.Module, call: Call) -> bool:
+        if any(loop.is_stepping for loop in self._loops):
+            return True
         return module in self._decoders and any(
             hasattr(each, "get_seq_length") for each in (*call.args, *call.kwargs.values())
         )
 
     def record(self, recorder: Recorder) -> None:
-        with (
-            self._display.showing(stage="Recording calls"),
-            undecorated(),
-            recorder.watching(self._sites) as meter,
-            meter,
-        ):
-            self._run()
+        with self._display.showing(stage="Recording calls"), undecorated(), contextlib.ExitStack() as stack:
+            for loop in self._loops:
+                stack.enter_context(loop.watching())
+            with recorder.watching(self._sites) as meter, meter:
+                self._run()
 
     def declines(self, module: nn.Module, call: Call) -> str:
         has_tensors = structure.describe(vars(call), "", is_tensor).tensor_names
@@ -99,12 +102,16 @@ class ProgramSearch(PartSearch[Part]):
 
     def convert(self, site: Site, recording: Recording) -> Part:
         module = recording.module
-        if recording.loops:
-            raise ExportError("It repeats a step until the data says to stop, so its loop stays in Python.")
         if recording.inner - set(module.modules()):
             raise ExportError("It calls modules that are not its submodules, so they are converted by themselves.")
         if reason := obstacle(module):
             raise ExportError(f"{reason[0].upper()}{reason[1:]}.")
+        if recording.may_loop:
+            with self._display.showing(part=str(site)), contextlib.suppress(*() if recording.loops else FAILURES):
+                loop = converted_loop(site, recording, self._options, self.budget, _refuse_side_effects)
+                self._loops.append(loop)
+                self._opened.add(site)  # The search goes on among the calls before and after the loop.
+                return loop
         part = Part(site, module)
         dispatcher = part.dispatchers[0]
         view = view_of(module, dispatcher.function)

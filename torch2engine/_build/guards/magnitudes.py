@@ -34,8 +34,14 @@ class MagnitudeGuards:
         self.inputs = [v for v in writer.model.graph.inputs if v.name in names and v in read and is_float(v)]
 
     def add(self, value: ir.Value, limit: float, message: str) -> None:
-        largest, *given = map(self._writer.absolute_maximum, (value, *self.inputs))
+        largest, waiver = self._writer.absolute_maximum(value), self._waiver
         with self._writer.writing() as ops:
-            waivers = [ops.Greater(each, FINITE) for each in given]
-            holds = functools.reduce(ops.Or, waivers, ops.Not(ops.Greater(largest, min(limit, FINITE))))
+            holds = ops.Not(ops.Greater(largest, min(limit, FINITE)))
+            holds = holds if waiver is None else ops.Or(holds, waiver)
         self._writer.add(holds, "range", message)
+
+    @functools.cached_property
+    def _waiver(self) -> ir.Value | None:
+        given = list(map(self._writer.absolute_maximum, self.inputs))
+        with self._writer.writing() as ops:
+            return functools.reduce(ops.Or, [ops.Greater(each, FINITE) for each in given]) if given else None

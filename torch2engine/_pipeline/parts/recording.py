@@ -41,7 +41,8 @@ class Recording:
     """Some calls of one site. `cost` is in the first run. `data_sizes` has the sizes that data had decided by then.
 
     `refusal` says why a call could not be kept. `loops` is set if a call repeats a step until its data says to stop.
-    `inner` has the modules that do heavy work inside the calls.
+    `may_loop` allows for several steps between two looks at the data. `inner` has the modules that do heavy work
+    inside the calls.
     """
 
     def __init__(self, module: nn.Module, method: str) -> None:
@@ -50,7 +51,7 @@ class Recording:
         self.cost = Cost()
         self.data_sizes: set[int] = set()
         self.refusal = ""
-        self.loops = False
+        self.loops = self.may_loop = False
         self.inner: set[nn.Module] = set()
         self._seen: dict[Kind, Counter[tuple[Number, ...]]] = {}
 
@@ -196,5 +197,6 @@ class Recorder:
         finally:
             meter.open, self._outer = outer, None
             repeats = max(self._steps.values(), default=0)
-            if recording is not None and 2 < repeats <= meter.reads - reads + 1:
-                recording.loops = True
+            if recording is not None:
+                recording.loops |= 2 < repeats <= meter.reads - reads + 1
+                recording.may_loop |= min(repeats, meter.reads - reads + 1) > 2
