@@ -131,12 +131,12 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         match node:
             case ast.AugAssign(ast.Name(name), operator, value):
-                old, target = ast.Name(name, ast.Load()), [ast.Name(name, ast.Store())]
+                old, target = ast.Name(name, ast.Load()), ast.Name(name, ast.Store())
                 new = ast.BinOp(old, operator, value)
                 if isinstance(operator, ast.BitOr | ast.BitAnd):  # The quicker exporter lacks their in-place forms.
-                    return ast.Assign(target, _call("stored", old, new))
+                    return ast.Assign([target], _call("stored", old, new))
                 # A Python integer has become a tensor, and must still not change in place.
-                return ast.If(_call("counts", ast.Constant(name)), [ast.Assign(target, new)], [node])
+                return ast.If(_call("counts", ast.Constant(name)), [ast.Assign([target], new)], [node])
             case ast.AugAssign(ast.Subscript(tensor, ast.Name() | ast.UnaryOp() | ast.Compare() as key), ast.Add()):
                 return ast.Expr(_call("add_at", tensor, key, node.value))
         return node

@@ -99,7 +99,7 @@ def _parsed(function: Any) -> tuple[ast.Module, ast.FunctionDef]:
         raise ExportError("its source file does not match the code that runs")
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef) and not inspect.isgeneratorfunction(function):
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             if (node.name, first) == (function.__code__.co_name, function.__code__.co_firstlineno):
                 return module, node
     raise ExportError("it is no ordinary method")
