@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+import traceback
 import warnings
 
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Asking for a GPU must not start CUDA before the fork.
@@ -23,7 +24,7 @@ def _work(pipe, job, arguments):
         pipe.recv()
         pipe.send(measure())
     except Exception as error:
-        pipe.send({"failed": f"{type(error).__name__}: {error}"[:600]})
+        pipe.send({"failed": f"{type(error).__name__}: {error}"[:600], "traceback": traceback.format_exc()})
 
 
 def _receive(pipe, seconds):
@@ -33,10 +34,11 @@ def _receive(pipe, seconds):
         return {"failed": "its process crashed"}
 
 
-def in_turn(jobs, limit):
+def in_turn(jobs, limit, since=None):
     """Each job, a function and its arguments, prepares in a process of its own and returns a function that measures.
 
-    All prepare at once, for at most `limit` seconds. Then they measure one at a time. Yields each key and result.
+    All prepare at once, for at most `limit` seconds from their start, or from the monotonic time `since`. Then they
+    measure one at a time. Yields each key and result.
     """
     workers = {}
     for key, (job, *arguments) in jobs.items():
@@ -44,7 +46,7 @@ def in_turn(jobs, limit):
         workers[key] = PROCESSES.Process(target=_work, args=(theirs, job, arguments)), mine
         workers[key][0].start()
         theirs.close()
-    deadline = time.monotonic() + limit
+    deadline = (since or time.monotonic()) + limit
     states = {key: _receive(pipe, deadline - time.monotonic()) for key, (_, pipe) in workers.items()}
     for key in (key for key, state in states.items() if "failed" in state):
         workers[key][0].kill()
