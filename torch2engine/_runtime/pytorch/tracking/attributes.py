@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
+import types
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -107,6 +108,10 @@ class AttributeSnapshot:
         values += map(dict.get, self._owners, self._names, itertools.repeat(ABSENT))
         return values
 
+    def _can_change(self, value: Any) -> bool:
+        is_method = isinstance(value, types.MethodType)
+        return self._contents.can_change((value.__func__, value.__self__) if is_method else value)
+
     def read(self, model: nn.Module) -> tuple[object, object]:
         """A reading of the model's attributes, and one of its weights. Each stays equal while nothing changes."""
         own, hooks = vars(model), torch.nn.modules.module
@@ -120,7 +125,7 @@ class AttributeSnapshot:
             self._first = self._first or values  # Kept alive, so that no newcomer can take the id of one.
             self._values = values
             bare = [ABSENT if value is not underneath(value) else value for value in values[:plain]]
-            can_change = self._contents.can_change
+            can_change = self._can_change
             self._mutable = list({id(value): value for value in bare if can_change(value)}.values())
             self._frozen = [None if can_change(value) else self._contents.of(value, []) for value in bare]
             self._frozen += map(id, values[plain:])

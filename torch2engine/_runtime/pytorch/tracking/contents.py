@@ -19,6 +19,7 @@ from ..snapshot import ABSENT, Slots
 DEPTH = 4
 BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, range)
+_COMMONEST = frozenset((type(None), bool, int, str))
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, property, staticmethod, classmethod)
 _MACHINERY = ("logging", "threading", "queue", "concurrent", "multiprocessing", "typing", "_io", "tqdm")
 
@@ -65,7 +66,8 @@ class Contents:
                 return id(value)
             code = None if self._lenient else getattr(value, "__code__", None)
             return getattr(value, "__name__", type(value).__name__), code and (code.co_code, code.co_firstlineno)
-        items = [(key, self.of(item, tensors, depth - 1)) for key, item in fields]
+        quick = () if self._lenient else _COMMONEST  # This runs at each call, over every field of a configuration.
+        items = [(key, (type(v), v) if type(v) in quick else self.of(v, tensors, depth - 1)) for key, v in fields]
         if isinstance(value, (set, frozenset)):
             return sorted(repr(item) for _, item in items)
         return [each for each in items if str(each[0])[:1] != "_"] if self._lenient else items
