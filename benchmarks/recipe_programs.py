@@ -100,7 +100,7 @@ def sentence_transformers(small):
     def run():
         return model.encode(short), model.encode(long)
 
-    return Recipe(model, run, model.encode, inputs, lambda: model[0].auto_model.compile(mode=MODE))
+    return Recipe(model, run, model.encode, inputs, lambda: model.compile(mode=MODE))
 
 
 def yolo(small):
