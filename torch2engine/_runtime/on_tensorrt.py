@@ -120,21 +120,28 @@ class TensorRTExecutor:
             call.close()
 
     def _shape_key(self, tensors: Sequence[Tensor]) -> ShapeKey:
-        key: tuple[object, ...] = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
-        values: Sequence[Sequence[int]] = ()
-        if self._shape_inputs:
-            values = [tuple(self._memory.to_host(tensors[b.index]).reshape(-1).tolist()) for b in self._shape_inputs]
-            key += tuple(values)
-        return self._shape_keys.get(key) or self._admit(key, tensors, values)
+        key = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
+        of_shapes = self._shape_keys.get(key) or self._admit(key, tensors)
+        if not self._shape_inputs:
+            return of_shapes
+        values = tuple(tuple(self._memory.to_host(tensors[b.index]).reshape(-1).tolist()) for b in self._shape_inputs)
+        return self._shape_keys.get((of_shapes, values)) or self._admit_values(of_shapes, values)
 
-    def _admit(self, key: object, tensors: Sequence[Tensor], values: Sequence[Sequence[int]]) -> ShapeKey:
+    def _admit(self, key: object, tensors: Sequence[Tensor]) -> ShapeKey:
         shapes = [tuple(tensor.shape) for tensor in tensors]
         profile = self._engine_spec.admit(shapes, [self._memory.dtype_name(tensor) for tensor in tensors])
+        return self._remember(key, ShapeKey(profile, [*shapes, SEED_SHAPE], ()))
+
+    def _admit_values(self, of_shapes: ShapeKey, values: tuple[tuple[int, ...], ...]) -> ShapeKey:
+        """A position in a stream is new at every call, so these keys share their shapes."""
         for binding, held in zip(self._shape_inputs, values, strict=True):
             self._engine_spec.admit_values(binding.name, held)
+        return self._remember((of_shapes, values), ShapeKey(of_shapes.profile, of_shapes.shapes, values))
+
+    def _remember(self, key: object, shape_key: ShapeKey) -> ShapeKey:
         if len(self._shape_keys) >= _MAX_SHAPE_KEYS:
             self._shape_keys.clear()
-        return self._shape_keys.setdefault(key, ShapeKey(profile, [*shapes, SEED_SHAPE], values))
+        return self._shape_keys.setdefault(key, shape_key)
 
     def _assign_state(self, stream: int) -> StreamState:
         """Each stream gets a lane of its own until there are `MAX_STREAMS`; further streams share them."""

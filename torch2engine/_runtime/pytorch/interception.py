@@ -38,8 +38,9 @@ class _Method(Interception):
         self.__wrapped__ = getattr(module, name)
         self.earlier, self.handler = vars(module).get(name), handler
 
-    @property
+    @functools.cached_property
     def __signature__(self) -> inspect.Signature:
+        """A transformers pipeline asks for it at every call."""
         return inspect.signature(self.__wrapped__)
 
     def __getattr__(self, name: str) -> Any:

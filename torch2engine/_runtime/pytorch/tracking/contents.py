@@ -40,7 +40,7 @@ class Contents:
         self._own, self._portable, self._lenient = own, portable, lenient
 
     def _is_opaque(self, value: Any) -> bool:
-        if isinstance(value, _CODE) or id(value) in self._own or value is ABSENT:
+        if issubclass(value.__class__, _CODE) or id(value) in self._own or value is ABSENT:
             return True
         home = str(type(value).__module__)
         return home.partition(".")[0] in _MACHINERY or home.startswith(("torch2engine.", "torch._ops"))
@@ -52,15 +52,16 @@ class Contents:
 
     def of(self, value: Any, tensors: list[Tensor], depth: int = DEPTH) -> Any:
         """Tensors in the value go to `tensors` instead."""
-        if isinstance(value, _PLAIN):
+        kind = value.__class__  # Each isinstance would look it up again, which is slow in a transformers configuration.
+        if issubclass(kind, _PLAIN):
             is_local = self._lenient and (isinstance(value, torch.device) or (depth < DEPTH and type(value) is str))
             return None if is_local else (type(value), value if value == value else None)
-        if isinstance(value, Tensor):
+        if issubclass(kind, Tensor):
             tensors += [value] if value.layout == torch.strided and not value.is_meta else []
             return Tensor
-        if isinstance(value, (np.ndarray, np.generic)):
+        if issubclass(kind, (np.ndarray, np.generic)):
             return value.dtype, value.shape, zlib.crc32(value.tobytes())
-        fields = None if depth == 0 or self._is_opaque(value) else self._fields(value)
+        fields = None if depth == 0 or self._is_opaque(value) else self._fields(value, kind)
         if fields is None:
             if not self._portable:
                 return id(value)
@@ -68,20 +69,20 @@ class Contents:
             return getattr(value, "__name__", type(value).__name__), code and (code.co_code, code.co_firstlineno)
         quick = () if self._lenient else _COMMONEST  # This runs at each call, over every field of a configuration.
         items = [(key, (type(v), v) if type(v) in quick else self.of(v, tensors, depth - 1)) for key, v in fields]
-        if isinstance(value, (set, frozenset)):
+        if issubclass(kind, (set, frozenset)):
             return sorted(repr(item) for _, item in items)
         return [each for each in items if str(each[0])[:1] != "_"] if self._lenient else items
 
-    def _fields(self, value: Any) -> list[tuple[Any, Any]] | None:
-        if isinstance(value, (tuple, list, set, frozenset, deque)):
+    def _fields(self, value: Any, kind: type) -> list[tuple[Any, Any]] | None:
+        if issubclass(kind, (tuple, list, set, frozenset, deque)):
             return list(enumerate(value))
-        if isinstance(value, Mapping):
+        if issubclass(kind, Mapping):
             return list(dict.items(value) if isinstance(value, dict) else value.items())
-        if isinstance(value, functools.partial):
+        if issubclass(kind, functools.partial):
             return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
-        if isinstance(value, types.MethodType):
+        if kind is types.MethodType:
             return [("func", value.__func__), ("self", value.__self__)]
-        if isinstance(value, nn.Module):  # One that the model uses, but does not own.
+        if issubclass(kind, nn.Module):  # One that the model uses, but does not own.
             return [
                 (f"{path}.{name}", item)
                 for path, module in value.named_modules()
