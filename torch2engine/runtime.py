@@ -12,7 +12,7 @@ from torch import nn
 from ._core.calls import structure
 from ._core.calls.call import collect_calls
 from ._core.calls.probes import synthetic_call
-from ._core.calls.spec import BrokenAssumption, TensorSpec, corner
+from ._core.calls.spec import TensorSpec, corner
 from ._core.engine import Engine
 from ._core.options import Options
 from ._core.program import Basis, Part, Program
@@ -28,7 +28,7 @@ from ._runtime.profile import LayerTime, attributed, table
 from ._runtime.pytorch.calls import input_tensors
 from ._runtime.pytorch.capture import refuse_capture
 from ._runtime.pytorch.executors import torch_device
-from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule, private_copy
+from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule, private_copy, refusal_is_final
 from ._runtime.pytorch.memory import from_numpy, is_tensor
 from ._runtime.pytorch.replay import Replay
 from ._runtime.pytorch.view import view_of_method
@@ -215,10 +215,7 @@ class EngineModule(nn.Module):
                 outputs, guards = self._executors[0].start(tensors)
                 return structure.assemble(self._signature.result, iter(outputs)), guards
             except (BuildError, InputError) as error:  # Data that takes another branch can stop a run before its guard.
-                is_final = (
-                    isinstance(error, BrokenAssumption) and error.guard is not None and error.guard.kind == "bound"
-                )
-                if is_final or self._hybrid is None or self._program.host is not None:
+                if refusal_is_final(error) or self._hybrid is None or self._program.host is not None:
                     raise
             return self._hybrid(tensors), None
         except torch.OutOfMemoryError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..._core.options import Options
 from ..._core.progress import log
 from ..._pipeline.constants import exports_the_same
 from ..._runtime.pytorch.calls import autocast_state, input_tensors
+from ..._runtime.pytorch.dispatch import DispatchedEngine
 from ..._runtime.pytorch.memory import dtype_name, is_tensor
 from ..._runtime.pytorch.model_state import preserve_state
 from ..._runtime.pytorch.snapshot import Attribute, Snapshot
@@ -28,42 +29,47 @@ from ...runtime import EngineModule
 
 _Places = list[tuple[torch.device, torch.dtype]]
 _Outcome = dict[str | None, _Places]  # Of the result, and by name of each argument after the call.
+_Devices = frozenset[tuple[str, torch.device]]  # Of the tensor arguments that are not on the CPU, by name.
 
 
 class Reading:
     """What a method of a model reads on some calls, and the values that all of it has now.
 
     `reads` can stand in for the calls. With `skips_written`, attributes that the method itself sets are not watched.
+    `outcomes` says where the method has left its results. No call is kept.
     """
 
     def __init__(
         self,
         model: nn.Module,
         function: Function,
-        calls: Sequence[Call],
+        calls: Iterable[Call],
         reads: Collection[Attribute] = (),
         skips_written: bool = False,
     ) -> None:
         view = view_of(model, function)
-        self.results: list[tuple[Call, _Outcome]] = []
         with preserve_state(view):
             snapshot = Snapshot(view)
             with attribute_reads(view) as seen:
-                for call in calls:
-                    self.results.append((call, _run(view, call)))
+                self.outcomes = dict(_run(view, call) for call in calls)
             self.reads = {*reads, *seen} - set(snapshot.changed() if skips_written else ())
         self.attributes = AttributeSnapshot(model, self.reads, function)
         self.values = self.attributes.read(model)
         self.checksums = self.attributes.checksums(model)
 
 
-def _run(view: nn.Module, call: Call) -> _Outcome:
+def _run(view: nn.Module, call: Call) -> tuple[_Devices, _Outcome]:
     """On a copy of the arguments, as the model may change them."""
     signature = Signature.of(view.forward, call, is_tensor)
     signature = replace(signature, changes=tuple(signature.arguments))
     copies = [tensor.clone() for tensor in input_tensors(signature, call.args, call.kwargs)]
     result, arguments = signature.run(view, signature.call(copies))
-    return {name: _places(value) for name, value in {None: result, **arguments}.items()}
+    return _devices(signature, copies), {name: _places(value) for name, value in {None: result, **arguments}.items()}
+
+
+def _devices(signature: Signature, tensors: Sequence[Tensor]) -> _Devices:
+    named = zip(signature.tensor_names, tensors, strict=True)
+    return frozenset((name, tensor.device) for name, tensor in named if not tensor.is_cpu)
 
 
 def _places(result: Any) -> _Places:
@@ -71,29 +77,16 @@ def _places(result: Any) -> _Places:
     return [(tensor.device, tensor.dtype) for tensor in structure.flatten(tree, result, is_tensor)]
 
 
-class TrackedEngine:
+class TrackedEngine(DispatchedEngine):
     """`options` are those that `module` was converted with, if it may be exported again."""
 
     def __init__(self, module: EngineModule, reading: Reading, calls: Sequence[Call], options: Options | None) -> None:
+        super().__init__(module._program.signature, module._program.engine_spec)
         self.module, self.reading, self.calls, self.options = module, reading, calls, options
         self.widenings = 0
         self._side: torch.cuda.Stream | None = None
         self._hopeless: tuple[object, str] | None = None
         self._places: dict[object, _Places | None] = {}
-        self._known: dict[object, _Outcome] = {
-            ((None, None), *(tensor.device for tensor in self.tensors(call) or ())): places
-            for call, places in reading.results
-        }
-
-    def tensors(self, call: Call) -> Sequence[Tensor] | None:
-        """The call's tensors, if it differs from this engine's calls only in their sizes and values."""
-        program = self.module._program
-        try:
-            tensors = input_tensors(program.signature, call.args, call.kwargs)
-        except InputError:
-            return None
-        pairs = zip(tensors, program.engine_spec.inputs, strict=True)
-        return tensors if all(t.dim() == len(s.shape) and dtype_name(t) == s.dtype for t, s in pairs) else None
 
     def side_stream(self) -> contextlib.AbstractContextManager[object]:
         """One that follows the work so far, so that waiting for the check there is not waiting for the engine."""
@@ -149,16 +142,17 @@ class TrackedEngine:
         self, result: Any, view: Callable[[], nn.Module], call: Call, tensors: Sequence[Tensor]
     ) -> Any:
         """The result on the devices, and under autocast in the types, that the model's own would have."""
-        tree, types = self.module._program.signature.result, autocast_state()
-        setting = (types, *(tensor.device for tensor in tensors))
+        tree, types = self.signature.result, autocast_state()
+        setting = (types, *[tensor.device for tensor in tensors])
         if setting not in self._places:
-            if (outcome := self._known.get(setting)) is None:
+            outcome = self.reading.outcomes.get(_devices(self.signature, tensors))
+            if outcome is None or any(types):
                 bare = view()
                 with preserve_state(bare), contextlib.ExitStack() as stack:
                     for kind, dtype in zip(("cpu", "cuda"), types, strict=True):
                         stack.enter_context(torch.autocast(kind, dtype) if dtype else contextlib.nullcontext())
-                    outcome = _run(bare, call)
-            places = [place for name in (None, *self.module._signature.changes) for place in outcome[name]]
+                    outcome = _run(bare, call)[1]
+            places = [place for name in (None, *self.signature.changes) for place in outcome[name]]
             self._places[setting] = None if places == _places(result) else places
         if (wanted := self._places[setting]) is None:
             return result

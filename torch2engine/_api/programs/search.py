@@ -122,8 +122,7 @@ class ProgramSearch(PartSearch[Part]):
             self.failures.append(error)
             raise
         for each in made:
-            calls = list(each.calls())
-            reading = Reading(module, dispatcher.function, calls, skips_written=True)
+            reading = Reading(module, dispatcher.function, each.calls(), skips_written=True)
             dispatcher.tracked.append(TrackedEngine(each.module, reading, (), None))
         return part
 

@@ -94,13 +94,13 @@ class BuildingDispatcher(Dispatcher):
             model, call, tracked, lambda kept: Order([*tracked.calls, *[kept] * is_covered], options, exact=True)
         )
 
-    def _on_refusal(self, model: nn.Module, tracked: TrackedEngine, call: Call, refusal: InputError) -> Any:
+    def _on_refusal(self, model: nn.Module, engine: TrackedEngine, call: Call, refusal: InputError) -> Any:
         if _is_empty(call):
             return IN_PYTORCH
-        if isinstance(refusal, BrokenAssumption) or tracked.widenings >= MOST_WIDENINGS or self._options.profiles:
-            return super()._on_refusal(model, tracked, call, refusal)
-        earlier = tracked.module._program.engine_spec
-        return self._order(model, call, tracked, lambda kept: Order([*tracked.calls, kept], self._options, earlier))
+        if isinstance(refusal, BrokenAssumption) or engine.widenings >= MOST_WIDENINGS or self._options.profiles:
+            return super()._on_refusal(model, engine, call, refusal)
+        earlier = engine.module._program.engine_spec
+        return self._order(model, call, engine, lambda kept: Order([*engine.calls, kept], self._options, earlier))
 
     def _order(self, model: nn.Module, call: Call, replaced: TrackedEngine | None, order: Any) -> Any:
         """Starts a rebuild, unless one is under way or the same has failed before."""

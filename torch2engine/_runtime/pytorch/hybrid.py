@@ -15,11 +15,13 @@ from torch import nn
 
 from ..._core.arrays import StoredArray
 from ..._core.calls import structure
+from ..._core.calls.call import Call
 from ..._core.calls.spec import BrokenAssumption
 from ..._core.program import Part, Program
+from ..._core.progress import log
 from ..._core.storage.spool import Spool
 from ...errors import ExportError, InputError, LoadError, brief
-from .calls import input_tensors
+from .dispatch import IN_PYTORCH, BaseDispatcher, DispatchedEngine
 from .interception import CALL, intercept
 from .memory import dtype_name, to_numpy
 from .model_state import owned_tensors, undecorated
@@ -73,20 +75,40 @@ def _run_steps(steps: dict[int, nn.Module], input: Any) -> Any:
     return input
 
 
-def _shortcut(
-    part: Part, execute: Callable[..., Any], own_call: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """A handler that runs the engine, or PyTorch for a call that the engine does not cover."""
-    try:
-        tensors = input_tensors(part.signature, args, kwargs)
-        outputs = execute(tensors)
-    except InputError as error:
-        if isinstance(error, BrokenAssumption) and error.guard is not None and error.guard.kind == "bound":
-            raise
-        return own_call(*args, **kwargs)
-    if (log := ENGINE_CALLS.get()) is not None:
-        log.append((part, execute, [tensor.clone() for tensor in tensors]))
-    return part.signature.delivered(structure.assemble(part.signature.result, iter(outputs)), args, kwargs)
+class _PartDispatcher(BaseDispatcher[DispatchedEngine]):
+    """For a submodule of the private copy. That never changes, so its calls need no check and no lock."""
+
+    def __init__(self, module: nn.Module, part: Part, execute: Callable[..., Any]) -> None:
+        super().__init__(part.path)
+        self.tracked.append(DispatchedEngine(part.signature, part.graph.engine_spec))
+        self._module, self._part, self._execute = module, part, execute
+
+    def __call__(self, own_call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(*args, **kwargs)
+        result = self.dispatch(self._module, call, call)
+        return own_call(*args, **kwargs) if result is IN_PYTORCH else result
+
+    def _run(
+        self, model: nn.Module, engine: DispatchedEngine, tensors: Sequence[torch.Tensor], call: Call, given: Call
+    ) -> Any:
+        outputs = self._execute(tensors)
+        if (calls := ENGINE_CALLS.get()) is not None:
+            calls.append((self._part, self._execute, [tensor.clone() for tensor in tensors]))
+        return structure.assemble(engine.signature.result, iter(outputs))
+
+    def _on_refusal(self, model: nn.Module, engine: DispatchedEngine, call: Call, refusal: InputError) -> Any:
+        if refusal_is_final(refusal):
+            raise refusal
+        return super()._on_refusal(model, engine, call, refusal)
+
+    def _tell(self, message: str) -> None:
+        """The conversion has warned already."""
+        log.info("%s", message)
+
+
+def refusal_is_final(error: Exception) -> bool:
+    """A call that passes `max_items` or `max_loop_steps` is an error, and does not run in PyTorch."""
+    return isinstance(error, BrokenAssumption) and error.guard is not None and error.guard.kind == "bound"
 
 
 class HybridModule:
@@ -97,9 +119,10 @@ class HybridModule:
         self._devices = [torch.device("cpu") if spec.name in on_cpu else device for spec in program.engine_spec.inputs]
         for part, execute in zip(program.parts if program.host else (), executors, strict=False):
             try:
-                intercept(submodule(model, part.path), CALL, functools.partial(_shortcut, part, execute))
+                module = submodule(model, part.path)
             except AttributeError as error:
                 raise LoadError(f"model= has no submodule {part.path!r}, so it is not the one converted.") from error
+            intercept(module, CALL, _PartDispatcher(module, part, execute))
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Any:
         program = self._program
