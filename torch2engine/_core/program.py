@@ -95,6 +95,10 @@ class Program:
         return Report.of_kinds({str(each.signature): each.report for each in self.kinds}, notes)._with(snapshots)
 
     @property
+    def is_random(self) -> bool:
+        return any(part.graph.is_random for part in self.parts)
+
+    @property
     def signature(self) -> Signature:
         return (self.host or self.parts[0]).signature
 

@@ -83,9 +83,7 @@ def refit(
         twin = private_copy(model, device) if has_fallback else None
         host = program.host and replace(program.host, state=stored_state(model))
         program = replace(program, parts=parts, host=host)
-        reference = TorchReference.like(
-            model, program.signature, program.engine_spec, basis.on_cpu, _is_random(program)
-        )
+        reference = TorchReference.like(model, program.signature, program.engine_spec, basis.on_cpu, program.is_random)
         findings = _verify(program, wrap(program, executors, twin), gpu, reference, samples, basis)
         parts = [replace(part, test_case=_renewed(part, reference) if host is None else None) for part in parts]
         undo.pop_all()
@@ -138,10 +136,6 @@ def _with_weights(part: Part, graph: Graph, executor: Executor, gpu: int | None,
         return built.stored_plan
 
     return replace(bare, engine=bare.engine and replace(bare.engine, stored_plan=Deferred(plan)))
-
-
-def _is_random(program: Program) -> bool:
-    return any(part.graph.is_random for part in program.parts)
 
 
 def _verify(

@@ -13,7 +13,6 @@ from torch import nn
 
 from .._core.arrays import Array
 from .._core.calls import structure
-from .._core.calls.spec import SEED
 from .._core.graph.graph import Graph
 from .._core.program import Part, Program
 from .._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule
@@ -91,10 +90,9 @@ class ShapeChecks:
         outputs = structure.flatten(program.signature.result, result, is_tensor)
         try:
             if self.model is not None:
-                is_random = any(_is_random(part.graph) for part in program.parts)
                 with preserve_state(self.model):
                     reference = TorchReference.like(
-                        self.model, program.signature, program.engine_spec, self._on_cpu, is_random
+                        self.model, program.signature, program.engine_spec, self._on_cpu, program.is_random
                     )
                     graph = replace(program.parts[0].graph, engine_spec=program.engine_spec)
                     self._require_same(reference, graph, tensors, outputs)
@@ -113,13 +111,8 @@ class ShapeChecks:
     def _require_as_graph(self, part: Part, inputs: Tensors, outputs: Tensors) -> None:
         if not part.graph.lacks_graph:
             reference = OnnxReference(part.graph, part.signature)  # A new one each time, as it keeps its results.
-            reference.is_random = _is_random(part.graph)
             self._require_same(reference, part.graph, inputs, outputs)
 
     def _require_same(self, reference: Reference, graph: Graph, inputs: Tensors, outputs: Tensors) -> None:
         verifier, actual = self._make_verifier(reference, list(map(to_numpy, inputs))), list(map(to_numpy, outputs))
         verifier.recheck(lambda _: actual, graph, self._device.type == "cuda", self._program.report.tolerance)
-
-
-def _is_random(graph: Graph) -> bool:
-    return graph.is_random or any(value.name == SEED for value in graph.skeleton.graph.input)

@@ -98,7 +98,7 @@ def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> 
         return "accepted by the verify function"
     if not options.verify:
         return "not compared, as verify=False"
-    if any(part.graph.is_random for module in modules for part in module._program.parts):
+    if any(module._program.is_random for module in modules):
         return "not compared, as an engine draws random numbers of its own"
     tolerance = _ACCUMULATION * max(module.report.tolerance or 0 for module in modules)
     steady: Leaves = repeatable(expected[0], expected[1], tolerance)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ...errors import InputError
 from ..arrays import StoredArray, numpy_dtype
-from ..calls.spec import DATA_CHECK, RANGE_GUARD, EngineSpec
+from ..calls.spec import DATA_CHECK, RANGE_GUARD, SEED, EngineSpec
 from ..storage.files import PathLike, as_path, replacing
 
 RANDOM_OPERATORS = frozenset(
@@ -75,7 +75,8 @@ class Graph:
 
     @property
     def is_random(self) -> bool:
-        return bool(self.operators & RANDOM_OPERATORS)
+        """Rewriting replaces the random operators with arithmetic on a seed input."""
+        return bool(self.operators & RANDOM_OPERATORS) or any(each.name == SEED for each in self.skeleton.graph.input)
 
     @property
     def opset(self) -> int:
