@@ -2,12 +2,15 @@ import collections
 import copy
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import psutil
 import pytest
 import torch
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._pipeline import carrying
 
 from ..helpers import DEVICE, QUICK, assert_same, module, net, randomize
 
@@ -196,6 +199,63 @@ def test_two_long_streams_in_two_threads_then_save_load_and_refit(tmp_path):
     fast.refit(randomize(model))
     fast.reset()
     for chunk in chunks(3):
+        assert_same(model(chunk), fast(chunk))
+
+
+def smoothed(self, x, past, count):
+    past = (past + self.layer(x[: min(count.item(), 2)]).mean(0)) / 2
+    return x + past, past, count + 1
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_memory_is_flat_over_a_thousand_chunks(accelerated):
+    """A stream that kept each chunk, result or state would grow by 100 MB or more."""
+
+    def forward(self, x):
+        y, self.past, self.count = smoothed(self, x, self.past, self.count)
+        return y
+
+    def stream(model):
+        state = list(start.values())
+
+        def step(x):
+            y, *state[:] = model(x, *state)
+            return y
+
+        return step
+
+    layer, sound = nn.Linear(4, 4).to(DEVICE), torch.randn(5, 2, 8192, 4, device=DEVICE)
+    start = {"past": torch.zeros(8192, 4, device=DEVICE), "count": torch.tensor(1, device=DEVICE)}
+    original = stream(net(smoothed, layer=layer))
+    if accelerated:
+        model = net(smoothed, layer=copy.deepcopy(layer))
+        engines = t2e.accelerate(model, lambda: list(map(stream(model), sound)), fallback="error", **QUICK)
+        step = stream(model)
+    else:
+        step = engines = t2e.convert(net(forward, layer=layer, **start), samples=list(sound), fallback="error", **QUICK)
+    used = []
+    for number in range(1, 1001):
+        chunk = sound[number % 5] + number / 1000
+        expected, actual = original(chunk), step(chunk)
+        if number % 100 == 0:
+            assert_same(expected, actual)
+            used.append((psutil.Process().memory_info().rss, torch.cuda.memory_allocated()))
+    assert used[-1][0] - used[1][0] < 20e6 and used[-1][1] - used[1][1] < 2e6, used
+    assert not accelerated or not engines.report.missed
+
+
+def test_the_samples_run_about_once_though_a_counter_moves_late():
+    def forward(self, x):
+        self.frames += 1
+        self.seconds = self.frames // 3
+        return x + self.seconds + self.frames
+
+    model, steps = net(forward, frames=0, seconds=0), []
+    step = carrying._Run.step
+    with mock.patch.object(carrying._Run, "step", lambda *given: steps.append(1) or step(*given)):
+        fast = t2e.convert(model, samples=list(chunks(40)), **QUICK)
+    assert 40 < len(steps) < 50 and len(fast.engines) <= 1
+    for chunk in chunks(8):
         assert_same(model(chunk), fast(chunk))
 
 

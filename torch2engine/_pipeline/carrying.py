@@ -67,8 +67,8 @@ def _copy(_name: str, leaf: Any) -> Any:
 class _Carrier:
     """`layouts` has one example of each form that the state takes, such as None before a tensor."""
 
-    def __init__(self, argument: str, counters: set[str]) -> None:
-        self.argument, self.counters = argument, counters
+    def __init__(self, argument: str) -> None:
+        self.argument, self.counters = argument, set[str]()
         self.layouts: list[Values] = []
 
     def layout_of(self, values: Values) -> int | None:
@@ -110,32 +110,52 @@ def carried(model: nn.Module, attributes: Sequence[Attribute], stream: Stream) -
     argument = next(name for name in ("state", "state_", "t2e_state") if name not in declared.parameters)
     parameters = [*declared.parameters.values(), inspect.Parameter(argument, inspect.Parameter.KEYWORD_ONLY)]
     signature = declared.replace(parameters=sorted(parameters, key=lambda each: each.kind))
+    carrier = _Carrier(argument)
+    wrap = functools.partial(view_of, function=carrier, signature=signature)
     with preserve_state(model):
         run = _Run(model, attributes)
-        counters = {name for _, before, after in run.steps(stream) for name in differing(_flat(before), _flat(after))}
-        carrier = _Carrier(argument, counters)
-        wrap = functools.partial(view_of, function=carrier, signature=signature)
-        view = wrap(model)
-        with_state = Stream(view.forward)
-        starts: dict[int, list[Values]] = {}
-
-        def add(call: Call, before: Values, after: Values) -> None:
-            for values in (before, after):
-                if not any(fits(_flat(each), _flat(values), counters, False) for each in carrier.layouts):
-                    carrier.layouts.append(values)
-            state = carrier.packed(before, _device_of(call))
-            starts[state[LAYOUT]] = [*starts.get(state[LAYOUT], ())[:1], before]
-            with_state.add(Call(*call.args, **call.kwargs, **{argument: state}))
-
-        for call, before, after in run.steps(stream):
-            add(call, before, after)
-        for before, *later in list(starts.values()):  # A form that only one sample met must take the others too.
-            for call in _one_of_each_shape(stream) if not later else ():
-                if (step := run.tried(before, call)) is not None:
-                    add(call, before, step[1])
+        while (with_state := _with_state(stream, run, carrier, wrap(model))) is None:
+            carrier.layouts.clear()
         initial = carrier.packed(run.initial, torch.device("cpu"))
     stored = {name: StoredArray.of(to_numpy(tensor), None) for name, tensor in initial.items() if name != LAYOUT}
     return Carried(wrap(model), wrap, with_state, State(argument, list(map(str, attributes)), stored))
+
+
+def _with_state(stream: Stream, run: _Run, carrier: _Carrier, view: nn.Module) -> Stream | None:
+    """None if a number turns out to be a counter after the first call, as the calls so far then lack an input."""
+    with_state = Stream(view.forward)
+    starts: dict[int, list[Values]] = {}
+
+    def add(call: Call, before: Values, after: Values) -> None:
+        for values in (before, after):
+            if not any(fits(_flat(each), _flat(values), carrier.counters, False) for each in carrier.layouts):
+                carrier.layouts.append(values)
+        if len(carrier.layouts) > MOST_KINDS:
+            odd = (each for each in before if differing(_flat({each: before[each]}), _flat({each: after[each]})))
+            grown = (each for each in before if _flat({each: before[each]}).keys() != _flat({each: after[each]}).keys())
+            raise ModelChangesStateError(
+                f"The model's state in {str(next(itertools.chain(grown, odd)))!r} takes a new form at every call, as a "
+                "list that grows does, so it cannot be carried. Keep it in one tensor, or in a list of bounded length."
+            )
+        state = carrier.packed(before, _device_of(call))
+        starts[state[LAYOUT]] = [*starts.get(state[LAYOUT], ())[:1], before]
+        with_state.add(Call(*call.args, **call.kwargs, **{carrier.argument: state}))
+
+    for call, before, after in run.steps(stream):
+        if new := differing(_numbers(before), _numbers(after)) - carrier.counters:
+            carrier.counters |= new
+            if starts:
+                return None
+        add(call, before, after)
+    for before, *later in list(starts.values()):  # A form that only one sample met must take the others too.
+        for call in _one_of_each_shape(stream) if not later else ():
+            if (step := run.tried(before, call)) is not None:
+                add(call, before, step[1])
+    return with_state
+
+
+def _numbers(values: Values) -> dict[str, Any]:
+    return {name: leaf for name, leaf in _flat(values).items() if type(leaf) in NUMBERS}
 
 
 class _Run:
@@ -171,14 +191,6 @@ class _Run:
         while settled < _CALLS_TO_SETTLE and (step := self.tried(values, call)) is not None:
             names = _flat(values).keys()
             settled = settled + 1 if any(fits(_flat(each), _flat(values), names, False) for each in seen) else 0
-            if len(seen) > MOST_KINDS:
-                odd = next(
-                    each for each in values if differing(_flat({each: values[each]}), _flat({each: step[1][each]}))
-                )
-                raise ModelChangesStateError(
-                    f"The model's state in {str(odd)!r} takes a new form at every call, as a list that grows does, "
-                    "so it cannot be carried. Keep it in one tensor, or in a list of bounded length."
-                )
             seen.append(values)
             yield call, values, step[1]
             values = step[1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +92,7 @@ class Kind:
             for name in unsaid:
                 del call.kwargs[name]
             call._numbers = {name: varying[name] for name in inputs}
+            call._stored = {name: data for name, (data, _) in stored.tensors.items() if isinstance(data, StoredArray)}
             yield call
 
 
@@ -109,10 +110,11 @@ class Stream:
         for call in calls:
             self.add(call)
 
-    def add(
-        self, call: Call, wanted: Callable[[Kind, Sequence[torch.Size], Sequence[Number]], bool] | None = None
-    ) -> None:
-        """Keeps a copy of the call, if it is `wanted`."""
+    def add(self, call: Call) -> None:
+        self.keep(*self.sort(call))
+
+    def sort(self, call: Call) -> tuple[Kind, dict[str, torch.Tensor], dict[str, Number]]:
+        """The call's kind, which may be a new one, with its tensors and numbers."""
         kind, parts = next(((kind, parts) for kind in self.kinds if (parts := kind.parts_of(call))), (None, None))
         if kind is None:
             if len(self.kinds) == MOST_KINDS:
@@ -124,10 +126,12 @@ class Stream:
             parts = kind.parts_of(call)
         if parts is None:
             raise InputError("The call holds a value that does not equal itself, so no later call could match it.")
-        if wanted is None or wanted(kind, [tensor.shape for tensor in parts[0].values()], list(parts[1].values())):
-            kind.add(*parts)
-            self.kinds += [kind] * (len(kind) == 1)
-            self._order.append((kind, len(kind) - 1))
+        return kind, *parts
+
+    def keep(self, kind: Kind, tensors: dict[str, torch.Tensor], numbers: dict[str, Number]) -> None:
+        kind.add(tensors, numbers)
+        self.kinds += [kind] * (len(kind) == 1)
+        self._order.append((kind, len(kind) - 1))
 
     def __iter__(self) -> Iterator[Call]:
         return (call for kind, index in self._order for call in kind.calls([index]))

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .._core.arrays import DTYPES, Array, Calls
+from .._core.arrays import DTYPES, Array, Calls, StoredArray
 from .._core.calls import structure
 from .._core.calls.call import Call, list_hint
 from .._core.calls.signature import Signature
@@ -77,7 +77,7 @@ class TorchReference(Reference):
             raise InputError("The example holds no torch tensor. Pass the model's inputs as tensors.")
         self = cls(model, signature, _specs(signature.tensor_names, tensors, InputError), [t.device for t in tensors])
         numbered = enumerate(itertools.chain([example], samples), 1)
-        self.calls = StoredCalls(list(map(to_numpy, self._flatten(call, number))) for number, call in numbered)
+        self.calls = StoredCalls(self._to_store(call, number) for number, call in numbered)
         self._hint = list_hint(example)
         return self
 
@@ -92,7 +92,7 @@ class TorchReference(Reference):
         self.is_random = is_random
         return self
 
-    def _flatten(self, call: Call, number: int) -> Sequence[torch.Tensor]:
+    def _to_store(self, call: Call, number: int) -> list[Array | StoredArray]:
         try:
             tensors = input_tensors(self.signature, call.args, call.kwargs)
         except InputError as error:
@@ -100,7 +100,8 @@ class TorchReference(Reference):
                 f"Call {number} differs from the example: {error} Only tensors may vary between calls.{list_hint(call)}"
             ) from None
         _specs(self.signature.tensor_names, tensors, InputError)
-        return tensors
+        named = zip(self.signature.tensor_names, tensors, strict=True)
+        return [call._stored.get(name) or to_numpy(tensor) for name, tensor in named]
 
     def learn(self, gpu: int | None, record_ranges: bool, may_write_inputs: bool = False) -> None:
         """Runs the example to learn the result's structure, that the model keeps no state, and where it can run."""

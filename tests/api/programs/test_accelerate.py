@@ -1,4 +1,5 @@
 import copy
+import gc
 import inspect
 import pickle
 import types
@@ -213,3 +214,19 @@ def test_nothing_to_convert_says_why():
         t2e.accelerate(types.SimpleNamespace(), lambda: None)
     with pytest.raises(t2e.InputError, match="does not take 'profiles'"):
         t2e.accelerate(codec, lambda: None, profiles={})
+
+
+def test_the_recorded_calls_are_not_kept_and_a_random_result_is_not_compared():
+    model = net(lambda self, x: self.layer(x) + torch.rand_like(x), layer=nn.Linear(13, 13)).to(DEVICE)
+    engines = t2e.accelerate(model, lambda: model(torch.randn(17, 13, device=DEVICE)), precision="fp32", simplify=False)
+    assert "draws random numbers" in engines.report.result
+    gc.collect()
+    assert not any(type(each) is torch.Tensor and each.shape == (17, 13) for each in gc.get_objects())
+
+
+def test_a_long_run_is_verified_on_a_few_calls_that_span_it():
+    model = net(lambda self, x: self.layer(x), layer=nn.Linear(4, 4)).to(DEVICE)
+    lengths = [*range(20, 60), 3, *range(30, 40)]
+    engines = t2e.accelerate(model, lambda: [model(torch.randn(n, 4, device=DEVICE)) for n in lengths], **QUICK)
+    (report,) = engines.report.parts[0].engines
+    assert [each.partition("=")[2] for each in report.checked if each.startswith("call")][11:] == ["59)", "3)", "39)"]

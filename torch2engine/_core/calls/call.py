@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...errors import InputError
+from ..arrays import StoredArray
 
 
 class Call:
@@ -16,6 +17,7 @@ class Call:
     """
 
     _numbers: Mapping[str, str] = {}  # The Python numbers in it that are inputs of the engine, with their types.
+    _stored: Mapping[str, StoredArray] = {}  # By name, its tensors that are in a temporary file already.
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args = args

@@ -12,9 +12,9 @@ from ..storage.spool import Spool
 class StoredCalls(Sequence[Sequence[Array]]):
     """Each call is read when it is asked for. A slice reads nothing."""
 
-    def __init__(self, calls: Iterable[Sequence[Array]] = ()) -> None:
+    def __init__(self, calls: Iterable[Sequence[Array | StoredArray]] = ()) -> None:
         spool = Spool()
-        self._calls = [[StoredArray.of(array, spool) for array in call] for call in calls]
+        self._calls = [[a if isinstance(a, StoredArray) else StoredArray.of(a, spool) for a in call] for call in calls]
 
     def __len__(self) -> int:
         return len(self._calls)

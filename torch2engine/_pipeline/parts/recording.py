@@ -25,6 +25,7 @@ from ..kinds import Kind, Number, Stream
 
 _MOST_CALLS = 12
 _REPEATS_KEPT = (2, 6, 20)  # Of calls with the same shapes. Later steps of a loop have other ranges.
+_Row = tuple[Number, ...]  # The sizes and numbers of a call.
 _READS = ("aten::_local_scalar_dense", "aten::is_nonzero", "aten::item", "aten::equal")
 
 
@@ -47,32 +48,60 @@ class Recording:
 
     def __init__(self, module: nn.Module, method: str) -> None:
         self.module = module
-        self.stream = Stream(underneath(getattr(module, "forward" if method == CALL else method)), by_type=True)
+        self._stream = Stream(underneath(getattr(module, "forward" if method == CALL else method)), by_type=True)
         self.cost = Cost()
         self.data_sizes: set[int] = set()
         self.refusal = ""
         self.loops = self.may_loop = False
         self.inner: set[nn.Module] = set()
-        self._seen: dict[Kind, Counter[tuple[Number, ...]]] = {}
+        self._samplers: dict[Kind, _Sampler] = {}
 
     def add(self, call: Call) -> None:
         try:
-            self.stream.add(without_autocast(self.module, call), self._is_wanted)
+            kind, tensors, numbers = self._stream.sort(without_autocast(self.module, call))
+            if tensors and next(iter(tensors.values())).numel():
+                self._samplers.setdefault(kind, _Sampler(self._stream, kind)).add(tensors, numbers)
         except (InputError, RecursionError) as error:
             self.refusal = str(error)
 
-    def _is_wanted(self, kind: Kind, shapes: Sequence[torch.Size], numbers: Sequence[Number]) -> bool:
-        """Keeps the first calls that differ in a size or a number, and then those that extend a range."""
-        if not shapes or not all(shape.numel() for shape in shapes[:1]):
-            return False
-        seen, row = self._seen.setdefault(kind, Counter()), (*(size for shape in shapes for size in shape), *numbers)
-        if row in seen:
-            seen[row] += 1
-            return seen[row] in _REPEATS_KEPT and len(kind) < _MOST_CALLS // 2
-        columns = zip(row, zip(*seen, strict=True), strict=False)
-        if len(kind) < _MOST_CALLS or any(not min(column) <= size <= max(column) for size, column in columns):
-            seen[row] = 1
-        return row in seen
+    @property
+    def stream(self) -> Stream:
+        """The calls to convert with, once the program has run."""
+        for sampler in self._samplers.values():
+            sampler.finish()
+        return self._stream
+
+
+class _Sampler:
+    """Chooses among the calls of one kind: the first that differ, a few repeats, the extremes, and the last.
+
+    An extreme has the least or the most of a size or a number. The last call has gone furthest in a stream.
+    """
+
+    def __init__(self, stream: Stream, kind: Kind) -> None:
+        self._stream, self._kind = stream, kind
+        self._kept: Counter[_Row] = Counter()
+        self._held: list[tuple[_Row, dict[str, torch.Tensor], dict[str, Number]]] = []  # Later calls may outdo these.
+
+    def add(self, tensors: dict[str, torch.Tensor], numbers: dict[str, Number]) -> None:
+        row = (*(size for tensor in tensors.values() for size in tensor.shape), *numbers.values())
+        repeats, count = self._kept[row] + 1, len(self._kind)
+        is_kept = count < _MOST_CALLS if repeats == 1 else repeats in _REPEATS_KEPT and count < _MOST_CALLS // 2
+        if is_kept or repeats > 1:
+            self._kept[row] = repeats
+        if self._held:
+            rows = [*self._kept, *(each[0] for each in self._held), row]
+            columns = list(zip(*rows, strict=True))
+            extremes = {column.index(end(column)) for column in columns for end in (min, max)}
+            self._held = [each for index, each in enumerate(self._held, len(self._kept)) if index in extremes]
+        if is_kept:
+            self._stream.keep(self._kind, tensors, numbers)
+        else:
+            self._held.append((row, {name: tensor.detach().clone() for name, tensor in tensors.items()}, numbers))
+
+    def finish(self) -> None:
+        while self._held:
+            self._stream.keep(self._kind, *self._held.pop(0)[1:])
 
 
 class Meter(TorchDispatchMode):
