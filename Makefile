@@ -41,3 +41,4 @@ full-size: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed tuned guards others end-to-end --page docs/speed.md
 	$(BIN)/python -m benchmarks.features --page docs/speed.md
+	$(BIN)/python -m benchmarks.new_sizes --page docs/speed.md

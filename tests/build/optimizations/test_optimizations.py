@@ -5,7 +5,7 @@ import pytest
 import torch
 import torchvision
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -35,6 +35,7 @@ def assert_used(name, model, *calls):
     fast = t2e.convert(model, samples=calls, precision="fp16", fallback="error")
     assert name in fast.report.rewrites
     assert fast.report.reduced_share == 1
+    return fast
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -63,8 +64,23 @@ def test_upsampling(side, stride, padding, extra, dynamic):
 
 @pytest.mark.parametrize("lengths", [[40], [43], [40, 57]])
 def test_wide_dilation(lengths):
-    layer = nn.Conv1d(64, 5, 11, padding=25, dilation=5)
-    assert_exact("dilation_as_rows", layer, *(torch.randn(2, 64, length) for length in lengths))
+    model = nn.Sequential(nn.Conv1d(64, 5, 11, padding=25, dilation=5), nn.Conv1d(5, 5, 3, groups=5))
+    assert_exact("dilation_as_rows", model, *(torch.randn(2, 64, length) for length in lengths))
+
+
+@given(st.integers(1, 6), st.integers(1, 3), st.integers(0, 4), st.integers(1, 3), st.integers(1, 2), st.booleans())
+@example(1, 1, 0, 1, 1, True)
+@example(4, 3, 2, 2, 2, True)
+def test_a_convolution_of_any_length(side, stride, padding, dilation, groups, bias):
+    layer = nn.Conv1d(16, 6, side, stride, padding, dilation, groups, bias)
+    assert_exact("any_length_matmul", layer, *(torch.randn(2 + n % 2, 16, n) for n in (16, 17, 30)))
+
+
+def test_an_engine_for_sound_of_any_length_has_no_convolution():
+    layers = [nn.Conv1d(1, 32, 10, 5), nn.Conv1d(32, 32, 8, padding=4, groups=2), nn.ConvTranspose1d(32, 16, 4, 2)]
+    calls = [torch.randn(1, 1, 100), torch.randn(3, 1, 333)]
+    fast = assert_used("any_length_matmul", nn.Sequential(*layers), *calls)
+    assert not {"Conv", "ConvTranspose"} & fast.engines[0].graph.operators
 
 
 @pytest.mark.parametrize(

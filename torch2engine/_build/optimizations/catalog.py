@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..._core.gpu.tensorrt import TensorRTVariant
 from ..rewrites.form import Rewrite
-from . import convolutions, pyramids, ranking, rows, transformers
+from . import convolutions, pyramids, ranking, rows, transformers, varying_length
 from .padding.rules import padded_rows
 
 # These save work in any type.
@@ -25,6 +25,7 @@ ANY_TYPE: list[Rewrite] = [
 # These avoid slow 16-bit kernels that TensorRT-RTX would choose.
 HALF_TYPES: list[Rewrite] = [
     convolutions.data_dependent_conv_as_matmul,
+    varying_length.any_length_matmul,
     convolutions.dilation_as_rows,
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,
