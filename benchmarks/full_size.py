@@ -77,6 +77,7 @@ def compare(expected, actual, is_ranked):
 
 
 def ours(name, model, calls):
+    os.environ["TORCH2ENGINE_KEEP_SLOW_ENGINES"] = "1"  # It is the engine that must be right.
     start = time.perf_counter()
     try:
         fast = t2e.convert(model, samples=calls[:2], precision="fp16", cache=False)

@@ -10,6 +10,7 @@ import argparse
 import inspect
 import json
 import logging
+import os
 import sys
 import time
 import warnings
@@ -145,6 +146,7 @@ def convert_and_compare(model, samples, expected, may_refuse_second, /, **option
 
 
 def run_case(file, name, modes, fallback, exporter):
+    os.environ["TORCH2ENGINE_KEEP_SLOW_ENGINES"] = "1"  # It is the engine that must be right.
     warnings.simplefilter("ignore")
     model, samples = FILES[file][name]()
     if file == "onnx_graphs":

@@ -16,6 +16,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+os.environ["TORCH2ENGINE_KEEP_SLOW_ENGINES"] = "1"  # The tests are of engines, however slow they are at these sizes.
 # A shell starts its background jobs with Ctrl-C ignored, and the tests that send it would wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

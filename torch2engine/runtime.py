@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -32,6 +33,7 @@ from ._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule, private_copy, r
 from ._runtime.pytorch.memory import from_numpy, is_tensor
 from ._runtime.pytorch.replay import Replay
 from ._runtime.pytorch.view import view_of_method
+from ._runtime.stream_state import capturing
 from .errors import BuildError, EnvironmentProblem, InputError, brief
 
 if TYPE_CHECKING:
@@ -71,6 +73,7 @@ class EngineModule(nn.Module):
         self._last_call = LastCall()
         self._shape_checks: ShapeChecks | None = None
         self._checks_new_shapes = False
+        self._original: HybridModule | None = None  # It takes all calls, where the engines are too slow.
         self._adopt(program, executors, model)
 
     def _adopt(self, program: Program, executors: Sequence[Executor], model: nn.Module | None) -> None:
@@ -94,7 +97,13 @@ class EngineModule(nn.Module):
     @property
     def report(self) -> Report:
         """What the conversion did and what it checked. Print it, or `save` it as a web page."""
-        return self._program.whole_report(self.backend, [self._timer])
+        return self._as_it_runs.whole_report(self.backend, [self._timer])
+
+    @property
+    def _as_it_runs(self) -> Program:
+        """For the report. What is saved does not say that calls run in PyTorch, as a loaded file's do not."""
+        program = self._program
+        return program if self._original is None else replace(program, report=program.report._too_slow())
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -148,7 +157,7 @@ class EngineModule(nn.Module):
         if self._shape_checks is None:
             self._shape_checks = self._new_shape_checks(Options(), None, ())
         for call in collect_calls(None, calls):
-            with torch.no_grad():
+            with torch.no_grad(), capturing(True):
                 tensors = self._tensors(call.args, call.kwargs)
                 for _ in range(_WARM_UP_CALLS):
                     if (guards := self._start(tensors, check=True)[1]) is not None:
@@ -207,6 +216,8 @@ class EngineModule(nn.Module):
         refuse_capture()
         try:
             try:
+                if self._original is not None:
+                    return self._original(tensors), None
                 checks = self._shape_checks
                 if checks is not None and checks.must_see(tensors, check or self._checks_new_shapes):
                     return checks.run(tensors, self._on_engines), None
@@ -278,6 +289,8 @@ class EngineModule(nn.Module):
                 compares_constants=compares_constants,
             )
         )
+        if self._original is not None:
+            self._original = HybridModule(private_copy(model, self.device).eval(), self._program, (), self.device)
         if (checks := self._shape_checks) is not None:
             original = None if checks.model is None else private_copy(model, self.device).eval()
             self._shape_checks = checks.for_weights(self._program, original)
@@ -312,7 +325,7 @@ class EngineModule(nn.Module):
             calls = []
             token = ENGINE_CALLS.set(calls)
             try:
-                self._run(tensors)
+                self._on_engines(tensors)
             finally:
                 ENGINE_CALLS.reset(token)
         return [(part, executor.time_layers(call)) for part, executor, call in calls]
@@ -344,7 +357,7 @@ class EngineModule(nn.Module):
         self._is_shared = True
         memo[id(self)] = twin = type(self).__new__(type(self))
         shared = (self._program, self._signature, self._executors, self._hybrid, self._basis, self._shape_checks)
-        memo.update({id(each): each for each in shared})
+        memo.update({id(each): each for each in (*shared, self._original)})
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 

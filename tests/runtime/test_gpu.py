@@ -68,11 +68,24 @@ def test_full_size_models_at_other_sizes(name, example, largest, other, dtype):
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 def test_graphs_are_per_shape_bounded_and_optional(cuda_graphs):
     model, fast = converted(cuda_graphs=cuda_graphs)
-    for length in [*range(4, 14)] * 4:
+    for length in [*range(4, 14)] * 18:
         x = torch.randn(2, 8, length).cuda()
         with torch.inference_mode(length % 2 == 0 and graphs(fast) < MAX_GRAPHS):
             assert_same(model(x), fast(x))
     assert graphs(fast) == MAX_GRAPHS * cuda_graphs
+
+
+def test_among_many_shapes_only_a_frequent_or_announced_one_is_captured():
+    model, fast = converted()
+    inputs = [torch.randn(2, 8, length).cuda() for length in range(4, 14)]
+    for x in inputs * 3:
+        assert_same(model(x), fast(x))
+    assert graphs(fast) == 0
+    fast.warm_up(inputs[:1])
+    assert graphs(fast) == 1
+    for x in inputs[1:2] * 16:
+        assert_same(model(x), fast(x))
+    assert graphs(fast) == 2
 
 
 @pytest.mark.parametrize("own_stream", [False, True])

@@ -36,8 +36,9 @@ from .known_faults import NOTE, must_check_shapes
 from .parts.fallback import convert_in_parts
 from .raw_plans import with_raw_plan
 from .results import Converted, Target
+from .speed_up import measure
 from .stages import Stages
-from .tuning import slowdown, time_both, tuned
+from .tuning import tuned
 
 _SAMPLES_FOR_REFITS = 4
 _SIZES_TRIED = 4096
@@ -74,11 +75,10 @@ def convert_kind(
             module = convert_in_parts(source, target, options, error, convert_part, budget, clock)
         if options.refittable:
             _allow_refits(module, source, options)
+        shortfalls = _shortfalls(module, target, options)
         if source.gpu is not None:
             with clock("measure"):
-                if times := time_both(module, source):
-                    _add_to_report(module, milliseconds=times, speedup=times["PyTorch"] / times["converted"])
-        shortfalls = list(filter(None, [*_shortfalls(module, target, options), slowdown(module, source)]))
+                shortfalls += filter(None, [measure(module, source, options)])
         if options.check_new_shapes or must_check_shapes(module._program, source.gpu):
             _check_new_shapes(module, source, options)
         _add_to_report(module, seconds=clock.seconds, attempts=clock.attempts)

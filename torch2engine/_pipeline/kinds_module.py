@@ -61,7 +61,9 @@ class KindsModule(EngineModule):
 
     @property
     def report(self) -> Report:
-        return self._program.whole_report(self.backend, [kind._timer for kind in self._kinds])
+        first, *others = (kind._as_it_runs for kind in self._kinds)
+        program = replace(first, others=others, state=self._state)
+        return program.whole_report(self.backend, [kind._timer for kind in self._kinds])
 
     def _route(self, call: Call, carried: Mapping[str, Any] | None) -> tuple[EngineModule, Call]:
         if self._state is not None:

@@ -24,11 +24,31 @@ from .memory import Memory, Tensor
 MAX_GRAPHS = 8
 MAX_GRAPH_BYTES = 512 << 20
 _CALLS_BEFORE_CAPTURE = 2
+_CALLS_AMONG_MANY_SHAPES = 16
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
 _KERNEL_TOLERANCE = 1e-2
-# Verification turns this off at shapes that may never come again, as a capture compiles kernels for its shape.
-MAY_CAPTURE = ContextVar("MAY_CAPTURE", default=True)
+_CAPTURES: ContextVar[bool | None] = ContextVar("CAPTURES", default=None)
+
+
+@contextmanager
+def capturing(captures: bool) -> Iterator[None]:
+    """Inside, a shape's second call captures a CUDA graph, or no call does. Outside, the traffic decides."""
+    token = _CAPTURES.set(captures)
+    try:
+        yield
+    finally:
+        _CAPTURES.reset(token)
+
+
+def is_worth_capturing(uses: int, shapes: int, is_compiled: bool) -> bool:
+    """`shapes` counts those in recent calls. Among many, one that comes twice may well not come again.
+
+    That matters unless the kernels for just this shape are compiled already, as compiling them takes seconds.
+    """
+    if (captures := _CAPTURES.get()) is not None:
+        return captures and uses >= _CALLS_BEFORE_CAPTURE
+    return uses >= (_CALLS_BEFORE_CAPTURE if is_compiled or shapes <= MAX_GRAPHS else _CALLS_AMONG_MANY_SHAPES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +76,8 @@ class StreamState:
         self._captured: dict[ShapeKey, CapturedGraph] = {}
         self._uses: Counter[ShapeKey] = Counter()
         self._calls = 0
+        profiles = enumerate(loaded.engine_spec.plan_profiles)
+        self._static_profiles = {n for n, ranges in profiles if all(low == high for low, _, high in ranges.values())}
 
     def run(self, shape_key: ShapeKey, tensors: Sequence[Tensor], stream: int) -> list[Tensor]:
         if stream != self._stream:
@@ -73,8 +95,7 @@ class StreamState:
         if (
             captured is None
             and self._cuda_graphs
-            and self._uses[shape_key] >= _CALLS_BEFORE_CAPTURE
-            and MAY_CAPTURE.get()
+            and is_worth_capturing(self._uses[shape_key], len(self._uses), self._has_one_set_of_kernels(shape_key))
         ):
             captured = self._new_capture(shape_key, tensors)
         if captured is not None:
@@ -199,12 +220,15 @@ class StreamState:
         self._captured[shape_key] = CapturedGraph(loaded, memory, context, (inputs, outputs), self._side, size)
         return True
 
+    def _has_one_set_of_kernels(self, shape_key: ShapeKey) -> bool:
+        """Whether the general kernels are those for this shape too."""
+        return not self._factory.specializes or shape_key.profile in self._static_profiles
+
     def _agrees_with_general_kernels(
         self, shape_key: ShapeKey, tensors: Sequence[Tensor], outputs: list[Tensor]
     ) -> bool:
         """Once RTX has compiled kernels for just one pixel, those that it gives for other shapes can be wrong."""
-        ranges = self._loaded.engine_spec.plan_profiles[shape_key.profile].values()
-        if not self._factory.specializes or all(low == high for low, _, high in ranges):
+        if self._has_one_set_of_kernels(shape_key):
             return True
         pairs, host = zip(self._run_directly(shape_key, tensors), outputs, strict=True), self._memory.to_host
         return not any(compare_arrays(host(want), host(got), _KERNEL_TOLERANCE).problem for want, got in pairs)

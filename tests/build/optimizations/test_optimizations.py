@@ -13,7 +13,6 @@ import torch2engine as t2e
 from torch2engine._build.optimizations import static_profiles
 from torch2engine._build.optimizations.catalog import OPTIMIZATIONS
 from torch2engine._core.options import Options
-from torch2engine._pipeline import convert
 from torch2engine._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from torch2engine.build import rewriting_for, rewritten
 
@@ -196,11 +195,3 @@ def test_tuning_times_both_forms_and_the_report_has_the_speed_up():
     assert any("ms with folded_stem" in note for note in fast.report.notes)
     assert fast.report.speedup == fast.report.milliseconds["PyTorch"] / fast.report.milliseconds["converted"]
     assert_same(model(x), fast(x), 1e-2)
-
-
-@pytest.mark.gpu
-def test_a_slower_conversion_warns_and_names_layers(monkeypatch):
-    monkeypatch.setattr(convert, "time_both", lambda *_: {"PyTorch": 1.0, "converted": 2.0})
-    model = module(lambda self, x: self.body(x), body=nn.Conv2d(8, 8, 3))
-    with pytest.warns(t2e.ConversionWarning, match="slower than PyTorch.*Conv in body"):
-        t2e.convert(model, torch.randn(2, 8, 9, 9))

@@ -14,6 +14,7 @@ from ..._core.progress import progress_display
 from ..._core.report.program_report import PartReport, ProgramReport
 from ..._runtime.pytorch.interception import Site
 from ..._runtime.pytorch.model_state import undecorated
+from ..._runtime.pytorch.timing import is_too_slow
 from ...errors import ConversionWarning, ExportError, InputError, VerificationError
 from .engines import Engines
 from .results import Leaves, compare_results, leaves_of, repeatable, seeded
@@ -24,7 +25,6 @@ from .timing import Times, timed
 _FROM_THE_RUN = ("dynamic_axes", "profiles")
 _ACCUMULATION = 10  # A program's result may be off by this many times one part's tolerance, as errors add up.
 _MOST_TOKENS = 2**20
-_SLOWER, _NOTICEABLE_SECONDS = 1.1, 1e-3
 
 
 def accelerate(target: Any, run: Callable[[], Any], *, max_tokens: int | None = None, **options: Any) -> Engines:
@@ -131,10 +131,10 @@ def _time_and_drop_useless(
             engines._drop(site)
             left.append({"submodule": str(site), "reason": f"Later runs missed it, as {missed[0]}."})
     for site in (site for site in on_gpu if site in engines._parts):
-        calls, theirs, ours = max(after.calls[site], 1), before.parts[site], after.parts[site]
-        if ours > _SLOWER * theirs and ours - theirs > calls * _NOTICEABLE_SECONDS:
+        theirs, ours = (1000 * each.parts[site] / max(after.calls[site], 1) for each in (before, after))
+        if is_too_slow(ours, theirs, engines._parts[site].modules[0].device):
             engines._drop(site)
-            reason = f"Its engine is slower: {1000 * ours / calls:.3g} ms a call against {1000 * theirs / calls:.3g}."
+            reason = f"Its engine is slower: {ours:.3g} ms a call against {theirs:.3g}."
             left.append({"submodule": str(site), "reason": reason})
     if not engines._parts:
         raise ExportError(f"No engine is of use to the program, so it is unchanged. {left[-1]['reason']}")

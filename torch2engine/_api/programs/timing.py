@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from ..._runtime.pytorch.interception import Site, intercept
+from ..._runtime.pytorch.timing import now, seconds
 
 _ROUNDS = 3
 _ENOUGH_SECONDS = 1.0
@@ -29,23 +29,11 @@ class Times:
     calls: Mapping[Site, int]
 
 
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def _seconds(run: Callable[[], Any]) -> float:
-    start = _now()
-    run()
-    return _now() - start
-
-
 def timed(run: Callable[[], Any], sites: Mapping[Site, nn.Module]) -> Times:
     """The best of a few runs, for the whole and for each part."""
     rounds: list[tuple[float, float, dict[Site, float], Counter[Site]]] = []
     while len(rounds) < (_ROUNDS if torch.cuda.is_initialized() else 1) and sum(r[0] for r in rounds) < _ENOUGH_SECONDS:
-        rounds.append((_seconds(run), *_watched(run, sites)))
+        rounds.append((seconds(run), *_watched(run, sites)))
     parts = {site: min(each[2][site] for each in rounds) for site in sites}
     return Times(min(each[0] for each in rounds), min(each[1] for each in rounds), parts, rounds[-1][3])
 
@@ -57,14 +45,14 @@ def _watched(run: Callable[[], Any], sites: Mapping[Site, nn.Module]) -> tuple[f
         if inside:
             return own_call(*args, **kwargs)
         inside.append(site)
-        start = _now()
+        start = now()
         try:
             return own_call(*args, **kwargs)
         finally:
-            spent[inside.pop()] += _now() - start
+            spent[inside.pop()] += now() - start
             calls[site] += 1
 
     with contextlib.ExitStack() as stack:
         for site, module in sites.items():
             stack.callback(intercept(module, site.method, functools.partial(handler, site)))
-        return _seconds(run), spent, calls
+        return seconds(run), spent, calls

@@ -82,6 +82,12 @@ class Report(Shown):
         """Plain lists, mappings and numbers, as JSON holds them."""
         return dict(json.loads(json.dumps(asdict(self))))
 
+    def _too_slow(self) -> Report:
+        """For a module whose calls go to PyTorch instead of its engines."""
+        ours, theirs = self.milliseconds["converted"], self.milliseconds["PyTorch"]
+        reason = f"Its engine is slower: {ours:.3g} ms a call against {theirs:.3g}. It is kept, and save() stores it."
+        return replace(self, engine_share=0.0, left_in_torch=[{"submodule": "", "reason": reason}])
+
     def to_html(self) -> str:
         from .page.pages import conversion_page
 

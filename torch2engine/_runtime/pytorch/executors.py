@@ -10,7 +10,7 @@ import torch
 from ..._core.arrays import Array
 from ..._core.program import Part
 from ..executor import Executor, start_executor
-from ..stream_state import MAY_CAPTURE
+from ..stream_state import capturing
 from .memory import TorchMemory, from_numpy, to_numpy
 
 # Later runs may replay a CUDA graph with other kernels, and a kernel with a race can be right the first time.
@@ -43,11 +43,8 @@ def _distinct_results(run: TensorRun, gpu: int, arrays: Sequence[Array], capture
     tensors = [from_numpy(array).cuda(gpu) for array in arrays]
     previous: Sequence[torch.Tensor] = ()
     for _ in range(_REPEATS):
-        token = MAY_CAPTURE.set(capture)
-        try:
+        with capturing(capture):  # Not at shapes that may never come again, as a capture compiles kernels.
             result = run(tensors)
-        finally:
-            MAY_CAPTURE.reset(token)
         if not previous or not all(map(torch.equal, previous, result)):
             yield [to_numpy(tensor) for tensor in result]
         previous = result

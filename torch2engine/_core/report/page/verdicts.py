@@ -61,6 +61,10 @@ def _speed(speedup: float) -> str:
     return f"is {speedup:.2f} times as fast as" if speedup >= 1 else f"takes {1 / speedup:.2f} times as long as"
 
 
+def _is_too_slow(report: Report) -> bool:
+    return not report.engine_share and (report.speedup or 1) < 1
+
+
 def _first_remedy(left: Sequence[Mapping[str, str]]) -> str:
     if (first := next((each for each in left if each.get("remedy")), None)) is None:
         return "To put more on engines, start from the reasons below." * bool(left)
@@ -80,14 +84,16 @@ def conversion_verdict(report: Report, snapshots: Sequence[Snapshot]) -> Verdict
     if report.left_in_torch and percent(report.engine_share) == "100%" and not has_all:  # The rest has no FLOPs.
         subject = "Every matmul and convolution"
     where = f"{subject} {'runs on' if backend == 'tensorrt' else 'was converted to'} {engines}{precision}"
-    if is_partial:
+    if _is_too_slow(report):
+        where = f"The model was converted to {engines}{precision}, but its calls run in PyTorch"
+    elif is_partial:
         names = list(dict.fromkeys(each["submodule"] or "forward" for each in report.left_in_torch))
         stays = f"code in {' and '.join(names)} stays" if 0 < len(names) < 3 else "the rest stays"
         where += f", and {'calls that take another branch stay' if has_all else stays} in PyTorch"
     where += ". Here its calls run on ONNX Runtime, on the CPU" * on_cpu
 
     if report.speedup:
-        fast = f"It {_speed(report.speedup)} PyTorch on the example"
+        fast = f"{'The engine' if _is_too_slow(report) else 'It'} {_speed(report.speedup)} PyTorch on the example"
         times = report.milliseconds
         note = f"{times['converted']:.3g} ms, from {times['PyTorch']:.3g} ms" if times else "on the example"
         speed = Figure("Speed-up", f"{report.speedup:.2f}{_TIMES}", note)
@@ -121,6 +127,8 @@ def conversion_verdict(report: Report, snapshots: Sequence[Snapshot]) -> Verdict
 
 
 def _next_step(report: Report, on_cpu: bool, is_saved: bool) -> str:
+    if _is_too_slow(report):
+        return 'Find the slow layers with `profile()`. To use the engine as it is, convert with `fallback="error"`.'
     if report.left_in_torch:
         return _first_remedy(report.left_in_torch)
     if not report.verified_on:
