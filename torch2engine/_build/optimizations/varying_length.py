@@ -43,9 +43,10 @@ def any_length_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
 
     A convolution is faster once it is compiled, so all of them stay if one of varying size has to.
     """
-    if not _varies(ctx, node) or ctx.holds_for_any_node(_must_stay):
+    shape = weight_shape(ctx, ctx.operand(1))
+    if len(shape) != 3 or not _varies(ctx, node) or ctx.holds_for_any_node(_must_stay):
         return None
-    (filters, channels, side), groups = weight_shape(ctx, ctx.operand(1)), ctx.attribute("group", 1)
+    (filters, channels, side), groups = shape, ctx.attribute("group", 1)
     (stride,), (step,) = ctx.attribute("strides", [1]), ctx.attribute("dilations", [1])
     before, after = ctx.attribute("pads", [0, 0])
     split = [groups] * (groups > 1)
