@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,8 +37,9 @@ from ._core.options import Options
 from ._core.retry import AttemptFailed, Budget, Failure
 from ._core.storage.cache import Cache
 from ._core.storage.files import PathLike, as_path
+from ._core.warn import warn
 from ._runtime.observation import Shapes
-from .errors import OUT_OF_MEMORY, BuildError, ConversionWarning, EnvironmentProblem, InputError
+from .errors import OUT_OF_MEMORY, BuildError, EnvironmentProblem, InputError
 
 __all__ = ["BuilderConfig", "Engine", "build_engine"]
 
@@ -140,7 +140,7 @@ def _timing_cache(variant: TensorRTVariant, config: BuilderConfig) -> Path | Non
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write the timing cache {path}: it is a folder, or its folder does not exist.")
     if "timed kernels" in variant.lacks:
-        warnings.warn(f"{variant.title} times no kernels, so it does not use {path}.", ConversionWarning, stacklevel=2)
+        warn(f"{variant.title} times no kernels, so it does not use {path}.")
     return path
 
 

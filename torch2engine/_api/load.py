@@ -117,7 +117,7 @@ def load_module(path: PathLike, model: Any, options: Options, known: dict[str, A
                 module_of(with_imported_classes(each, known) if owner is not None else each) for each in whole.kinds
             ]
         loaded = kinds[0] if len(kinds) == 1 and whole.state is None else KindsModule(kinds, whole.state)
-    starter.warn(stacklevel=4)
+    starter.warn()
     return loaded
 
 

@@ -57,7 +57,7 @@ def load_numpy(
         started, executors = starter.start_all(each)
         kinds.append(started)
         module._executors += executors
-    starter.warn(stacklevel=3)
+    starter.warn()
     module._program = replace(kinds[0], others=kinds[1:], state=program.state)
     module._signatures = [each.signature for each in kinds]
     module.reset()

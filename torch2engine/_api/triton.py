@@ -6,7 +6,6 @@ import itertools
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,10 +29,11 @@ from .._core.options import Options
 from .._core.program import Part, Program
 from .._core.storage.archive import load_program
 from .._core.storage.files import PathLike, as_path, replacing
+from .._core.warn import warn
 from .._pipeline.raw_plans import with_raw_plan
 from .._runtime.on_onnxruntime import CpuSession, OnnxRuntimeExecutor
 from .._verify.verifier import default_tolerance
-from ..errors import ConversionWarning, EnvironmentProblem, Error, InputError, brief
+from ..errors import EnvironmentProblem, Error, InputError, brief
 
 _TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16"}
 _MOST_SIZES_TRIED = 200_000
@@ -96,14 +96,12 @@ def export_triton(model: Any, repository: PathLike, *, name: str | None = None, 
     with replacing(folder / "config.pbtxt") as file:
         file.write(text.encode())
     if engine.variant != STANDARD:
-        warnings.warn(
+        warn(
             f"The plan is {engine.built_with}'s, which NVIDIA's Triton images do not load. Run this again "
-            "beside the server's own TensorRT, on the module that torch2engine.load gives there.",
-            ConversionWarning,
-            stacklevel=2,
+            "beside the server's own TensorRT, on the module that torch2engine.load gives there."
         )
     if bounds:
-        warnings.warn(" ".join(bounds), ConversionWarning, stacklevel=2)
+        warn(" ".join(bounds))
     return folder
 
 

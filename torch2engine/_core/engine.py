@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..errors import ConversionWarning
 from .calls.spec import DATA_CHECK
 from .gpu.builder_config import BuilderConfig
 from .gpu.tensorrt import TensorRTVariant
 from .graph.graph import Graph
 from .storage.files import PathLike, replacing
 from .storage.spool import Bytes
+from .warn import warn
 
 
 @dataclass(frozen=True)
@@ -76,11 +75,7 @@ class Engine:
         if self.build_unguarded is None:
             return self
         if self.graph.lacks_graph:
-            warnings.warn(
-                f"The plan keeps its range guards, and their output {DATA_CHECK!r}, as it was saved with graph=False.",
-                ConversionWarning,
-                stacklevel=3,
-            )
+            warn(f"The plan keeps its range guards, and their output {DATA_CHECK!r}, as it was saved with graph=False.")
             return self
         return self._built_unguarded
 

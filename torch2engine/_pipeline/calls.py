@@ -6,7 +6,6 @@ import functools
 import inspect
 import itertools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +19,7 @@ from .._core.calls.kinds import MOST_KINDS
 from .._core.options import Options
 from .._core.progress import progress_display
 from .._core.retry import Budget
+from .._core.warn import warn
 from .._export.describe import Source, unwrapped
 from .._export.forms.files import loaded
 from .._export.forms.programs import stored_example
@@ -27,7 +27,7 @@ from .._runtime.pytorch.interception import underneath
 from .._runtime.pytorch.randomness import PrivateRandomness
 from .._runtime.pytorch.view import view_of_method
 from .._verify.state import KeepsStateError
-from ..errors import ConversionWarning, InputError
+from ..errors import InputError
 from ..runtime import EngineModule
 from .carrying import carried
 from .convert import convert_kind
@@ -64,7 +64,7 @@ def convert_calls(model: Any, example: Any, samples: Iterable[Any] | None, optio
         else:
             module, shortfalls = _convert_module(model, calls, options, budget)
     if shortfalls:
-        warnings.warn(" ".join(dict.fromkeys(shortfalls)), ConversionWarning, stacklevel=3)
+        warn(" ".join(dict.fromkeys(shortfalls)))
     return module
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -21,13 +20,14 @@ from .._core.program import Basis, Program
 from .._core.progress import Clock, progress_display
 from .._core.retry import Budget, Strategy, search
 from .._core.storage.files import reporting_a_full_disk
+from .._core.warn import warn
 from .._export.describe import Source, described
 from .._export.exporters import KEEPING_NUMBERS
 from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.model_state import layout_of
 from .._verify.findings import warnings_for
-from ..errors import BuildError, ConversionWarning, ExportError, VerificationError
+from ..errors import BuildError, ExportError, VerificationError
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
 from .constants import constants_of
@@ -48,7 +48,7 @@ def convert_now(model: Any, example: Any, samples: Iterable[Any] | None, options
     """For calls of one kind, without state."""
     module, shortfalls = convert_kind(model, collect_calls(example, samples), options, Budget(options.time_budget))
     if shortfalls:
-        warnings.warn(" ".join(shortfalls), ConversionWarning, stacklevel=3)
+        warn(" ".join(shortfalls))
     return module
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,10 +18,11 @@ from .._core.storage.archive import load_program
 from .._core.storage.cache import Cache, digest, environment
 from .._core.storage.files import PathLike, is_plan, opened
 from .._core.storage.spool import spooled
+from .._core.warn import warn
 from .._runtime.executor import Executor
 from .._runtime.on_tensorrt import TensorRTExecutor
 from .._runtime.plans import program_of_plan
-from ..errors import BuildError, ConversionWarning, LoadError
+from ..errors import BuildError, LoadError
 from .raw_plans import Start, with_raw_plan
 
 
@@ -45,14 +45,14 @@ class Starter:
         parts = [with_raw_plan(part, self.gpu, self.options, tolerance, start_raw) for part, _, _ in started]
         return replace(program, parts=parts), [executor for _, executor, _ in started]
 
-    def warn(self, stacklevel: int) -> None:
+    def warn(self) -> None:
         """Once for a file, however many engines it holds."""
         if self._rebuilt_because:
             message = f"{self._rebuilt_because[0]} It was rebuilt from the graph in {self.path}."
-            warnings.warn(message, ConversionWarning, stacklevel)
+            warn(message)
         if self.gpu is None and self.options.backend == "auto":
             message = "No GPU was found, so calls run the graph on ONNX Runtime's CPU provider."
-            warnings.warn(message, ConversionWarning, stacklevel)
+            warn(message)
 
     def _start(self, program: Program, number: int) -> tuple[Part, Executor, str | None]:
         """The part, what runs it, and why it had to be rebuilt, if it had."""

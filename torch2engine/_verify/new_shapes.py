@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,10 +14,11 @@ from .._core.arrays import Array
 from .._core.calls import structure
 from .._core.graph.graph import Graph
 from .._core.program import Part, Program
+from .._core.warn import warn
 from .._runtime.pytorch.hybrid import ENGINE_CALLS, HybridModule
 from .._runtime.pytorch.memory import is_tensor, to_numpy
 from .._runtime.pytorch.model_state import preserve_state
-from ..errors import ConversionWarning, VerificationError
+from ..errors import VerificationError
 from .reference import OnnxReference, Reference
 from .torch_reference import TorchReference
 from .verifier import MismatchError, Verifier
@@ -74,7 +74,7 @@ class ShapeChecks:
             if not problem:
                 return result
             if self._original is not None:
-                warnings.warn(f"{problem} Calls of this shape run in PyTorch.", ConversionWarning, stacklevel=2)
+                warn(f"{problem} Calls of this shape run in PyTorch.")
         if self._original is None:
             raise VerificationError(f"{self._problems[key]} Pad the inputs to another size.")
         return self._original(tensors)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,10 +11,11 @@ from torch import nn
 from ..._core.options import Options
 from ..._core.progress import progress_display
 from ..._core.report.program_report import PartReport, ProgramReport
+from ..._core.warn import warn
 from ..._runtime.pytorch.interception import Site
 from ..._runtime.pytorch.model_state import undecorated
 from ..._runtime.pytorch.timing import is_too_slow
-from ...errors import ConversionWarning, ExportError, InputError, VerificationError
+from ...errors import ExportError, InputError, VerificationError
 from .engines import Engines
 from .results import Leaves, compare_results, leaves_of, repeatable, seeded
 from .search import ProgramSearch
@@ -114,7 +114,7 @@ def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> 
             "If it only chooses otherwise between near ties, pass a verify function that compares two results."
         )
     message = f"differs from before, though each part is within its tolerance: {problem} Try precision='fp32'."
-    warnings.warn(f"The result of `run` {message}", ConversionWarning, stacklevel=3)
+    warn(f"The result of `run` {message}")
     return message
 
 
@@ -161,4 +161,4 @@ def _warn(engines: Engines, options: Options) -> None:
     module = engines._converted[0]
     if module.backend == "onnxruntime" and options.backend == "auto":
         message = "No GPU was found, so calls run the graphs on ONNX Runtime's CPU provider."
-        warnings.warn(message, ConversionWarning, stacklevel=3)
+        warn(message)

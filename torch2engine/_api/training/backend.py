@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,8 @@ from torch import Tensor, fx, nn
 
 from ..._core.calls.call import Call
 from ..._core.options import Options
-from ...errors import BuildError, ConversionWarning, ExportError, InputError, VerificationError, brief
+from ..._core.warn import warn
+from ...errors import BuildError, ExportError, InputError, VerificationError, brief
 from ..dispatch.dispatcher import IN_PYTORCH
 from .building import BuildingDispatcher
 
@@ -90,7 +90,7 @@ class _Compiled:
     def __call__(self, *args: Any) -> Any:
         fragment, result = self._fragment, IN_PYTORCH
         if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in args):
-            warnings.warn("A compiled graph runs in PyTorch, as it needs gradients.", ConversionWarning, stacklevel=1)
+            warn("A compiled graph runs in PyTorch, as it needs gradients.")
         elif not self._is_given_up:
             with self._lock, torch.no_grad():
                 result = self._on_an_engine(args)
@@ -111,5 +111,5 @@ class _Compiled:
             if self._options.fallback == "error":
                 raise
             self._is_given_up = True
-            warnings.warn(f"A compiled graph stays in PyTorch. {brief(str(error))}", ConversionWarning, stacklevel=1)
+            warn(f"A compiled graph stays in PyTorch. {brief(str(error))}")
             return IN_PYTORCH

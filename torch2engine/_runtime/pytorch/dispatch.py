@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 from ..._core.calls.call import Call
 from ..._core.calls.signature import Signature
 from ..._core.calls.spec import EngineSpec, OutOfRange
-from ...errors import ConversionWarning, InputError, brief
+from ..._core.warn import warn
+from ...errors import InputError, brief
 from .calls import input_tensors
 from .memory import TORCH_DTYPES
 from .model_state import storage_of
@@ -96,7 +96,7 @@ class BaseDispatcher(abc.ABC, Generic[_Engine]):
         return IN_PYTORCH
 
     def _tell(self, message: str) -> None:
-        warnings.warn(message, ConversionWarning, stacklevel=3)
+        warn(message)
 
 
 def _writes_shared_memory(signature: Signature, tensors: Sequence[Tensor]) -> bool:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import onnx
 import onnx_ir as ir
 
-from ....errors import ConversionWarning
+from ...warn import warn
 from ..analysis import constant, typed
 from ..graph import Graph, all_nodes, bodies, discard
 from ..normalize import at_opset, normalize
@@ -42,7 +41,7 @@ def expanded(graph: Graph, table: Table) -> Graph:
             counts[f"expanded_{node.op_type}"] += 1
         except UnsupportedFormError as lack:
             message = f"{node.op_type} with {lack} cannot be written with standard operators, and is left as it is."
-            warnings.warn(message, ConversionWarning, stacklevel=2)
+            warn(message)
         except OpsetTooOldError:
             if graph.opset >= _WORKING_OPSET:
                 raise
