@@ -140,7 +140,7 @@ def _timing_cache(variant: TensorRTVariant, config: BuilderConfig) -> Path | Non
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write the timing cache {path}: it is a folder, or its folder does not exist.")
     if "timed kernels" in variant.lacks:
-        warn(f"{variant.title} times no kernels, so it does not use {path}.")
+        warn(f"{variant.title} times no kernels, so it does not use {path}. Leave the timing cache out.")
     return path
 
 
@@ -242,7 +242,7 @@ def _kind_of(refusal: Refusal) -> Failure:
 
 def _explain(graph: Graph, refusal: Refusal, settings: Settings, calls: Calls, budget: Budget) -> BuildError:
     if refusal.stage == "timeout":
-        return BuildError(f"{refusal.reason}, and was stopped. Pass a larger timeout, or narrow the profile.")
+        return BuildError(f"{refusal.reason}, and was stopped. Pass a larger timeout=, or narrow the profile.")
     blockers, complete = find_blockers(
         graph, refusal, settings, lambda: _at_corners(graph.engine_spec, calls), budget.left
     )

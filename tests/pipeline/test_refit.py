@@ -67,7 +67,7 @@ def test_refusals_leave_the_engine_as_it_was_and_a_copy_keeps_its_weights():
     for changed, error, message in (
         (wider, t2e.InputError, r"'8.bias' is float32\[5\]"),
         (other, t2e.VerificationError, "computes something else"),
-        (huge, t2e.VerificationError, "gone stale"),
+        (huge, t2e.VerificationError, "left the ranges"),
     ):
         with pytest.raises(error, match=message):
             fast.refit(changed)

@@ -75,7 +75,10 @@ class Engine:
         if self.build_unguarded is None:
             return self
         if self.graph.lacks_graph:
-            warn(f"The plan keeps its range guards, and their output {DATA_CHECK!r}, as it was saved with graph=False.")
+            warn(
+                f"The plan keeps its range guards, and their extra output {DATA_CHECK!r}, as the module was "
+                "saved with graph=False. For a plan without them, convert with guards=False."
+            )
             return self
         return self._built_unguarded
 

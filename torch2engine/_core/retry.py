@@ -94,7 +94,9 @@ class AttemptFailed(Exception):
         return cls(kind, stage, str(error), lambda: error, in_use or InUse(), winner=winner)
 
     def __str__(self) -> str:
-        return brief(self.summary.replace("\n", " "), 300)
+        """One line, for lists of attempts. The remedies are left to the error."""
+        lines = (line.strip().removeprefix("- ") for line in self.summary.splitlines())
+        return brief(" ".join(line for line in lines if not line.startswith("Remedy: ")), 300)
 
 
 def _changed(strategy: Strategy, failure: AttemptFailed, note: str, **changes: Any) -> Strategy:
@@ -119,7 +121,10 @@ def _without_tf32(strategy: Strategy, failure: AttemptFailed) -> Strategy | None
 
 def _raise_minimum(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
     axes = failure.in_use.lowered - strategy.raised
-    note = f"The minimum of {' and '.join(sorted(axes))} is the smallest size seen, as the engine failed from 1."
+    note = (
+        f"The minimum of {' and '.join(sorted(axes))} is the smallest size seen, as the engine failed with a "
+        "minimum of 1."
+    )
     return _changed(strategy, failure, note, raised=strategy.raised | axes) if axes else None
 
 
@@ -130,11 +135,13 @@ def _reduce_only(layers: Reduce, note: str, strategy: Strategy, failure: Attempt
     is_inexact = failure.mismatch is not None  # TF32 is no more exact than float16.
     outcome = "did not verify" if is_inexact else "did not build"
     tf32 = strategy.tf32 and not (is_inexact and layers is Reduce.NOTHING)
-    return _changed(strategy, failure, f"{note}, as the choice before {outcome}.", reduce=layers, tf32=tf32)
+    return _changed(strategy, failure, f"{note}, as the previous attempt {outcome}.", reduce=layers, tf32=tf32)
 
 
 _compute_ops = functools.partial(_reduce_only, Reduce.COMPUTE_OPS, "Elementwise layers stay in float32")
-_plain_ops = functools.partial(_reduce_only, Reduce.PLAIN_OPS, "All but the plainest layers stay in float32")
+_plain_ops = functools.partial(
+    _reduce_only, Reduce.PLAIN_OPS, "Only ordinary matmuls and convolutions use reduced precision"
+)
 _all_float32 = functools.partial(_reduce_only, Reduce.NOTHING, "All layers stay in float32")
 
 
@@ -192,7 +199,7 @@ class Budget:
         return timeout if self.left > (timeout or math.inf) or self.left == math.inf else max(self.left, 0.001)
 
     def __str__(self) -> str:
-        return f"time_budget={self.seconds:g} s ran out, so nothing more was tried."
+        return f"time_budget={self.seconds:g} s ran out, so nothing more was tried. Pass a larger one, or None."
 
 
 def memoised(method: _Method) -> _Method:
@@ -272,7 +279,7 @@ def describe(strategy: Strategy) -> str:
     """The exporter, and each choice that is not the default."""
     layers = {
         Reduce.COMPUTE_OPS: "elementwise layers in float32",
-        Reduce.PLAIN_OPS: "only the plainest layers reduced",
+        Reduce.PLAIN_OPS: "only ordinary matmuls and convolutions in reduced precision",
         Reduce.ACCURATE_OPS: "the least accurate layers in float32",
         Reduce.NOTHING: "all in float32",
     }

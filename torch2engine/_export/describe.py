@@ -115,7 +115,10 @@ def unwrapped(model: Any, usable: bool = True) -> nn.Module:
         model = model._modules.get("_orig_mod") or model.module
     if isinstance(model, torch.jit.ScriptModule):
         if not usable:
-            raise InputError("model is a TorchScript module, which cannot convert itself. Pass an example call too.")
+            raise InputError(
+                "model is a TorchScript module, which cannot convert itself as a decorated model does. Pass an "
+                "example call too."
+            )
         return Scripted(copy.deepcopy(model))
     if usable and any(isinstance(value, nn.UninitializedParameter) or value.is_meta for value in model.parameters()):
         raise InputError(

@@ -24,7 +24,10 @@ from ..errors import Blocker, Error, ExportError, brief
 from .decompositions.sparse import make_dense
 from .quiet import quiet
 
-NO_OPERATOR_REMEDY = "Write it with other operators, in the model or through torch2engine.register_decomposition."
+NO_OPERATOR_REMEDY = (
+    "Write this step with other operators. To leave the model as it is, put that version in a "
+    "torch2engine.register_decomposition function."
+)
 _one_at_a_time = threading.RLock()  # The exporters keep global state.
 
 
@@ -66,7 +69,7 @@ def run_exporter(
             return export(job)
     except _OutOfTime:
         raise ExportError(
-            f"The {name} exporter did not finish within {time_limit:g} s. Pass a larger timeout."
+            f"The {name} exporter did not finish within {time_limit:g} s. Pass a larger timeout=, in seconds."
         ) from None
     except Exception as error:
         if isinstance(error, ExportError):
@@ -91,7 +94,10 @@ def _blocker(error: BaseException, model: nn.Module) -> Blocker:
         error = error.__cause__
     paths = {id(module): path for path, module in model.named_modules()}
     origin = Origin.of_frames(list(traceback.walk_tb(error.__traceback__))[::-1], paths)
-    remedy = "Write this step with tensor operators (torch.where for a branch on values), or try the other exporter."
+    remedy = (
+        "Write this step with tensor operators (torch.where for a branch on values). If you passed exporter=, "
+        "leave it out, so that both exporters are tried."
+    )
     return Blocker(
         "Python code" if origin.location else "Translation", brief(error), remedy, origin.submodule, origin.location
     )

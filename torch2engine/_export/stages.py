@@ -63,9 +63,12 @@ def exported(source: Source, exporter: str, options: Options, time_limit: float 
 
 def _refuse_frozen_values(graph: Graph) -> None:
     remedy = (
-        "Keep it in a tensor, or use .item() only for arithmetic and sizes. "
-        "Write a loop so that torch.jit.script compiles it."
+        "Keep it in a tensor, or use .item() only for arithmetic and sizes. If it ends a loop, write the "
+        "loop so that torch.jit.script can compile it."
     )
     blockers = [Blocker("Python value", guard.message, remedy, guard.submodule) for guard in frozen_values(graph)]
     if blockers:
-        raise ExportError("Tracing would freeze values that depend on the input:", list(dict.fromkeys(blockers)))
+        raise ExportError(
+            "Tracing would freeze values that depend on the input, so the engine would always use the example's:",
+            list(dict.fromkeys(blockers)),
+        )

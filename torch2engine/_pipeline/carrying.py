@@ -79,7 +79,10 @@ class _Carrier:
     def packed(self, values: Values, device: torch.device) -> dict[str, Any]:
         if (index := self.layout_of(values)) is None:
             names = differing(_flat(self.layouts[-1]), _flat(values))
-            raise ModelChangesStateError(f"The model's state takes a form that the samples did not show, in {names}.")
+            raise ModelChangesStateError(
+                f"The model's state takes a form that the samples did not show, in {names}. Convert with samples "
+                "that bring the model into that state."
+            )
         state: dict[str, Any] = {LAYOUT: index}
         found = _flat(values)
         for name, example in _flat(self.layouts[index]).items():
@@ -184,7 +187,8 @@ class _Run:
                 raise
             except Exception as error:
                 raise InputError(
-                    f"The model keeps state, so the samples are one stream. It fails on call {number}: {brief(error)}"
+                    "The model keeps state, so the samples are run in order, as one stream. It fails on "
+                    f"call {number}: {brief(error)}"
                 ) from error
             yield call, before, values
         seen, settled = [before], 0

@@ -27,7 +27,7 @@ from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.model_state import layout_of
 from .._verify.findings import warnings_for
-from ..errors import BuildError, ExportError, VerificationError
+from ..errors import BuildError, ExportError, VerificationError, brief
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
 from .constants import constants_of
@@ -185,9 +185,10 @@ def _shortfalls(module: EngineModule, target: Target, options: Options) -> list[
         sentences.append("Nothing was tuned, as timing takes a GPU.")
     if report.reduced_share == 0:
         narrowest = str(options.precision).partition("+")[0]
-        sentences.append(f"No matmul or convolution could run in {narrowest}. The report says why.")
+        sentences.append(f"No matmul or convolution could run in {narrowest}. Print the module's report to see why.")
     if left := report.left_in_torch:
         names = ", ".join(dict.fromkeys(repr(part["submodule"]) if part["submodule"] else "forward" for part in left))
         share = f"{report.engine_share:.0%} of the example's work runs in engines"
-        sentences.insert(0, f"Part of the model stays in PyTorch ({names}); {share}. The report says why.")
+        cause = f"{brief(left[0]['reason'], 200).rstrip('.')}. The module's report has each cause and what to do"
+        sentences.insert(0, f"Part of the model stays in PyTorch ({names}); {share}. First cause: {cause}.")
     return sentences + warnings_for(report)

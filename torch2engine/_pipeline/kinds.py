@@ -119,13 +119,17 @@ class Stream:
         if kind is None:
             if len(self.kinds) == MOST_KINDS:
                 raise InputError(
-                    f"The calls are of more than {MOST_KINDS} kinds, and each kind needs an engine. Calls of one kind "
-                    "have the same structure, and the same None, bool and str arguments."
+                    f"The calls are of more than {MOST_KINDS} kinds, and each kind needs an engine. Calls of "
+                    "one kind have the same structure, and the same None, bool and str arguments. Pass "
+                    "fewer kinds in samples=."
                 )
             kind = Kind(self._function, call, self._by_type)
             parts = kind.parts_of(call)
         if parts is None:
-            raise InputError("The call holds a value that does not equal itself, so no later call could match it.")
+            raise InputError(
+                "The call holds a value that does not equal itself, so no later call could match it. Pass it as "
+                "a tensor."
+            )
         return kind, *parts
 
     def keep(self, kind: Kind, tensors: dict[str, torch.Tensor], numbers: dict[str, Number]) -> None:

@@ -112,7 +112,10 @@ class KindsModule(EngineModule):
         from .._export.describe import unwrapped  # Running an engine needs none of that.
 
         if self._state is not None and (self._wrap is None or samples is not None):
-            raise InputError("A model with state is refitted on its conversion's samples, and not after load.")
+            raise InputError(
+                "A model with state is refitted on its conversion's samples, and not after load. Call "
+                "refit(model) without samples on the module that convert returned, or convert again."
+            )
         model, site = unwrapped(model), self._kinds[0]._program.site
         model = view_of_method(model, site[1]) if site else model
         calls = list(collect_calls(None, samples))

@@ -48,7 +48,10 @@ class Starter:
     def warn(self) -> None:
         """Once for a file, however many engines it holds."""
         if self._rebuilt_because:
-            message = f"{self._rebuilt_because[0]} It was rebuilt from the graph in {self.path}."
+            message = (
+                f"{self._rebuilt_because[0]} It was rebuilt from the graph in {self.path}. A file that is "
+                "converted and saved on this machine loads without that."
+            )
             warn(message)
         if self.gpu is None and self.options.backend == "auto":
             message = "No GPU was found, so calls run the graph on ONNX Runtime's CPU provider."

@@ -103,7 +103,10 @@ def _require_same_architecture(program: Program, model: nn.Module) -> None:
     if program.layout is None:
         raise InputError("This module cannot be refitted. Convert its nn.Module with refittable=True.")
     if any(part.graph.lacks_graph for part in program.parts):
-        raise InputError("This module was saved with graph=False, which leaves out how its weights are derived.")
+        raise InputError(
+            "This module was saved with graph=False, which leaves out how its weights are derived, so it cannot "
+            "be refitted. Save it with its graph."
+        )
     layout = layout_of(model)
     if odd := sorted(name for name in {*layout, *program.layout} if layout.get(name) != program.layout.get(name)):
         raise InputError(
@@ -166,7 +169,7 @@ def _verify(
         graph = replace(program.parts[0].graph, engine_spec=engine_spec)
         return verifier.recheck(run, graph, gpu is not None, program.report.tolerance)
     except MismatchError as mismatch:
-        cause = "The ranges that its precision was chosen for have gone stale, or the" * bool(
+        cause = "Its layers' values have left the ranges that its precision was chosen for, or the" * bool(
             program.report.reduced_share
         )
         raise VerificationError(

@@ -76,8 +76,8 @@ def _engine_spec(path: PathLike, trt: Any, engine: Any) -> EngineSpec:
         kind = engine.get_tensor_dtype(name).name
         if kind not in DTYPE_NAMES or engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
             raise LoadError(
-                f"{path} has {name!r} as {engine.get_tensor_format_desc(name)}, which no plain array holds. "
-                "Build it with linear inputs and outputs of ordinary types."
+                f"{path} has {name!r} as {engine.get_tensor_format_desc(name)}, which is not the layout of "
+                "an ordinary tensor. Build it with linear inputs and outputs of ordinary types."
             )
         if name in (SEED, DATA_CHECK, SHAPE_CHECK):  # The executor handles these.
             continue

@@ -70,7 +70,9 @@ class AttemptVerifier:
         except EnvironmentProblem as problem:
             if repeat is not None:
                 raise
-            error = ExportError(f"The graph cannot be verified without a GPU. {problem} To go on, pass verify=False.")
+            error = ExportError(
+                f"The graph cannot be verified without a GPU. {problem} Convert on a GPU, or pass verify=False."
+            )
             raise AttemptFailed.of(Failure.EXPORT, error) from problem
 
     def _fails(self, run: Run, graph: Graph, tolerances: Sequence[float], test_input: TestInput) -> bool:

@@ -24,8 +24,11 @@ _REMEDIES = {
     EXPORT: "Rewrite this step with tensor operators that do not depend on Python values, or narrow the profile.",
     ONNXSIM: "Pass simplify=False.",
     REWRITE: "If the rewrite is your own, correct it. Otherwise write this step with other operators.",
-    PRECISION: "Leave precision out, or pass a larger tolerance.",
-    TENSORRT: "If rounding explains it, use float32 there or a larger tolerance; else try another TensorRT.",
+    PRECISION: "Leave precision= out, or pass a larger tolerance=.",
+    TENSORRT: (
+        "If the error is small enough to be rounding, pass precision='fp32' or a larger tolerance=. Otherwise "
+        "try another version of TensorRT."
+    ),
 }
 
 
@@ -50,9 +53,12 @@ def explain(
     """Names the step and the layer at fault. `build` makes an engine of a graph, where the mismatch was on a GPU."""
     if mismatch.refused:
         remedy = (
-            "Write that step with tensor operators, or convert with a profile and samples that stay on one side of it."
+            "Write that code with tensor operators, such as torch.where, or convert with a profile and "
+            "samples that all take the same branch."
         )
-        return VerificationError(f"The graph does not cover all that it must. {mismatch.summary} {remedy}")
+        return VerificationError(
+            f"The exported graph is not valid for every call that the engine must take. {mismatch.summary} {remedy}"
+        )
     step = failing_step(mismatch, steps, verifier, ran_on_gpu=build is not None)
     arrays, tolerance, order = mismatch.test_input.arrays, mismatch.tolerance, list(steps)
     graph = steps.get(step) or steps[order[-1]]
@@ -67,7 +73,7 @@ def explain(
     if node is None:
         return VerificationError(f"{message} No single layer could be shown to diverge. {_REMEDIES[step]}")
     origin = Origin.parse(node.doc_string)
-    reason = "the first layer that diverges"
+    reason = "the first layer that diverges from the original"
     blocker = Blocker(node.op_type, reason, _REMEDIES[step], origin.submodule, origin.location, node.name or "")
     return VerificationError(message, [blocker])
 

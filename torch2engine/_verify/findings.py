@@ -66,7 +66,8 @@ class MismatchError(VerificationError):
 def warnings_for(report: Report) -> list[str]:
     """Sentences for the gaps in a verification that a user would not expect."""
     found = [
-        f"{note}. To verify it, scale it up, or pass verify=function."
+        f"{note}. To verify it, use an example that gives larger values, or pass verify=function to compare "
+        "results yourself."
         for note in report.notes
         if note.endswith(TOO_SMALL)
     ]

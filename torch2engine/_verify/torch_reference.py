@@ -150,7 +150,8 @@ class TorchReference(Reference):
         tensors = structure.flatten(self.signature.result, first, is_tensor)
         if not tensors:
             raise ExportError(
-                f"The model returns no tensor, but {type(first).__name__}. An engine can only give tensors."
+                f"The model returns no tensor, but {type(first).__name__}. An engine can only give tensors, "
+                "so return the result as one."
             )
         taken = set(self.signature.tensor_names)
         names = [name + ".result" * (name in taken) for name in self.signature.result.tensor_names]
@@ -164,8 +165,9 @@ class TorchReference(Reference):
         for spec, a, b in zip(self.outputs, first, again, strict=True):
             if not self.is_random and compare_arrays(a, b, tolerance, outliers=False).problem:
                 raise ModelChangesStateError(
-                    f"The model gives another {spec.name!r} when called twice with the example, so it keeps state or "
-                    "draws random numbers outside torch. Pass state in as an argument, and draw with torch."
+                    f"The model gives a different {spec.name!r} when called twice with the example, so it "
+                    "keeps state or draws random numbers outside torch. Pass state in as an argument, and "
+                    "take random numbers from torch, as with torch.rand."
                 )
 
     def _copy_to(self, device: torch.device) -> ModelRunner | None:

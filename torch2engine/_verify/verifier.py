@@ -245,7 +245,10 @@ class Verifier:
                 except MismatchError as mismatch:
                     if seed or not mismatch.is_behind_ties:
                         raise
-                    tally.findings.notes.append(f"{mismatch.summary} It is behind a tie, and other data passed.")
+                    tally.findings.notes.append(
+                        f"{mismatch.summary} That was accepted: the result depends on a choice between nearly "
+                        "equal values, and other data of that shape passed."
+                    )
 
     def _samples(self, engine_spec: EngineSpec) -> Iterator[tuple[str, Sequence[Array]]]:
         for number, call in enumerate(self.calls[: self.samples], 1):

@@ -110,8 +110,9 @@ def _compare(expected: Any, result: Any, engines: Engines, options: Options) -> 
     is_exact = options.precision == "fp32" or (options.precision is None and modules[0].backend != "tensorrt")
     if is_exact and all(module.report.precision == "float32" for module in modules):
         raise VerificationError(
-            f"Each part converted, but `run` then returns something else: {problem} The program is unchanged. "
-            "If it only chooses otherwise between near ties, pass a verify function that compares two results."
+            f"Each part converted, but `run` then returns something else: {problem} The program is "
+            "unchanged. If rounding has only changed a choice between near ties, as of the best token, pass "
+            "a verify function that compares two results."
         )
     message = f"differs from before, though each part is within its tolerance: {problem} Try precision='fp32'."
     warn(f"The result of `run` {message}")
@@ -129,7 +130,9 @@ def _time_and_drop_useless(
         missed = [reason for dispatcher in part.dispatchers for reason in dispatcher.missed]
         if missed and not any(each.served for each in part.dispatchers):  # As where each call brings a new callback.
             engines._drop(site)
-            left.append({"submodule": str(site), "reason": f"Later runs missed it, as {missed[0]}."})
+            left.append(
+                {"submodule": str(site), "reason": f"No call in a later run could use its engine, as {missed[0]}."}
+            )
     for site in (site for site in on_gpu if site in engines._parts):
         theirs, ours = (1000 * each.parts[site] / max(after.calls[site], 1) for each in (before, after))
         if is_too_slow(ours, theirs, engines._parts[site].modules[0].device):

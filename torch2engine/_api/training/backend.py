@@ -90,7 +90,9 @@ class _Compiled:
     def __call__(self, *args: Any) -> Any:
         fragment, result = self._fragment, IN_PYTORCH
         if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in args):
-            warn("A compiled graph runs in PyTorch, as it needs gradients.")
+            warn(
+                "A compiled graph runs in PyTorch, as it needs gradients. For inference, call it under torch.no_grad()."
+            )
         elif not self._is_given_up:
             with self._lock, torch.no_grad():
                 result = self._on_an_engine(args)

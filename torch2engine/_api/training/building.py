@@ -82,7 +82,10 @@ class BuildingDispatcher(Dispatcher):
             return self.in_pytorch(model, "it keeps state", self._state.summary)
         if _is_empty(call):
             return IN_PYTORCH
-        full = f"it has been called in more than {MOST_ENGINES} ways that differ in more than sizes"
+        full = (
+            f"it has been called in more than {MOST_ENGINES} ways that differ in more than sizes, and each would "
+            "need an engine"
+        )
         if reason := full if len(self.tracked) + len(self._failures) >= MOST_ENGINES else obstacle(model):
             return self.in_pytorch(model, reason)
         return self._order(model, call, None, lambda kept: Order([kept], self._options))

@@ -49,7 +49,7 @@ def wants_an_engine(model: nn.Module) -> bool:
 
 def decorated(target: Any, options: Options, samples: Sequence[Call]) -> Any:
     if isinstance(target, EngineModule):
-        raise InputError("This module is converted already.")
+        raise InputError("This module is converted already. Call it as it is, or pass the original model.")
     if isinstance(target, nn.Module):
         model = unwrapped(target, usable=False)
         earlier = vars(model).get("forward")

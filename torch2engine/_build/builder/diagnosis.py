@@ -27,11 +27,20 @@ from .job import Built, Refusal, Settings, run_builder
 
 SEARCH_TIME_LIMIT = 120.0
 _REMEDIES = {
-    "plugin": "Write this step with standard operators, register a rewrite for it, or pass its library in plugins=.",
+    "plugin": (
+        "Write this step with standard operators, replace it through torch2engine.register_rewrite, or pass its "
+        "TensorRT plugin library in plugins=."
+    ),
     "self-consistent": "This layer cannot take some shape in the profile. Narrow the profile, or correct the shapes.",
-    "bound >= 0": "TensorRT's bound on a size overflows. Narrow the profile, or clamp computed sizes to their range.",
-    "memory": "Narrow the profile, free GPU memory, or pass a larger workspace.",
-    "": "Write this step with other operators, register a rewrite for it, or try a newer TensorRT.",
+    "bound >= 0": (
+        "The largest size that TensorRT expects for this tensor overflows. Narrow the profile, or clamp "
+        "computed sizes to their range."
+    ),
+    "memory": "Narrow the profile, free GPU memory, or pass a larger workspace=, in bytes.",
+    "": (
+        "Write this step with other operators, replace it through torch2engine.register_rewrite, or try a newer "
+        "TensorRT."
+    ),
 }
 _REPRODUCER_FOLDERS: ContextVar[list[Path]] = ContextVar("REPRODUCER_FOLDERS")
 

@@ -54,7 +54,7 @@ def guard_overflow(writer: GuardWriter, calls: Calls) -> None:
         if given is not None and (largest := flow.largest_made_from(given)):
             seen = max(1.0, *(absolute_maximum(call[number].astype(np.float32, copy=False)) for call in calls))
             limit = seen * _LARGEST / largest
-            message = f"{spec.name!r} has a value beyond {limit:.3g}, where later ones may overflow float16. {_REMEDY}"
+            message = f"{spec.name!r} has a value beyond {limit:.3g}, so later layers may overflow float16. {_REMEDY}"
             guards.add(given, limit, message)
 
 

@@ -91,7 +91,9 @@ class MixedPrecision:
             with contextlib.suppress(ExportError):
                 graph = at_opset(graph, least)
         if graph.opset < least and (precision != "bf16" or graph.opset < 13):
-            raise BuildError(f"precision={precision!r} needs opset {least}, but the graph is at {graph.opset}.")
+            raise BuildError(
+                f"precision={precision!r} needs opset {least}, but the graph is at {graph.opset}. Leave opset out."
+            )
         self.graph = graph
 
     @cached_property

@@ -42,7 +42,10 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite], rewriting: Rewriti
         if changed is None:
             return graph
         graph = changed
-    raise BuildError(f"The rewrites {list(graph.rewrites)} keep changing the graph. One must match its own result.")
+    raise BuildError(
+        f"The rewrites {list(graph.rewrites)} keep changing the graph. One must match its own result. Make it "
+        "return None for a node that it has written."
+    )
 
 
 def _one_pass(graph: Graph, rewrites: Sequence[Rewrite], rewriting: Rewriting) -> Graph | None:

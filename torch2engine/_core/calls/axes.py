@@ -97,7 +97,9 @@ def plan_axes(
         engine_spec.choose_profile(engine_spec.sizes_of(call))
     for formula, profile in itertools.product(engine_spec.related, complete):
         if size_of(formula, corner(profile, 0)) < 0:
-            raise InputError(f"The axis {formula!r} would be negative at the profile's minimum. Raise that minimum.")
+            raise InputError(
+                f"The axis {formula!r} would be negative at the profile's minimum. Raise that minimum in profiles=."
+            )
     return Axes(engine_spec, tuple(axis for axis in axes if not any(axis in ranges for ranges in given)))
 
 
@@ -166,7 +168,10 @@ def _is_range(entry: Any) -> bool:
 
 def _ordered(label: str, entry: Any) -> Range:
     if not _is_range(entry) or not 0 <= entry[0] <= entry[1] <= entry[2] <= _LARGEST_SIZE:
-        raise InputError(f"The profile gives {entry!r} for {label}, but needs integers 0 <= min <= opt <= max < 2**31.")
+        raise InputError(
+            f"The profile gives {entry!r} for {label}, but needs integers (min, opt, max) with 0 <= min <= opt "
+            "<= max < 2**31."
+        )
     return int(entry[0]), int(entry[1]), int(entry[2])
 
 
@@ -270,7 +275,7 @@ def _given_ranges(
     ranges: dict[str, Range] = {}
     for axis, sizes in pairs:
         if ranges.setdefault(axis, sizes) != sizes:
-            raise InputError(f"One profile gives the axis {axis!r} both {ranges[axis]} and {sizes}.")
+            raise InputError(f"One profile gives the axis {axis!r} both {ranges[axis]} and {sizes}. Give it one range.")
     return ranges
 
 

@@ -35,7 +35,10 @@ def as_call(value: Any) -> Call:
         return Call(*value)
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
-            raise InputError("A mapping means keyword arguments, so its keys must be strings. To pass it whole: (it,).")
+            raise InputError(
+                "A mapping means keyword arguments, so its keys must be strings. To pass the mapping as one "
+                "argument, put it in a tuple: (mapping,)."
+            )
         return Call(**value)
     return Call(value)
 
@@ -45,7 +48,8 @@ def collect_calls(example: Any, samples: Iterable[Any] | None) -> Iterator[Call]
     single = isinstance(samples, (Mapping, Call, str)) or hasattr(samples, "shape")
     if single or not (samples is None or isinstance(samples, Iterable)):
         raise InputError(
-            f"samples must be an iterable of calls, but is one {type(samples).__name__}. Write samples=[that]."
+            f"samples must be an iterable of calls, but is one {type(samples).__name__}. Put it in a list: "
+            "samples=[call]."
         )
     given = [] if example is None else [example]
     return map(as_call, itertools.chain(given, () if samples is None else samples))

@@ -43,4 +43,7 @@ def kind_of(
             continue
         return index
     known = "".join(f"\n  {signature}" for signature in signatures)
-    raise InputError(f"The call is of none of the kinds that were converted. Add it to the samples. They are:{known}")
+    raise InputError(
+        "This call's arguments fit none of the kinds that were converted. Add such a call to samples=, and "
+        f"convert again. The engines take:{known}"
+    )

@@ -100,7 +100,9 @@ class Signature:
         given = dict(zip(self.positional, args, strict=False))
         if len(args) > len(self.positional):
             if self.variadic is None:
-                raise InputError(f"{len(args)} positional arguments came, but the model takes {list(self.positional)}.")
+                raise InputError(
+                    f"The call has {len(args)} positional arguments, but the model takes {list(self.positional)}."
+                )
             given[self.variadic] = tuple(args[len(self.positional) :])
         for name, value in kwargs.items():
             if name in given:
@@ -117,7 +119,10 @@ class Signature:
         for name, value in given.items():
             if name not in self.arguments:
                 if name not in self.defaults:
-                    raise InputError(f"{name!r} is not among the converted arguments, {list(self.arguments)}.")
+                    raise InputError(
+                        f"{name!r} is not among the converted arguments, {list(self.arguments)}. To use it, "
+                        "convert with an example that passes it."
+                    )
                 structure.flatten(self.defaults[name], value, is_tensor)
         tensors = []
         for name, tree in self.arguments.items():
@@ -127,7 +132,10 @@ class Signature:
                 tensors += structure.flatten(tree, structure.assemble(self.defaults[name], iter(())), is_tensor)
             elif name not in self.defaults or structure.to_json(tree) != structure.to_json(self.defaults[name]):
                 wanted = repr(tree.value) if tree.kind == "value" else f"a {tree.kind}"
-                raise InputError(f"{name!r} is missing. The model was converted with {wanted} for it.")
+                raise InputError(
+                    f"{name!r} is missing. The model was converted with {wanted} for it. Pass it, or add a call "
+                    "without it to samples=."
+                )
         return tensors
 
     def call(self, tensors: Sequence[Any]) -> Call:

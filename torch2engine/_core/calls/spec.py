@@ -193,7 +193,10 @@ class EngineSpec:
         `is_earlier` says that the call has returned already.
         """
         if number > len(self.checks):  # A raw plan has its guards, but not their descriptions.
-            raise BrokenAssumption(f"{self.show_call(shapes)}, and breaks assumption {number} of the graph.")
+            raise BrokenAssumption(
+                f"{self.show_call(shapes)}, and breaks assumption {number} of the graph. A raw plan does not say "
+                "what that is; its .t2e file does."
+            )
         if number:
             guard = self.checks[number - 1]
             if guard.is_on_range:

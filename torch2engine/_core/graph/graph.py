@@ -62,7 +62,10 @@ class Graph:
 
     def require_graph(self) -> None:
         if self.lacks_graph:
-            raise InputError("There is no graph: this engine is a raw plan, or was saved with graph=False.")
+            raise InputError(
+                "There is no graph: this engine is a raw plan, or was saved with graph=False. Load a .t2e file "
+                "that was saved with its graph."
+            )
 
     @property
     def lacks_graph(self) -> bool:

@@ -234,7 +234,10 @@ class Assumptions:
             if name in places:
                 return ops.Gather(ops.Shape(places[name][0]), places[name][1])
             if name not in marks:
-                raise ExportError("torch.export assumed something of a value inside a branch or a loop of the graph.")
+                raise ExportError(
+                    "torch.export assumed something of a value inside a branch or a loop of the graph, where a "
+                    "call cannot check it. Read sizes and .item() outside torch.cond and torch.while_loop."
+                )
             return marks[name]
 
         return value_of

@@ -27,7 +27,10 @@ try:
     from torch.onnx._internal.exporter._registration import ONNXRegistry
     from torch.onnx._internal.fx.passes import type_promotion
 except ImportError as error:
-    raise ExportError(f"The dynamo exporter does not work with torch {torch.__version__} yet: {error}") from error
+    raise ExportError(
+        f"The dynamo exporter does not work with torch {torch.__version__} yet ({error}). Pass "
+        "exporter='torchscript', or install an earlier torch."
+    ) from error
 
 
 @functools.cache

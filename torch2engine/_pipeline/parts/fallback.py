@@ -57,7 +57,7 @@ def convert_in_parts(
         one_path = _one_path(source, search) if sum(search.shares.values()) < _WORTH_IT else None
     if one_path is not None:
         search.parts, search.shares = {Site(""): one_path}, {Site(""): 1.0}
-        reason = f"Calls that leave the example's path. {reason_of(failure)}"
+        reason = f"Calls that take another branch than the example. {reason_of(failure)}"
         search.left = [{**left_for(Site(""), failure), "reason": reason}]
     if not search.parts:
         why = (
@@ -248,7 +248,9 @@ def _verify(module: EngineModule, source: Source, program: Program, target: Targ
         try:
             result = module._run(tensors)
         except (RuntimeError, TypeError, AttributeError) as error:
-            raise BuildError(f"the model failed around its engines: {brief(error)}") from error
+            raise BuildError(
+                f"The model's PyTorch code failed on the results of its converted submodules: {brief(error)}"
+            ) from error
         return structure.flatten(source.signature.result, result, is_tensor)
 
     verifier = source.verifier
@@ -259,6 +261,6 @@ def _verify(module: EngineModule, source: Source, program: Program, target: Targ
         )
     except (MismatchError, ReferenceFailedError) as error:
         raise VerificationError(
-            f"Each part converted, but together they differ from PyTorch. {error} "
-            "If rounding explains it, pass a larger tolerance."
+            f"Each part converted, but together they differ from PyTorch. {error} If the error is small "
+            "enough to be rounding, pass a larger tolerance=."
         ) from error

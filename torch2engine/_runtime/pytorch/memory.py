@@ -25,7 +25,10 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-        raise InputError("A sparse, nested or meta tensor came, but engines work on ordinary dense tensors.")
+        raise InputError(
+            "The call has a sparse, nested or meta tensor, but engines work on ordinary dense tensors. Convert "
+            "a sparse one with to_dense(), and pad a nested one."
+        )
     if tensor.dtype == torch.bfloat16:
         return tensor.detach().cpu().view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
     return tensor.numpy(force=True)

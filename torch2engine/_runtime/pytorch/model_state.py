@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ..._core.graph.origin import user_location
 from ...errors import ExportError
 from .randomness import PrivateRandomness, fresh_generators
 from .snapshot import Snapshot
@@ -70,9 +72,13 @@ class WriteGuard(TorchDispatchMode):
             written += [given.get("running_mean")] if given.get("training") else []  # Its schema does not say so.
             for tensor in tree_leaves(written):
                 if name := self._names.get(storage_of(tensor)):
+                    place = user_location(
+                        (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)
+                    )
                     error = ModelChangesStateError(
-                        f"The model changes {name} in place ({func._schema.name}), which an engine cannot reproduce. "
-                        "Clone it first, or pass state in as an argument and return the new state."
+                        f"The model changes {name} in place ({func._schema.name}{place and ' at '}{place}), "
+                        "which an engine cannot reproduce. Clone it first, or pass state in as an argument "
+                        "and return the new state."
                     )
                     error.written = tensor
                     raise error

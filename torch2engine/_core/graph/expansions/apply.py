@@ -40,7 +40,10 @@ def expanded(graph: Graph, table: Table) -> Graph:
             _replace(node, expansion, graph.opset, names)
             counts[f"expanded_{node.op_type}"] += 1
         except UnsupportedFormError as lack:
-            message = f"{node.op_type} with {lack} cannot be written with standard operators, and is left as it is."
+            message = (
+                f"{node.op_type} with {lack} cannot be written with standard operators, and is left as it is. "
+                "TensorRT will need a plugin for it."
+            )
             warn(message)
         except OpsetTooOldError:
             if graph.opset >= _WORKING_OPSET:
