@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+import time
 import warnings
 
 import pytest
@@ -12,6 +13,7 @@ import torchvision
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._export import job
 from torch2engine._runtime.pytorch.tracking.attributes import attribute_reads
 
 from ..helpers import linear, module, python
@@ -118,3 +120,13 @@ except t2e.ExportError as error:
 """
     result = python("-c", script)
     assert result.stdout.startswith("dynamo\nThe TorchScript exporter is not available"), result.stderr
+
+
+def test_a_time_limit_that_ends_at_once_leaves_no_thread_to_interrupt_later_code():
+    before = set(threading.enumerate())
+    for _ in range(3):
+        with pytest.raises(job._OutOfTime):
+            job._within(1e-6, lambda: [time.sleep(0.01) for _ in range(3000)])
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()

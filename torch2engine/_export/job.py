@@ -6,8 +6,7 @@ import copy
 import linecache
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,8 +64,8 @@ def run_exporter(
         for attribute, value in values.items():
             attribute.set(job.model, copy.copy(value))
         make_dense(job.model)
-        with _one_at_a_time, quiet(), _limited(time_limit):
-            return export(job)
+        with _one_at_a_time, quiet():
+            return _within(time_limit, lambda: export(job))
     except _OutOfTime:
         raise ExportError(
             f"The {name} exporter did not finish within {time_limit:g} s. Pass a larger timeout=, in seconds."
@@ -103,25 +102,28 @@ def _blocker(error: BaseException, model: nn.Module) -> Blocker:
     )
 
 
-@contextmanager
-def _limited(seconds: float | None) -> Iterator[None]:
+def _within(seconds: float | None, export: Callable[[], Graph]) -> Graph:
     """Interrupts this thread's Python code when the time is up, on any system and in any thread.
 
     A deadline checked at each torch call would not do: an export can spend minutes in sympy without making one.
+    Nor would a context manager: an interrupt in its own code would leave the watching thread to interrupt for ever.
     """
     thread, finished, lock = threading.get_ident(), threading.Event(), threading.Lock()
+    is_running = True
 
     def watch() -> None:
         wait = seconds
         while not finished.wait(wait):
             with lock:
-                if not finished.is_set():
-                    raise_in(thread, _OutOfTime)
+                if not is_running:
+                    return
+                raise_in(thread, _OutOfTime)
             wait = 5  # In case a bare `except` swallowed it.
 
-    threading.Thread(target=watch, daemon=True).start()
     try:
-        yield
+        threading.Thread(target=watch, daemon=True).start()
+        return export()
     finally:
+        is_running = False  # Unlike a call, an assignment cannot be interrupted.
         with lock:
             finished.set()
