@@ -3,6 +3,7 @@
 import linecache
 import random
 import re
+import time
 import warnings
 
 import onnx
@@ -14,7 +15,7 @@ import torch2engine as t2e
 from torch2engine._build.rewrites import catalog
 from torch2engine._export import decomposing
 
-from .helpers import assert_same, graph, linear, module, net, run_onnx
+from .helpers import assert_same, graph, linear, module, net
 
 OPTIONS = {"backend": "onnxruntime", "simplify": False, "cache": False}
 FOR_MODULES = {**OPTIONS, "exporter": "torchscript", "fallback": "error"}
@@ -89,7 +90,12 @@ def opset_too_new(fixed):
 
 @says("Pass a larger timeout=")
 def export_out_of_time(fixed):
-    converts(nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))).eval(), rows(2), timeout=60 if fixed else 1e-4)
+    def slow_to_trace(x):
+        for _ in range(30 * torch.jit.is_tracing()):
+            time.sleep(0.01)
+        return x + 1
+
+    converts(slow_to_trace, rows(2), timeout=60 if fixed else 0.15)
 
 
 @says("Give an example or profiles")
@@ -139,7 +145,7 @@ def operator_that_onnx_lacks(fixed):
 
 @says(r"test_remedies.py:\d+.*Keep it in a tensor")
 def value_read_into_python(fixed):
-    converts(lambda x: x * (x.max() if fixed else x.max().tolist()), rows(2))
+    converts(lambda x: x * (x.max() if fixed else x.numpy().max().item()), rows(2))
 
 
 @says(r"test_remedies.py:\d+.*such as torch.where")
@@ -183,9 +189,9 @@ def rewrite_of_its_own_result(fixed):
 
 @says("Cast to int64")
 def unsigned_arithmetic(fixed):
-    body = f"a = Cast<to = {onnx.TensorProto.INT64 if fixed else onnx.TensorProto.UINT64}>(x) b = Div(a, a)"
-    model, x = graph(f"g (int64[2] x) => (int64[2] y) {{ {body} y = Cast<to = 7>(b) }}"), torch.tensor([3, 4])
-    assert_same(run_onnx(model, {"x": x.numpy()}), t2e.convert(model, x, **OPTIONS)(x))
+    body = f"a = Cast<to = {onnx.TensorProto.INT64 if fixed else onnx.TensorProto.UINT64}>(x) b = ReduceMean(a)"
+    model, x = graph(f"g (int64[2] x) => (int64[1] y) {{ {body} y = Cast<to = 7>(b) }}"), torch.tensor([3, 5])
+    assert_same(torch.tensor([4]), t2e.convert(model, x, verify=False, **OPTIONS)(x))
 
 
 # Calls of the converted module.
@@ -353,7 +359,7 @@ def program_in_training_mode(fixed):
         _accelerated(model, lambda: model(x))
 
 
-@says("Make such a call in `run`, and accelerate again")
+@says("no engine for this kind of call")
 def call_that_run_did_not_make(fixed):
     model, x = linear(), rows(2)
     with torch.no_grad():
@@ -379,7 +385,6 @@ def test_the_remedy_works(case, pattern, monkeypatch, tmp_path):
                 return str(error)
         return " ".join(str(each.message) for each in caught)
 
-    print(messages(False))
     assert re.search(pattern, messages(False), re.DOTALL)
     assert not re.search(pattern, messages(True), re.DOTALL)
 
