@@ -359,7 +359,7 @@ def program_in_training_mode(fixed):
         _accelerated(model, lambda: model(x))
 
 
-@says("no engine for this kind of call")
+@says(r"convert again with such a call in `run`.*x: float32\[2, 4\]")
 def call_that_run_did_not_make(fixed):
     model, x = linear(), rows(2)
     with torch.no_grad():

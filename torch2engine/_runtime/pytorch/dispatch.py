@@ -25,7 +25,7 @@ class DispatchedEngine:
     """An engine for one kind of call."""
 
     def __init__(self, signature: Signature, engine_spec: EngineSpec) -> None:
-        self.signature = signature
+        self.signature, self.inputs = signature, engine_spec.inputs
         self._types = [(len(spec.shape), TORCH_DTYPES[spec.dtype]) for spec in engine_spec.inputs]
 
     def tensors(self, call: Call) -> Sequence[Tensor] | None:
@@ -81,8 +81,9 @@ class BaseDispatcher(abc.ABC, Generic[_Engine]):
         return None, ()
 
     def _on_new_kind(self, model: nn.Module, call: Call) -> Any:
-        known = " or ".join(str(each.signature) for each in self.tracked)
-        return self.in_pytorch(model, "it has no engine for this kind of call", f"Its engines take {known}.")
+        known = " or ".join(f"{each.signature} with {', '.join(map(str, each.inputs))}" for each in self.tracked)
+        detail = f"To get one, convert again with such a call in `run` or in the samples. Its engines take {known}."
+        return self.in_pytorch(model, "it has no engine for this kind of call", detail)
 
     def _on_refusal(self, model: nn.Module, engine: _Engine, call: Call, refusal: InputError) -> Any:
         if isinstance(refusal, OutOfRange):
