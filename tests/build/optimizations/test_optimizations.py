@@ -27,6 +27,7 @@ def assert_exact(name, model, *calls):
     assert name is None or name in graph.rewrites
     for call, given_arrays in zip(calls, arrays, strict=True):
         assert_same(model(*call), list(map(np.array, OnnxRuntimeExecutor(graph).run_arrays(given_arrays))), 1e-5)
+    return graph
 
 
 def assert_used(name, model, *calls):
@@ -142,6 +143,56 @@ def test_masked_attention(sizes):
     model = module(lambda self, ids, mask: self.bert(ids, mask)[0], bert=transformers.BertModel(config))
     assert_exact("fused_projections", randomize(model), *calls)
     assert_used("row_factor_after_product", model, *calls)
+
+
+def attend(query, key, value):
+    heads = [each.unflatten(-1, (2, -1)).transpose(1, 2) for each in (query, key, value)]
+    return (heads[0] @ heads[1].transpose(2, 3) / 2).softmax(-1) @ heads[2]
+
+
+ATTENTION = {
+    "a key with no bias": lambda self, x: attend(self.query(x) * 0.3, self.key(x), self.value(x)),
+    "packed": lambda self, x: attend(*self.packed(x).split(8, -1)),
+    "packed, on flat rows": lambda self, x: attend(*self.packed(x.view(-1, 8)).view(x.shape[0], -1, 24).split(8, 2)),
+    "time first": lambda self, x: self.torch(x, x, x, need_weights=False)[0],
+}
+
+
+def attention(forward):
+    layers = {"query": nn.Linear(8, 8), "key": nn.Linear(8, 8, bias=False), "value": nn.Linear(8, 8)}
+    own = nn.MultiheadAttention(8, 2, batch_first=True)
+    return randomize(module(forward, **layers, packed=nn.Linear(8, 24), torch=own))
+
+
+@pytest.mark.parametrize("sizes", [[(3, 3)], [(1, 5), (3, 7)]])
+@pytest.mark.parametrize("form", ATTENTION)
+def test_projections_in_any_form(form, sizes):
+    name = None if form == "time first" else "fused_projections"
+    assert_exact(name, attention(ATTENTION[form]), *(torch.randn(*size, 8) for size in sizes))
+
+
+def test_projections_that_something_else_reads_stay():
+    model = attention(lambda self, x: (attend(self.query(x), key := self.key(x), self.value(x)), key + 1))
+    assert "fused_projections" not in assert_exact(None, model, torch.randn(2, 5, 8)).rewrites
+
+
+def test_fused_projections_are_refitted():
+    model, x = attention(ATTENTION["a key with no bias"]), torch.randn(2, 5, 8)
+    fast = t2e.convert(model, x, precision="fp16", refittable=True)
+    assert "fused_projections" in fast.report.rewrites
+    fast.refit(randomize(model))
+    assert_same(model(x), fast(x), 1e-2)
+
+
+@pytest.mark.parametrize("cubic", [0.044715, 0.05])
+def test_only_the_tanh_form_of_gelu_becomes_one_operator(cubic):
+    model = module(lambda self, x: 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + cubic * x**3))))
+    assert ("tanh_gelu" in assert_exact(None, model, 3 * torch.randn(4, 9)).rewrites) == (cubic == 0.044715)
+
+
+def test_a_norm_over_the_pixels_of_a_channels_last_image():
+    model = module(lambda self, x: self.layer(x).relu().norm(dim=(1, 2), keepdim=True), layer=nn.Linear(8, 512))
+    assert_used("partial_sums", model, torch.randn(2, 30, 35, 8))
 
 
 def test_a_dynamic_engine_gets_profiles_for_single_shapes(tmp_path):

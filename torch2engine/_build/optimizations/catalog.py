@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..._core.gpu.tensorrt import TensorRTVariant
 from ..rewrites.form import Rewrite
-from . import convolutions, pyramids, ranking, rows, transformers, varying_length
+from . import convolutions, projections, pyramids, ranking, reductions, rows, scatters, transformers, varying_length
 from .padding.rules import padded_rows
 
 # These save work in any type.
@@ -21,6 +21,7 @@ ANY_TYPE: list[Rewrite] = [
     rows.only_used_rows,
     rows.row_factor_after_matmul,
     rows.transpose_after_matmul,
+    scatters.scatter_of_rows,
 ]
 # These avoid slow 16-bit kernels that TensorRT-RTX would choose.
 HALF_TYPES: list[Rewrite] = [
@@ -29,9 +30,11 @@ HALF_TYPES: list[Rewrite] = [
     convolutions.dilation_as_rows,
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,
-    transformers.fused_projections,
+    projections.fused_projections,
+    reductions.partial_sums,
     transformers.gelu_apart,
     transformers.split_depth,
+    transformers.tanh_gelu,
 ]
 OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES]
 

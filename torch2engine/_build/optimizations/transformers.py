@@ -1,96 +1,78 @@
-"""The projections and feed-forward layers of transformers."""
+"""The feed-forward layers of transformers."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
+import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 
+from ..._core.arrays import Array
 from ..._core.graph.analysis import constant, producer, static_shape
-from ..rewrites.form import NotHereError, Replacement, RewriteContext, rewrite
-from .matching import length, private_producer, usual_shape, weight_shape
+from ..rewrites.form import Replacement, RewriteContext, rewrite
+from .matching import Linear, length, weight_shape
 
 _FEW_ROWS = 256
 _MANY_ROWS = 2048
 _PARTS = 4
+_ARITHMETIC: dict[str, Callable[..., Array]] = {"Add": np.add, "Mul": np.multiply, "Pow": np.power, "Tanh": np.tanh}
+_POINTS = np.linspace(-6, 6, 49)
 
 
-@dataclass(frozen=True)
-class _Projection:
-    """`scale * (source @ weight + bias)`, split into `heads`, with the head axis moved forward."""
-
-    source: ir.Value
-    weight: ir.Value
-    bias: ir.Value | None
-    scale: float
-    heads: int
-
-    @classmethod
-    def of(cls, ctx: RewriteContext, value: ir.Value | None, order: list[int]) -> _Projection:
-        scale = 1.0
-        if (scaling := private_producer(value, "Mul")) and (factor := constant(scaling.inputs[1])) is not None:
-            value, scale = (scaling.inputs[0], float(factor.item())) if factor.size == 1 else (None, 1.0)
-        transpose = private_producer(value, "Transpose")
-        reshape = transpose and private_producer(transpose.inputs[0], "Reshape")
-        if not (transpose and reshape) or list(transpose.attributes.get_ints("perm", [])) != order:
-            raise NotHereError
-        linear, bias = reshape.inputs[0], None
-        if addition := private_producer(linear, "Add"):
-            linear, bias = addition.inputs if producer(addition.inputs[0], "MatMul") else addition.inputs[::-1]
-        matmul = private_producer(linear, "MatMul")
-        if matmul is None or matmul.inputs[0] is None or matmul.inputs[1] is None:
-            raise NotHereError
-        shape, split = weight_shape(ctx, matmul.inputs[1]), usual_shape(ctx, reshape.outputs[0])
-        whole = len(shape) == 2 and usual_shape(ctx, matmul.outputs[0]) == (*split[:2], math.prod(split[2:]))
-        if not whole or (bias is not None and weight_shape(ctx, bias) != shape[1:]):
-            raise NotHereError
-        return cls(matmul.inputs[0], matmul.inputs[1], bias, scale, split[2])
-
-    def by_head(self, ctx: RewriteContext, value: ir.Value | None, *lead: int) -> ir.Value:
-        scaled = value if self.scale == 1 else ctx.Mul(value, self.scale)
-        split: ir.Value = ctx.Reshape(scaled, [*lead, self.heads, -1])
-        return split
-
-
-@rewrite("MatMul", name="fused_projections")
-def fused_projections(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Computes self-attention's query, key and value in one matmul, laid out so that one kernel splits the heads."""
-    softmax = private_producer(ctx.operand(0), "Softmax")
-    masking = softmax and private_producer(softmax.inputs[0], "Add")
-    scores = softmax and private_producer((masking or softmax).inputs[0], "MatMul")
-    if softmax is None or scores is None:
-        return None
-    roles = zip((*scores.inputs, ctx.operand(1)), ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
-    parts = [_Projection.of(ctx, value, order) for value, order in roles]
-    if len({(p.source, p.heads, static_shape(p.weight), p.bias is None) for p in parts}) > 1:
-        return None
-    (depth, width), heads = weight_shape(ctx, parts[0].weight), parts[0].heads
-    weight = ctx.Concat(*(part.by_head(ctx, part.weight, depth) for part in parts), axis=-1)
-    joined = ctx.MatMul(parts[0].source, ctx.Reshape(weight, [depth, 3 * width]))
-    if parts[0].bias is not None:
-        joined = ctx.Add(joined, ctx.Reshape(ctx.Concat(*(p.by_head(ctx, p.bias) for p in parts), axis=-1), [-1]))
-    size = width // heads
-    by_head = ctx.Transpose(ctx.Reshape(joined, [0, 0, heads, 3 * size]), perm=[0, 2, 1, 3])
-    query, key, value = (ctx.cut(by_head, 3, index * size, (index + 1) * size) for index in range(3))
-    result = ctx.MatMul(query, ctx.Transpose(key, perm=[0, 1, 3, 2]))
-    result = ctx.Add(result, masking.inputs[1]) if masking else result
-    return ctx.MatMul(ctx.Softmax(result, **softmax.attributes), value)
-
-
-@rewrite("MatMul", name="split_depth")
+@rewrite("MatMul", "Gemm", name="split_depth")
 def split_depth(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Splits a matmul of few rows along its long inner axis (split-K), so that it uses more of the GPU's cores."""
-    data, shape = ctx.operand(0), weight_shape(ctx, ctx.operand(1))
-    sizes = static_shape(data)  # With many rows the parts are slower, so the number must be known.
-    if sizes is None or len(sizes) != 3 or not 16 <= sizes[0] * sizes[1] <= _FEW_ROWS:
+    linear, result = Linear.of(ctx, node.outputs[0]), static_shape(node.outputs[0])
+    sizes = static_shape(linear.data)  # With many rows the parts are slower, so the number must be known.
+    if sizes is None or result is None or not 16 <= (rows := math.prod(sizes[:-1])) <= _FEW_ROWS:
         return None
-    if len(shape) != 2 or shape[0] < max(2048, 2 * shape[1]) or shape[0] % (8 * _PARTS):
+    depth, width = sizes[-1], result[-1]
+    if depth < max(2048, 2 * width) or depth % (8 * _PARTS):
         return None
-    each, width = shape[0] // _PARTS, shape[1]
-    left = ctx.Transpose(ctx.reshape(data, sizes[0] * sizes[1], _PARTS, each), perm=[1, 0, 2])
-    partial = ctx.MatMul(left, ctx.reshape(ctx.operand(1), _PARTS, each, width))
-    return ctx.reshape(ctx.ReduceSum(partial, axes=[0], keepdims=0), *sizes[:2], width)
+    left = ctx.Transpose(ctx.reshape(linear.data, rows, _PARTS, depth // _PARTS), perm=[1, 0, 2])
+    partial = ctx.MatMul(left, ctx.reshape(linear.weight(ctx), _PARTS, depth // _PARTS, width))
+    total = ctx.reshape(ctx.ReduceSum(partial, axes=[0], keepdims=0), *result)
+    return ctx.Add(total, linear.bias) if linear.bias else total
+
+
+@rewrite("Mul", name="tanh_gelu")
+def tanh_gelu(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Finds GELU's tanh form where a model spells it out, in any order. As one operator it fuses into the matmul."""
+    dtype = node.outputs[0].dtype
+    if ctx.opset < 20 or dtype is None or not dtype.is_floating_point():
+        return None
+    tanh = _find_tanh(node.outputs[0])
+    wanted = 0.5 * _POINTS * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3)))
+    data = None if tanh is None else tanh.inputs[0]
+    while data is not None:
+        found = _evaluated(node.outputs[0], data)
+        if found is not None and np.abs(found - wanted).max() < float(ml_dtypes.finfo(dtype.numpy()).eps):
+            return ctx.Gelu(data, approximate="tanh")
+        step = producer(data, *_ARITHMETIC)
+        data = next((each for each in (step.inputs if step else ()) if constant(each) is None), None)
+    return None
+
+
+def _find_tanh(value: ir.Value | None, steps: int = 3) -> ir.Node | None:
+    node = producer(value, "Tanh", "Add", "Mul")
+    if node is None or node.op_type == "Tanh":
+        return node
+    return next(filter(None, (_find_tanh(each, steps - 1) for each in node.inputs)), None) if steps else None
+
+
+def _evaluated(value: ir.Value | None, data: ir.Value, steps: int = 9) -> Array | None:
+    """The value where `data` is `_POINTS`, if it follows from that and from single numbers."""
+    if value is data:
+        return _POINTS
+    if (array := constant(value)) is not None:
+        return array.astype(np.float64) if array.ndim == 0 else None
+    if (node := producer(value, *_ARITHMETIC)) is None or not steps:
+        return None
+    given = [_evaluated(each, data, steps - 1) for each in node.inputs]
+    with np.errstate(all="ignore"):
+        return None if any(each is None for each in given) else _ARITHMETIC[node.op_type](*given)
 
 
 @rewrite("Gelu", name="gelu_apart")

@@ -9,12 +9,12 @@ from ..._core.graph.ops import INT32, INT64, Ops
 from .form import Replacement, RewriteContext, rewrite
 
 _VIEWS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
-_COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
+COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 def _scatter_flat(ctx: RewriteContext, data: ir.Value, targets: ir.Value, updates: ir.Value) -> ir.Value:
     """Each round applies one of the updates that wait for each target, so memory stays linear."""
-    combine = _COMBINE[ctx.attribute("reduction")]
+    combine = COMBINE[ctx.attribute("reduction")]
     size, count = (ctx.Reshape(ctx.Size(value), [1]) for value in (data, updates))
     spare = ctx.cast(size, INT32)
     values, tickets = ctx.reshape(updates, count), ctx.cast(ctx.count(count), INT32)
@@ -36,7 +36,7 @@ def _scatter_flat(ctx: RewriteContext, data: ir.Value, targets: ir.Value, update
     return ctx.reshape(ctx.cut(result, 0, 0, size), ctx.Shape(data))
 
 
-def _counted_from_start(ctx: RewriteContext, index: ir.Value, size: ir.Value) -> ir.Value:
+def counted_from_start(ctx: RewriteContext, index: ir.Value, size: ir.Value) -> ir.Value:
     index = ctx.cast(index, INT64)
     return ctx.Where(ctx.Less(index, 0), ctx.Add(index, size), index)
 
@@ -45,13 +45,13 @@ def _counted_from_start(ctx: RewriteContext, index: ir.Value, size: ir.Value) ->
 def scatter_elements_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Writes ScatterElements with a reduction, which TensorRT has only as a plugin, with plain scatters."""
     data, indices, updates = map(ctx.operand, range(3))
-    if ctx.attribute("reduction") not in _COMBINE:
+    if ctx.attribute("reduction") not in COMBINE:
         return None
     rank = ctx.rank(data)
     targets = ctx.constant(0)
     for axis in range(rank):
         if axis == ctx.attribute("axis", 0) % rank:
-            position = _counted_from_start(ctx, indices, ctx.size(data, axis))
+            position = counted_from_start(ctx, indices, ctx.size(data, axis))
         else:
             position = ctx.along(ctx.count(ctx.size(indices, axis)), axis, rank)
         targets = ctx.Add(ctx.Mul(targets, ctx.size(data, axis)), position)
@@ -92,7 +92,7 @@ def scatter_of_many(node: ir.Node, ctx: RewriteContext) -> Replacement:
     shape = ctx.Where([other == axis % rank for other in range(rank)], ctx.Shape(indices), ctx.Shape(data))
     padded = ctx.Concat(data, ctx.full(shape, 0, data.dtype), axis=axis)
     return ctx.cut(
-        ctx.ScatterElements(padded, _counted_from_start(ctx, indices, length), updates, axis=axis), axis, 0, length
+        ctx.ScatterElements(padded, counted_from_start(ctx, indices, length), updates, axis=axis), axis, 0, length
     )
 
 
@@ -100,7 +100,7 @@ def scatter_of_many(node: ir.Node, ctx: RewriteContext) -> Replacement:
 def scatter_nd_reduction(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Writes ScatterND with a reduction, which no TensorRT variant has, with plain scatters."""
     data, indices, updates = map(ctx.operand, range(3))
-    if ctx.attribute("reduction") not in _COMBINE:
+    if ctx.attribute("reduction") not in COMBINE:
         return None
     return _scatter_flat(ctx, data, _flat_targets(ctx, data, indices), updates)
 
@@ -149,7 +149,7 @@ def _flat_targets(ctx: RewriteContext, data: ir.Value, indices: ir.Value) -> ir.
     depth = ctx.fixed_size(indices, -1)
     rows = ctx.constant(0)
     for axis in range(depth):
-        position = _counted_from_start(ctx, ctx.Gather(indices, [axis], axis=-1), ctx.size(data, axis))
+        position = counted_from_start(ctx, ctx.Gather(indices, [axis], axis=-1), ctx.size(data, axis))
         rows = ctx.Add(ctx.Mul(rows, ctx.size(data, axis)), position)
     width = ctx.constant([1])
     for axis in range(depth, ctx.rank(data)):

@@ -1,0 +1,33 @@
+"""Scatters of whole rows give PyTorch's result for spread targets, for one crowded target, and for no updates."""
+
+import pytest
+import torch
+
+import torch2engine as t2e
+
+from ...helpers import assert_converts, assert_same, module
+
+
+def edges(nodes, count, targets=None):
+    return torch.randn(nodes, 3), torch.randint(targets or nodes, (count,)), torch.randn(count, 3)
+
+
+def test_each_reduction_along_either_axis():
+    def forward(data, index, updates):
+        rows = index.view(-1, 1).expand_as(updates)
+        reduced = [data.scatter_reduce(0, rows, updates, kind) for kind in ("sum", "prod", "amax")]
+        columns = data.t().scatter_reduce(1, index.view(1, -1).expand(3, -1), updates.t(), "amin")
+        return *reduced, columns, data[:, 0].scatter_add(0, index, updates[:, 0])
+
+    fast = assert_converts(forward, edges(5, 12), edges(9, 40), edges(7, 30, targets=1), edges(9, 0))
+    assert fast.report.rewrites["scatter_of_rows"] == 5
+
+
+@pytest.mark.gpu
+def test_graph_attention():
+    layer = pytest.importorskip("torch_geometric.nn").GATConv(8, 4, heads=2)
+    model = module(lambda self, x, edge_index: self.layer(x, edge_index), layer=layer)
+    *samples, call = [(torch.randn(n, 8), torch.randint(n, (2, e))) for n, e in ((6, 20), (30, 200), (11, 77))]
+    fast = t2e.convert(model, samples=samples, precision="fp16", fallback="error")
+    assert "scatter_elements_reduction" not in fast.report.rewrites
+    assert_same(model(*call), fast(*call), 1e-2)
