@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch2engine as t2e
 
-from ...helpers import TOLERANCE, assert_graph_converts, assert_same, graph, module
+from ...helpers import QUICK, TOLERANCE, assert_graph_converts, assert_same, graph, module
 
 INF, NAN = math.inf, math.nan
 both_exporters = pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
@@ -97,6 +97,51 @@ def test_infinity_and_nan(exporter):
 
     extreme = torch.tensor([[INF, 0, 1e25, -INF], [-INF, -INF, 3e24, 0], [1e25, -2, INF, 1e24], [INF, NAN, -INF, NAN]])
     assert_right(function, torch.randn(4, 4), extreme, exporter=exporter)
+
+
+HOLES = torch.tensor([[1, NAN, 2, 5, 4, 3, 0], [-INF, -INF, -INF, 2, 7, 1, 7], [3, 1, 2, 6, NAN, NAN, INF]])
+
+
+@dynamo_is_slow
+def test_a_hole_in_an_image_stays_in_its_own_windows(exporter):
+    def function(x):
+        return (
+            *(F.max_pool1d(x[None], 2), F.max_pool2d(x[None, None], 2, 1, 1), F.adaptive_avg_pool2d(x[None], (2, 3))),
+            *(F.adaptive_max_pool1d(x, 3), *F.adaptive_max_pool2d(x[None], (2, 2), return_indices=True)),
+            F.interpolate(x.clamp(-9, 9)[None], size=10, mode="linear"),
+        )
+
+    assert_right(function, torch.randn(3, 7), HOLES, HOLES.nan_to_num(7), exporter=exporter)
+
+
+@pytest.mark.parametrize("convolutions", [0, 1])
+def test_pooling_behind_a_convolution_pays_nothing_for_nan(convolutions):
+    model = nn.Sequential(*[nn.Conv1d(3, 2, 1)] * convolutions, nn.MaxPool1d(2))
+    fast = t2e.convert(model, torch.randn(1, 3, 8), **QUICK)
+    assert ("max_pool_with_nan" in fast.report.rewrites) == (not convolutions)
+
+
+@pytest.mark.slow
+@both_exporters
+def test_what_counts_in_losses_distances_and_bags_with_nan(exporter):
+    def function(x):
+        classes = torch.tensor([0, 4, 1], device=x.device)
+        labels = torch.tensor([[0, 3, -1, 2, 0, 0, 0]] * 3, device=x.device)
+        return (
+            *(F.multi_margin_loss(x, classes, reduction="none"), F.multilabel_margin_loss(x, labels, reduction="none")),
+            *(x.lerp(x.flip(0), 0.75), x.lerp(x.flip(0), x.flip(1))),
+            *(torch.linalg.vector_norm(each, -2.5, 0) for each in (x, x[None] * 1e24)),
+            *(torch.cdist(x, x.flip(1), INF), F.embedding_bag(classes[None] % 3, x, mode="max")),
+        )
+
+    assert_right(function, torch.randn(3, 7), HOLES, exporter=exporter)
+
+
+@pytest.mark.slow
+def test_the_mode_of_a_row_with_nan_is_its_commonest_number():
+    fast = t2e.convert(module(lambda self, x: x.mode().values), torch.randn(3, 5), fallback="error")
+    rows = torch.tensor([[NAN, 2, NAN, 1, 2], [INF, NAN, 3, INF, NAN], [NAN] * 5])
+    torch.testing.assert_close(fast(rows).cpu(), torch.tensor([2, INF, NAN]), equal_nan=True)
 
 
 @dynamo_is_slow

@@ -85,6 +85,8 @@ REWRITES: list[Rewrite] = [
     losses.negative_log_likelihood,
     non_finite.extreme_with_nan,
     non_finite.index_of_nan,
+    non_finite.linear_resize_of_rows,
+    non_finite.max_pool_with_nan,
     non_finite.one_sided_clip,
     non_finite.sign_of_nan,
     arithmetic.vector_as_row,

@@ -5,11 +5,17 @@ These leave a graph from an ONNX file as it is, because it has to give ONNX Runt
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import Source
+from ..._core.graph.analysis import Source, constant
+from ..._core.graph.graph import operands
+from ..._core.graph.operators import COMPUTE_OPS
 from ..._core.graph.ops import SETTLED
 from .form import NotHereError, Replacement, RewriteContext, rewrite
+from .resizing import by_gathers
 
 
 def _float_data(ctx: RewriteContext) -> ir.Value:
@@ -17,6 +23,46 @@ def _float_data(ctx: RewriteContext) -> ir.Value:
     if not (ctx.is_from_pytorch and data.dtype and data.dtype.is_floating_point() and ctx.source(data) == Source.DATA):
         raise NotHereError
     return data
+
+
+def _exposed_data(ctx: RewriteContext) -> ir.Value:
+    """The operand, if an input or an infinite mask reaches it with no matmul or convolution between.
+
+    There NaN and infinity can be data, such as the holes in a depth map. Behind those layers they are a fault that has
+    spread already, and a network should not pay for placing them.
+    """
+    data = _float_data(ctx)
+    pending, seen = [data], {data}
+    while pending:
+        value = pending.pop()
+        node, array = value.producer(), constant(value)
+        if not ((node or ctx.is_weight(value)) if array is None else np.isfinite(array).all()):
+            return data
+        if node is not None and node.op_type not in COMPUTE_OPS:
+            floats = {each for each in operands(node) if each.dtype and each.dtype.is_floating_point()}
+            pending += floats - seen
+            seen |= floats
+    raise NotHereError
+
+
+@rewrite("MaxPool", name="max_pool_with_nan")
+def max_pool_with_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """A second pooling finds the windows that hold a NaN, and those that hold only -inf."""
+    if len(node.outputs) > 1:
+        return None
+    data = _exposed_data(ctx)
+    marks = ctx.Where(ctx.IsNaN(data), 2, ctx.cast(ctx.Greater(data, -math.inf), data.dtype))
+    worst, largest = (ctx.MaxPool(each, **node.attributes) for each in (marks, data))
+    return ctx.Where(ctx.Greater(worst, 1), math.nan, ctx.Where(ctx.Less(worst, 1), -math.inf, largest))
+
+
+@rewrite("Resize", name="linear_resize_of_rows")
+def linear_resize_of_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Resize takes the channels for an image's rows, so a NaN would reach the next one with a weight of 0."""
+    if ctx.attribute("mode") != "linear" or ctx.rank(ctx.operand(0)) != 3:
+        return None
+    _exposed_data(ctx)
+    return by_gathers(node, ctx)
 
 
 @rewrite("Clip", name="one_sided_clip")

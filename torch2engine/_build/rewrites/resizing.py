@@ -160,18 +160,18 @@ def resize_by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
         or not is_behind_control_flow(data)
     ):
         return None
-    return _by_gathers(node, ctx)
+    return by_gathers(node, ctx)
 
 
 @rewrite("Resize", name="unusual_resize")
 def unusual_resize(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT cannot crop, centre symmetrically, or keep the aspect ratio."""
     if _alignment(ctx) in (_CROPPING, _SYMMETRIC) or (_alignment(ctx) in _USUAL and _policy(ctx) != "stretch"):
-        return None if _alignment(ctx) == _CROPPING and ctx.operand(3) is None else _by_gathers(node, ctx)
+        return None if _alignment(ctx) == _CROPPING and ctx.operand(3) is None else by_gathers(node, ctx)
     return None
 
 
-def _by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
+def by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
     data, mode = ctx.operand(0), ctx.attribute("mode", "nearest")
     is_plain = not ctx.attribute("antialias") and not ctx.attribute("exclude_outside")
     if not is_plain or not (mode == "nearest" or data.dtype.is_floating_point()):
@@ -187,7 +187,7 @@ def _by_gathers(node: ir.Node, ctx: RewriteContext) -> Replacement:
         if mode == "nearest":
             result = _pixels(ctx, result, _nearest(ctx, centres), axis)
             continue
-        terms = []
+        terms, centres = [], ctx.Max(centres, 0) if mode == "linear" else centres
         for tap in _TAPS[mode]:
             places = ctx.Add(ctx.Floor(centres), tap)
             weights = ctx.cast(_filter(ctx, ctx.Abs(ctx.Sub(places, centres))), data.dtype)

@@ -45,6 +45,27 @@ def log1p(input: Tensor) -> Any:
     return torch.where(input.abs() < 0.25, series, (1 + input).log())
 
 
+@replaces(*both("lerp"))
+def lerp(input: Tensor, end: Tensor, weight: Any) -> Any:
+    """From the nearer end, as PyTorch does it. That decides whether an infinite end gives infinity or NaN."""
+    if not (isinstance(input, Tensor) and input.is_floating_point()):
+        return NotImplemented
+    is_near = abs(weight) < 0.5
+    if not isinstance(is_near, Tensor):
+        return input + weight * (end - input) if is_near else end + (weight - 1) * (end - input)
+    return torch.where(is_near, input, end) + torch.where(is_near, weight, weight - 1) * (end - input)
+
+
+@replaces(torch.linalg.vector_norm)
+def norm_of_negative_order(x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    """Divides by the least magnitude first, as the powers of large numbers would all round to 0."""
+    if not (isinstance(ord, (int, float)) and -torch.inf < ord < 0 and x.is_floating_point() and x.dim()):
+        return NotImplemented
+    axes = tuple(range(x.dim())) if dim in (None, (), []) else dim
+    least = x.abs().amin(axes, True).clamp(torch.finfo(x.dtype).tiny, torch.finfo(x.dtype).max)
+    return (x.abs() / least).pow(ord).sum(axes, keepdim).pow(1 / ord) * least.sum(axes, keepdim)
+
+
 def _without_input(name: str, product: Callable[[Tensor, Tensor], Tensor]) -> Decomposition:
     def apply(input: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
         """With `beta=0` PyTorch does not read the input, which may hold anything. The exporters multiply it by 0."""

@@ -82,10 +82,14 @@ def unique_consecutive(
 
 @replaces(*both("mode"))
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> Any:
-    """The least of the commonest values, and its last place."""
+    """The least of the commonest values, and its last place. NaN has no place in a sort, and is not counted."""
     moved = input.movedim(dim, -1)
-    ordered = moved.sort().values
+    is_nan = moved.isnan() if input.is_floating_point() else None
+    ordered = (moved if is_nan is None else moved.masked_fill(is_nan, torch.inf)).sort().values
     counts = torch.searchsorted(ordered, ordered, right=True) - torch.searchsorted(ordered, ordered)
+    if is_nan is not None:
+        counts = counts - (ordered == torch.inf) * is_nan.long().sum(-1, keepdim=True)
+        ordered = ordered.masked_fill(counts == 0, torch.nan)
     values = ordered.gather(-1, counts.float().argmax(-1, keepdim=True))
     last = (torch.arange(moved.shape[-1], device=input.device) * (moved == values)).amax(-1, keepdim=True)
     return torch.return_types.mode([part.movedim(-1, dim) if keepdim else part[..., 0] for part in (values, last)])

@@ -49,18 +49,24 @@ def embedding_bag(
         rows = rows * per_sample_weights[..., None]
     counted = (input != (-1 if padding_idx is None else padding_idx % weight.shape[0]))[..., None]
 
+    if offsets is not None:
+        bags = torch.searchsorted(offsets.long(), torch.arange(input.shape[0], device=input.device), right=True) - 1
+
     def pooled(values: Tensor, reduce: str) -> Tensor:
         neutral = -torch.inf if reduce == "amax" else 0.0
         values = values.masked_fill(~counted, neutral)
         if offsets is None:
             return values.amax(1) if reduce == "amax" else values.sum(1)
-        bags = torch.searchsorted(offsets.long(), torch.arange(input.shape[0], device=input.device), right=True) - 1
         start = values.new_full((offsets.shape[0], values.shape[1]), neutral)
         result = start.scatter_reduce(0, bags[:, None].expand_as(values), values, reduce)
         return result[:-1] if include_last_offset else result
 
     if mode == "sum":
         return pooled(rows, "sum").to(weight.dtype)
+    if mode == "max":  # PyTorch passes over NaN, unless it is in a bag's first row.
+        earlier = counted.long().cumsum(-2) - counted.long()
+        is_later = earlier > (0 if offsets is None else earlier[offsets.long()[bags]])
+        rows = rows.masked_fill(rows.isnan() & is_later, -torch.inf)
     counts = pooled(counted.float(), "sum")
     result = pooled(rows, "amax") if mode == "max" else pooled(rows, "sum") / counts
     return result.masked_fill(counts == 0, 0).to(weight.dtype)

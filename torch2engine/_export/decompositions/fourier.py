@@ -32,12 +32,13 @@ def _along_axis(signal: Any, length: Any, dim: int, norm: str | None, inverse: b
 
 
 def _inverse_real(spectrum: Any, length: Any, dim: int, norm: str | None) -> Tensor:
-    """Every bin that has a mirror image counts twice."""
+    """Every bin that has a mirror image counts twice. The others' imaginary parts are not read."""
     pair = Pair.of(spectrum)
     length = 2 * (pair.shape[dim] - 1) if length is None else length
-    bins = torch.arange(pair.shape[dim], device=pair.device)
-    weights = (bins * 2 <= length).to(pair.real.dtype) + ((bins > 0) & (bins * 2 < length)).to(pair.real.dtype)
-    weighted = pair * weights.reshape(-1, *[1] * (pair.dim() - 1 - dim % pair.dim()))
+    bins = torch.arange(pair.shape[dim], device=pair.device).reshape(-1, *[1] * (pair.dim() - 1 - dim % pair.dim()))
+    single, unread = (bins == 0) | (bins * 2 >= length), bins * 2 > length
+    real = torch.where(single, pair.real, 2 * pair.real).masked_fill(unread, 0)
+    weighted = Pair(real, (2 * pair.imag).masked_fill(single, 0))
     return _along_axis(weighted, length, dim, norm, inverse=True, onesided=False).real
 
 

@@ -21,7 +21,9 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> A
         return NotImplemented
     if not x1.shape[-1] <= WIDEST_PAIR:
         raise ValueError(f"cdist with p={p} is limited to rows of {WIDEST_PAIR} elements")
-    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    gaps = x1.unsqueeze(-2) - x2.unsqueeze(-3)
+    # Unlike the norm, cdist's maximum passes over NaN.
+    return torch.linalg.vector_norm(gaps.masked_fill(gaps.isnan(), 0) if p == torch.inf else gaps, p, -1)
 
 
 @replaces(torch.lstm)

@@ -13,7 +13,8 @@ from .form import opened, replaces
 _REDUCTIONS = ("none", "mean", "sum")  # In the order of the numbers that torch's operators take for them.
 
 _NAMES = ("binary_cross_entropy_with_logits", "cross_entropy", "kl_div", "multilabel_soft_margin_loss")
-OPENED = [opened(getattr(F, name)) for name in (*_NAMES, "soft_margin_loss")]
+_MARGIN_NAMES = ("multi_margin_loss", "multilabel_margin_loss", "soft_margin_loss")
+OPENED = [opened(getattr(F, name)) for name in (*_NAMES, *_MARGIN_NAMES)]
 
 
 def _reduced(losses: Tensor, reduction: int) -> Any:
@@ -75,6 +76,33 @@ def unbatched_nll_loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any)
 @replaces(torch._C._nn.soft_margin_loss)  # type: ignore[attr-defined]
 def soft_margin_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Any:
     return _reduced((-target * input).exp().log1p(), reduction)
+
+
+@replaces(torch._C._nn.multi_margin_loss)  # type: ignore[attr-defined]
+def multi_margin_loss(
+    input: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = 1
+) -> Any:
+    """Only the terms above 0 count, so those that are NaN do not."""
+    if not input.dim():
+        return NotImplemented
+    classes = target.reshape(*input.shape[:-1], 1)
+    gaps = margin - input.gather(-1, classes) + input
+    counts = (gaps > 0) & (classes != torch.arange(input.shape[-1], device=input.device))
+    terms = gaps**p if weight is None else gaps**p * weight[classes]
+    return _reduced(terms.masked_fill(~counts, 0).mean(-1).reshape(target.shape), reduction)
+
+
+@replaces(torch._C._nn.multilabel_margin_loss)  # type: ignore[attr-defined]
+def multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Any:
+    """A row's labels end at its first negative one. Only the terms above 0 count, so those that are NaN do not."""
+    if not input.dim():
+        return NotImplemented
+    is_label = (target < 0).long().cumsum(-1) == 0
+    labels = target.masked_fill(~is_label, 0)
+    matches = (labels.unsqueeze(-1) == torch.arange(input.shape[-1], device=input.device)) & is_label.unsqueeze(-1)
+    gaps = 1 - input.gather(-1, labels).unsqueeze(-1) + input.unsqueeze(-2)
+    counts = (gaps > 0) & is_label.unsqueeze(-1) & ~matches.any(-2, keepdim=True)
+    return _reduced(gaps.masked_fill(~counts, 0).sum(-2).mean(-1), reduction)
 
 
 @replaces(torch.kl_div)

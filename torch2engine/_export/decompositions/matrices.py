@@ -110,20 +110,33 @@ def log_determinant(input: Tensor) -> Any:
     return size.masked_fill(sign < 0, torch.nan)
 
 
+def _substitute(matrix: Tensor, right: Tensor, upper: bool) -> Tensor:
+    """Solves for one row after another. It reads only that triangle of the matrix."""
+    if is_complex(matrix) or is_complex(right):
+        raise NotImplementedError("this linear algebra on complex numbers")
+    size = int(matrix.shape[-1])
+    rows, table = torch.arange(size, device=matrix.device)[:, None], right.float()
+    for index in reversed(range(size)) if upper else range(size):
+        column = matrix[..., index : index + 1].float()
+        known = table[..., index : index + 1, :] / column[..., index : index + 1, :]
+        table = torch.where(rows < index if upper else rows > index, table - column * known, table)
+        table = torch.where(rows == index, known, table)
+    return table.to(matrix.dtype)
+
+
 @replaces(torch.linalg.solve_triangular)
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, unitriangular: bool = False) -> Any:
-    A = A.triu() if upper else A.tril()
     if unitriangular:
         A = A.masked_fill(on_diagonal(A.shape[-1], A.shape[-1], A), 1)
-    return _eliminate(A, B)[0] if _small(A) else NotImplemented
+    return _substitute(A, B, upper) if _small(A) else NotImplemented
 
 
 @replaces(*both("cholesky_solve"))
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Any:
     if not _small(input2):
         return NotImplemented
-    lower = input2.triu().transpose(-1, -2) if upper else input2.tril()
-    return _eliminate(lower.transpose(-1, -2), _eliminate(lower, input)[0])[0]
+    lower = input2.transpose(-1, -2) if upper else input2
+    return _substitute(lower.transpose(-1, -2), _substitute(lower, input, upper=False), upper=True)
 
 
 @replaces(*both("kron"))
@@ -161,11 +174,13 @@ def qr(A: Tensor, mode: str = "reduced") -> Any:
     identity = on_diagonal(height, height, A) + torch.zeros_like(A[..., :1], dtype=torch.float32)
     table = torch.cat([A.float(), identity], -1)
     for index in range(min(height - 1, width)):
-        below = table[..., index : index + 1].masked_fill(rows <= index, 0)
-        top, rest = table[..., index : index + 1, index : index + 1], (below * below).sum(-2, keepdim=True)
+        column = table[..., index : index + 1].masked_fill(rows < index, 0)
+        column = column / column.abs().amax(-2, keepdim=True).clamp(min=1e-30)  # So that no square overflows.
+        top, below = column[..., index : index + 1, :], column.masked_fill(rows == index, 0)
+        rest, is_done = (below * below).sum(-2, keepdim=True), (below == 0).all(-2, keepdim=True)
         length = (top * top + rest).sqrt()
         normal = torch.where(rows == index, torch.where(is_negative(top), top - length, top + length), below)
-        strength = (1 / (length * (length + top.abs()))).masked_fill(rest == 0, 0)
+        strength = (1 / (length * (length + top.abs()))).masked_fill(is_done, 0)
         table = table - strength * normal * (normal * table).sum(-2, keepdim=True)
     table = table[..., : height if mode == "complete" else width, :].to(A.dtype)
     return torch.return_types.linalg_qr([table[..., width:].transpose(-1, -2), table[..., :width].triu()])  # type: ignore[attr-defined]

@@ -86,7 +86,8 @@ def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> A
         return median(input, dim, keepdim)
     source, axis = (input.reshape(-1), 0) if dim is None else (input, dim)
     rank = ((~source.isnan()).long().sum(axis, keepdim=True) - 1).clamp(min=0) // 2
-    indices = source.masked_fill(source.isnan(), torch.inf).sort(axis).indices.gather(axis, rank)
+    values, indices = (part.gather(axis, rank) for part in source.masked_fill(source.isnan(), torch.inf).sort(axis))
+    indices = torch.where(values == torch.inf, (source == torch.inf).float().argmax(axis, keepdim=True), indices)
     found = [part if keepdim else part.select(axis, 0) for part in (source.gather(axis, indices), indices)]
     return found[0] if dim is None else torch.return_types.nanmedian(found)
 

@@ -23,8 +23,11 @@ def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None,
 
 @replaces(torch.bilinear)
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """Sums over the first input first, as PyTorch does, unless only the other order fits."""
     if int(weight.shape[1]) > WIDEST_PAIR:
         return NotImplemented
+    if int(weight.shape[2]) <= WIDEST_PAIR:
+        input1, input2, weight = input2, input1, weight.transpose(1, 2)
     halves = F.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
     result = (halves * input1.unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias
