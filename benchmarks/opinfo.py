@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks import workers
 
 OUTCOMES = ("crash", "wrong", "refused", "right")  # An operator has the first that any of its samples has.
+HARMS = ("as a finite number", "as NaN or infinity in place of a number", "only in which of NaN, inf and -inf it gives")
 
 
 def _prepare(arguments):
@@ -58,24 +59,24 @@ def write_table(results, path):
     heading = "## Results"
     method = Path(path).read_text(encoding="utf-8").partition(heading)[0]
     operators = Counter(map(outcome_of, results.values()))
-    samples = Counter(row["outcome"] for rows in results.values() for row in rows)
     columns = [each for each in (*OUTCOMES[::-1], "random", "left out") if operators[each] or each == "wrong"]
     places = sorted({row["on"] for rows in results.values() for row in rows if "on" in row})
     lines = [heading, "", f"Run on {' and '.join(places)}.", "", f"| | {' | '.join(columns)} |"]
     lines.append("|---" * (len(columns) + 1) + "|")
-    for title, counts in (("operators", operators), ("samples", samples)):
-        lines.append(f"| {title} | {' | '.join(str(counts[each]) for each in columns)} |")
+    lines.append(f"| operators | {' | '.join(str(operators[each]) for each in columns)} |")
     groups = {}
     for name, rows in sorted(results.items()):
         outcome = outcome_of(rows)
         if outcome == "wrong":
-            result = "a finite number" if any(row.get("finite") for row in rows) else "NaN or infinity"
-            outcome = f"wrong, as {result}, for: {', '.join(sorted(_wrong_inputs(rows)))}"
+            outcome = f"wrong, {HARMS[min(row['harm'] for row in rows if 'harm' in row)]}"
         elif outcome == "refused" and any("exporter" in row for row in rows):
             outcome = "refused for some samples or inputs"
         groups.setdefault(outcome, []).append(f"`{name.removeprefix('nn.functional.')}`")
     lines += ["", "| outcome | operators |", "|---|---|"]
-    lines += [f"| {key} | {', '.join(names)} |" for key, names in sorted(groups.items())[::-1] if key != "right"]
+    order = sorted(
+        groups.keys() - {"right"}, key=lambda key: (key.startswith("left"), not key.startswith("wrong"), key)
+    )
+    lines += [f"| {key} | {', '.join(groups[key])} |" for key in order]
     Path(path).write_text(method + "\n".join(lines) + "\n", encoding="utf-8")
 
 

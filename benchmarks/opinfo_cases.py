@@ -182,14 +182,15 @@ def _close(got, want, tolerance, elementwise):
 
 
 def difference(case, tensors, expected, actual, tolerance):
-    """None for a right result. Otherwise whether a finite number is among the wrong elements, and one of them."""
+    """None for a right result. Otherwise the worst wrong element: its place in `opinfo.HARMS`, and its text."""
     if [(x.shape, x.dtype) for x in expected] != [(x.shape, x.dtype) for x in actual]:
-        return True, f"gives {[(x.dtype, *x.shape) for x in actual]} for {[(x.dtype, *x.shape) for x in expected]}"
+        return 0, f"gives {[(x.dtype, *x.shape) for x in actual]} for {[(x.dtype, *x.shape) for x in expected]}"
     precise = _in_pytorch(case.model, [x.double() if x.is_floating_point() else x for x in tensors])
     if precise is None or [x.shape for x in precise] != [x.shape for x in expected]:
         precise = expected
     name, elementwise = case.operator.name, "Ufunc" in type(case.operator).__name__
     has_ties = name in ANY_INDEX_OF_A_TIE and tensors[0].nan_to_num().unique().numel() < tensors[0].numel()
+    found = []
     for number, (want, exact, got) in enumerate(zip(expected, precise, actual, strict=True)):
         if has_ties and (number or name == "argsort") and not case.sample.kwargs.get("stable"):
             continue
@@ -200,12 +201,12 @@ def difference(case, tensors, expected, actual, tolerance):
                 right |= exact.isfinite() & ~want.isfinite() & ~got.isfinite()
         else:
             right = got == want
-        if not right.all():
-            numbers = ~right & got.isfinite()
-            at = tuple((numbers if numbers.any() else ~right).nonzero()[0].tolist())
-            operands = [x.expand(want.shape)[at].item() for x in tensors] if elementwise else ""
-            return bool(numbers.any()), f"output {number} has {got[at].item()} for {want[at].item()} {operands}"
-    return None
+        for harm, wrong in enumerate((~right & got.isfinite(), ~right & want.isfinite(), ~right)):
+            if wrong.any():
+                at = tuple(wrong.nonzero()[0].tolist())
+                operands = [x.expand(want.shape)[at].item() for x in tensors] if elementwise else ""
+                found.append((harm, f"output {number} has {got[at].item()} for {want[at].item()} {operands}"))
+    return min(found, default=None)
 
 
 def _is_random(case):
@@ -237,7 +238,7 @@ def check(case, options, tolerance):
             row["refused"][kind] = str(error)[:200]
             continue
         if problem := difference(case, tensors, expected, actual, tolerance):
-            row["finite"] = row.get("finite") or problem[0]
+            row["harm"] = min(row.get("harm", problem[0]), problem[0])
             row["wrong"][kind] = problem[1]
     outcome = "wrong" if row["wrong"] else "refused" if row["refused"] else "right"
     return {**row, "outcome": outcome, "exporter": fast.report.exporter, "on": fast.report.verified_on}
