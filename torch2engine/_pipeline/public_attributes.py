@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core.storage.attributes import talks
 from .._export.quiet import quiet
 from .._runtime.pytorch.model_state import preserve_state
 from .._verify.state_values import leaves
-
-_TALKS = frozenset({"logger", "logging", "print"})  # A property that uses these is not read unasked.
 
 
 def public_attributes(model: nn.Module) -> dict[str, Any]:
@@ -27,7 +26,7 @@ def public_attributes(model: nn.Module) -> dict[str, Any]:
             if name.startswith("_") or name == "training" or (not is_computed and hasattr(member, "__get__")):
                 continue
             getter = getattr(member, "fget", None) or getattr(member, "func", None) if is_computed else None
-            if _TALKS.intersection(getattr(getattr(getter, "__code__", None), "co_names", ())):
+            if talks(getter):
                 continue
             try:
                 value = getattr(model, name)

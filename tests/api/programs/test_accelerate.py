@@ -230,3 +230,16 @@ def test_a_long_run_is_verified_on_a_few_calls_that_span_it():
     engines = t2e.accelerate(model, lambda: [model(torch.randn(n, 4, device=DEVICE)) for n in lengths], **QUICK)
     (report,) = engines.report.parts[0].engines
     assert [each.partition("=")[2] for each in report.checked if each.startswith("call")][11:] == ["59)", "3)", "39)"]
+
+
+def test_the_report_says_which_calls_of_run_itself_miss_their_engine():
+    codec = Codec()
+
+    def run():
+        with torch.enable_grad():
+            codec.encode(sound(8))
+        codec.encode(sound(8))
+
+    with pytest.warns(t2e.ConversionWarning, match="needs gradients"):
+        report = t2e.accelerate(codec, run, **QUICK).report
+    assert not report.missed and "Some of `run`'s calls, as the call needs gradients" in str(report)

@@ -49,6 +49,17 @@ def test_text_classification(bert, name):
     assert_accelerates(pipe, run, lambda: [each["score"] for each in pipe(["a good film", "dull"], batch_size=2)])
 
 
+def test_a_converted_model_stands_in_inside_a_pipeline_after_loading_too(bert, tmp_path):
+    pipe = hf.pipeline("text-classification", bert, device=DEVICE)
+    samples = [pipe.tokenizer(text, return_tensors="pt").to(DEVICE) for text in ("good", "a dull film " * 5)]
+    fast = t2e.convert(pipe.model, samples=samples, precision="fp32", **QUICK)
+    fast.save(tmp_path / "bert.t2e")
+    (expected,) = pipe("a good film")
+    for model in (fast, t2e.load(tmp_path / "bert.t2e", backend=QUICK["backend"])):
+        (actual,) = hf.pipeline("text-classification", model, tokenizer=pipe.tokenizer, device=DEVICE)("a good film")
+        assert actual == {**expected, "score": pytest.approx(expected["score"], rel=2e-3)}
+
+
 @pytest.mark.parametrize("name", ["", pytest.param("sentence-transformers/all-MiniLM-L6-v2", marks=slow)])
 def test_sentence_transformers(bert, name):
     model = pytest.importorskip("sentence_transformers").SentenceTransformer(name or bert, device=DEVICE)

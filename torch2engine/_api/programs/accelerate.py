@@ -150,6 +150,8 @@ def _report(
     parts = []
     for site, part in engines._parts.items():
         for dispatcher in part.dispatchers:
+            reasons = (f"Some of `run`'s calls, as {reason}." for reason in dispatcher.missed)
+            left += [{"submodule": str(site), "reason": reason} for reason in reasons]
             dispatcher.missed.clear()
         shares = (each.parts[site] / each.watched for each in (before, after))
         milliseconds = (1000 * each.parts[site] for each in (before, after))

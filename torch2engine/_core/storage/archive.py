@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,6 +28,7 @@ from ..graph.graph import Graph, RewriteSite, all_graphs, all_nodes
 from ..program import Host, Part, Program, StoredTestCase
 from ..report.program_report import ProgramReport
 from ..report.report import Report
+from .attributes import plain_attributes
 from .files import PathLike, explain_file, opened, replacing
 from .spool import Chunk, Spool, blocks
 
@@ -39,7 +39,6 @@ _MANIFEST_CHECKSUM = "torch2engine.sha256"
 _LARGEST_MANIFEST = 64 << 20
 _MEMBER = re.compile(r"torch2engine|initial-state|(others/\d+/)?(state|engines/\d+/[a-z-]+(\.onnx)?)")
 _READERS = 4
-_MOST_ITEMS = 50_000  # In one attribute. A larger one is not saved.
 
 
 def save_program(program: Program, path: PathLike, graphs: bool = True) -> None:
@@ -54,35 +53,13 @@ def save_program(program: Program, path: PathLike, graphs: bool = True) -> None:
             **writer.program("", program, graphs),
             "others": [writer.program(f"others/{n}/", other, graphs) for n, other in enumerate(program.others)],
             "carried": program.state and writer.state(program.state),
-            "attributes": _plain_attributes(program.attributes),
+            "attributes": plain_attributes(program.attributes),
             "target": program.target,
             "checksums": writer.checksums,
         }
         text = json.dumps(manifest, indent=1).encode()
         archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
         archive.writestr(zipfile.ZipInfo(_MANIFEST_CHECKSUM), hashlib.sha256(text).hexdigest())
-
-
-def _plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are plain data, or objects of plain data, without their private fields."""
-
-    def public(tree: structure.Tree) -> structure.Tree:
-        kept = [(k, c) for k, c in zip(tree.keys, tree.children, strict=True) if tree.kind != "object" or k[0] != "_"]
-        return replace(tree, keys=tuple(key for key, _ in kept), children=tuple(public(child) for _, child in kept))
-
-    found = {}
-    for name, value in attributes.items():
-        tree = public(structure.describe(value, name, lambda _: False))
-        leaves = [each.value for each in tree.walk() if each.kind == "value"]
-        if len(leaves) <= _MOST_ITEMS and all(map(_is_plain, leaves)):
-            found[name] = structure.to_json(tree)
-    return found
-
-
-def _is_plain(value: Any) -> bool:
-    is_path = isinstance(value, str) and os.path.isabs(value) and os.path.exists(value) and len(value) > 1
-    is_dtype = type(value).__name__ == "dtype" or isinstance(value, structure.Text)
-    return is_dtype or (type(value) in (type(None), bool, int, float, str) and not is_path)
 
 
 class _Writer:
