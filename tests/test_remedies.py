@@ -164,6 +164,12 @@ def branch_on_a_size(fixed):
     converts(lambda x: x * 2 if x.shape[0] < 5 else -x, rows(2), profiles=profile)
 
 
+@says("time_budget=0.001 s ran out.*Pass a larger one")
+def time_budget_spent(fixed):
+    model = module(lambda self, x: torch.special.bessel_j0(self.layer(x)), layer=nn.Linear(4, 4))
+    converts(model, rows(2), fallback="torch", time_budget=600 if fixed else 0.001)
+
+
 @says("use an example that gives larger values")
 def result_near_zero(fixed):
     converts(lambda x: x * 2, rows(2) * (1 if fixed else 1e-12))
@@ -195,6 +201,12 @@ def unsigned_arithmetic(fixed):
 
 
 # Calls of the converted module.
+
+
+@says(r"test_remedies.py:\d+.*convert the nn.Module with fallback='torch'")
+def call_that_takes_another_branch(fixed):
+    model = module(lambda self, x: x * 2 if x.sum() > 0 else -x)
+    check(model, convert(model, torch.ones(4), fallback="torch" if fixed else "error"), -torch.ones(4))
 
 
 @says("Cast it first")

@@ -27,7 +27,7 @@ from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
 from .._runtime.pytorch.model_state import layout_of
 from .._verify.findings import warnings_for
-from ..errors import BuildError, ExportError, VerificationError, brief
+from ..errors import BuildError, ExportError, VerificationError
 from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
 from .constants import constants_of
@@ -189,6 +189,6 @@ def _shortfalls(module: EngineModule, target: Target, options: Options) -> list[
     if left := report.left_in_torch:
         names = ", ".join(dict.fromkeys(repr(part["submodule"]) if part["submodule"] else "forward" for part in left))
         share = f"{report.engine_share:.0%} of the example's work runs in engines"
-        cause = f"{brief(left[0]['reason'], 200).rstrip('.')}. The module's report has each cause and what to do"
+        cause = f"{left[0]['reason'].rstrip('.')}. The module's report has each cause and what to do"
         sentences.insert(0, f"Part of the model stays in PyTorch ({names}); {share}. First cause: {cause}.")
     return sentences + warnings_for(report)

@@ -56,9 +56,7 @@ def explain(
             "Write that code with tensor operators, such as torch.where, or convert with a profile and "
             "samples that all take the same branch."
         )
-        return VerificationError(
-            f"The exported graph is not valid for every call that the engine must take. {mismatch.summary} {remedy}"
-        )
+        return VerificationError(f"The exported graph does not cover all calls. {mismatch.summary} {remedy}")
     step = failing_step(mismatch, steps, verifier, ran_on_gpu=build is not None)
     arrays, tolerance, order = mismatch.test_input.arrays, mismatch.tolerance, list(steps)
     graph = steps.get(step) or steps[order[-1]]

@@ -43,7 +43,7 @@ class MismatchError(VerificationError):
 
     def __init__(self, test_input: TestInput, problem: str, tolerances: Sequence[float], refused: bool = False) -> None:
         super().__init__(f"On {test_input.label}: {problem}")
-        self.test_input = test_input
+        self.test_input, self.problem = test_input, problem
         self.tolerances = tolerances  # Of each output.
         self.tolerance = max(tolerances)  # That of the output at fault, where one is known.
         self.refused = refused

@@ -113,9 +113,9 @@ class Verifier:
         if test_input.is_sample or test_input.must_pass:
             return ""
         if self.may_decline and mismatch.leaves_the_path:
-            return f"{test_input.label}: {DECLINED}. {mismatch.__cause__}"
+            return f"{test_input.label}: {DECLINED}. {mismatch.problem}"
         if test_input.may_be_refused and mismatch.__cause__ is not None:
-            return f"{test_input.label}: it was refused. {mismatch.__cause__}"
+            return f"{test_input.label}: it was refused. {mismatch.problem}"
         # Synthetic data may take another branch or pass a bound. The guard has then done its job.
         if guard is not None and guard.on_data and guard.kind != "value":
             return f"{test_input.label}: its synthetic data was refused. {guard.message}"

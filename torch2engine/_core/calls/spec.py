@@ -28,6 +28,11 @@ SEED = "t2e.seed"
 SEED_SHAPE = (3,)
 SEED_PRIME = 2**24 - 3
 
+_OTHER_BRANCH = (
+    "Write that code with tensor operators, such as torch.where. Or convert the nn.Module with "
+    "fallback='torch', which runs such calls in PyTorch, though not after save and load."
+)
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -68,11 +73,14 @@ class Guard:
 
 
 class BrokenAssumption(InputError):
-    """A call fits the profiles, but not something else that the graph assumes."""
+    """A call fits the profiles, but not something else that the graph assumes.
 
-    def __init__(self, message: str, guard: Guard | None = None) -> None:
-        super().__init__(message)
-        self.guard = guard
+    `summary` lacks the `remedy`, which does not apply where verification or a fallback quotes it.
+    """
+
+    def __init__(self, message: str, guard: Guard | None = None, remedy: str = "") -> None:
+        super().__init__(f"{message} {remedy}".rstrip())
+        self.summary, self.guard = message, guard
 
 
 class OutOfRange(BrokenAssumption):
@@ -177,7 +185,7 @@ class EngineSpec:
         for condition in self.conditions:
             if not condition.holds(sizes):
                 call = self.show_call([spec.sized(sizes) for spec in self.inputs])
-                raise BrokenAssumption(f"{call}, but the graph holds only where {condition}.")
+                raise BrokenAssumption(f"{call}, but the graph holds only where {condition}.", None, _OTHER_BRANCH)
 
     def admit_values(self, name: str, values: Sequence[int]) -> None:
         low, _, high = self.values[name]
@@ -203,7 +211,9 @@ class EngineSpec:
                 earlier = "This thread's previous call tripped a guard, so its outputs are NaN. " * is_earlier
                 raise OutOfRange(f"{earlier}{self.show_call(shapes)}, with values out of range. {guard.message}", guard)
             raise BrokenAssumption(
-                f"{self.show_call(shapes)}, and breaks an assumption of the graph. {guard.message}", guard
+                f"{self.show_call(shapes)}, and breaks an assumption of the graph. {guard.message}",
+                guard,
+                _OTHER_BRANCH * (guard.kind != "bound"),
             )
 
     def show_call(self, shapes: Sequence[Shape]) -> str:
