@@ -130,9 +130,11 @@ class ProgramSearch(PartSearch[Part]):
         if self.failures and self.parts:
             return self.failures[0]
         reasons = "".join(f"\n  - {each['submodule'] or 'forward'}: {each['reason']}" for each in self.left[:8])
-        error = ExportError(
-            f"Nothing in the program converts, so it is unchanged.{reasons or ' `run` calls no module of the target.'}"
+        no_calls = (
+            " `run` calls no module of the target. It is called several times, so it must not use up an iterator, "
+            "and only the calls in its own thread are recorded."
         )
+        error = ExportError(f"Nothing in the program converts, so it is unchanged.{reasons or no_calls}")
         error._snapshot = replace(outline_of(self.modules), left_in_torch=self.left)
         return error
 

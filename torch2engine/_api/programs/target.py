@@ -41,7 +41,10 @@ def modules_of(target: Any) -> dict[str, nn.Module]:
         for name, owner in owners if depth else ():
             pending += [(f"{name}.{key}".lstrip("."), item, depth - 1) for key, item in _items(owner)]
     if not found:
-        raise InputError(f"target must be an nn.Module, or an object or a list that holds some, not {target!r:.80}.")
+        raise InputError(
+            f"target must be an nn.Module, or an object or a list that holds some, not {target!r:.80}. "
+            "For a method or a TorchScript module, use convert."
+        )
     return found
 
 
