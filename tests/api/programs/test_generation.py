@@ -1,7 +1,10 @@
 """transformers' `generate`, with small random models."""
 
 import copy
+import gc
 import types
+import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +12,10 @@ import torch
 import transformers as hf
 
 import torch2engine as t2e
+from torch2engine._api.generation.steps import Steps
 from torch2engine._core.gpu import cuda
+from torch2engine._core.options import Options
+from torch2engine._verify.new_shapes import ShapeChecks
 
 from ...helpers import DEVICE, QUICK, assert_same
 from .test_accelerate import counted
@@ -63,6 +69,14 @@ def windowed():
     return accelerated(with_a_sliding_window, **QUICK)
 
 
+@pytest.fixture
+def lean_steps(monkeypatch):
+    """Gets an item for each step of the loop on the GPU."""
+    steps, own = [], Steps.step
+    monkeypatch.setattr(Steps, "step", lambda self: steps.append(1) or own(self))
+    return steps
+
+
 def assert_on_engines(model, original, *args, **options):
     torch.manual_seed(1)
     actual, layers = counted(lambda: write(model, *args, **options))
@@ -83,10 +97,13 @@ def test_grouped_heads_and_a_sliding_window(windowed):
 
 
 @pytest.mark.parametrize("make", [t5, *(pytest.param(each, marks=pytest.mark.slow) for each in (gpt2, bart))])
-def test_other_families_generate_and_load(make, tmp_path):
+def test_other_families_generate_and_load(make, tmp_path, monkeypatch):
     model, original, engines = accelerated(make)
     assert_generates(model, original)
     engines.save(tmp_path / "model.t2e")
+    prompt, step = (set(module._program.parts[0].graph.weights) for module in engines._converted[:2])
+    assert bool(prompt - step) == model.config.is_encoder_decoder  # Cross-attention's keys and values are made once.
+    monkeypatch.setattr("torch2engine._core.child.subprocess.Popen", None)  # A build would need a process.
     t2e.load(tmp_path / "model.t2e", model=(other := copy.deepcopy(original)))
     assert_generates(other, original)
 
@@ -198,3 +215,76 @@ def test_an_interrupt_leaves_the_model_usable_and_threads_share_no_cache(windowe
     with ThreadPoolExecutor(2) as pool:
         written = list(pool.map(lambda prompt: write(model, prompt, 20), prompts))
     assert_same([write(original, prompt, 20) for prompt in prompts], written)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, t2e.InputError, t2e.VerificationError])
+def test_an_error_inside_the_loop_on_the_gpu(windowed, monkeypatch, error):
+    """An engine's refusal starts the call again in transformers' loop. Anything else is the caller's."""
+    model, original, _ = windowed
+    prompt, steps, own = ids(1, 5), [], Steps.step
+
+    def step(self):
+        steps.append(1)
+        if len(steps) == 3:
+            raise error("At the third step.")
+        own(self)
+
+    monkeypatch.setattr(Steps, "step", step)
+    if error is KeyboardInterrupt:
+        with pytest.raises(error):
+            write(model, prompt, 9, min_new_tokens=9)
+    for _ in range(2):
+        assert_on_engines(model, original, prompt, 9, min_new_tokens=9)
+    assert len(steps) == (19 if error is KeyboardInterrupt else 11)
+
+
+def test_a_new_shape_is_checked_once_and_runs_in_pytorch_if_it_fails(windowed, monkeypatch, lean_steps):
+    model, original, engines = windowed
+    step, checked = engines._converted[1], []
+    monkeypatch.setattr(step, "_shape_checks", step._new_shape_checks(Options(), None, ()))
+    monkeypatch.setattr(step, "_checks_new_shapes", True)
+
+    def compare(self, tensors, *_):
+        checked.append(len(tensors[0]))
+        return "It is wrong." * (checked[-1] == 3)
+
+    monkeypatch.setattr(ShapeChecks, "_compare", compare)
+    for _ in range(2):
+        assert_on_engines(model, original, ids(2, 5), 9, min_new_tokens=9)
+    assert (checked, len(lean_steps)) == ([2], 7 + 8)
+    prompt = ids(3, 5)
+    monkeypatch.setattr(next(iter(engines._parts.values())).dispatchers[1], "missed", Counter())
+    with pytest.warns(t2e.ConversionWarning, match="It is wrong"):
+        assert_same(*(write(each, prompt, 9, min_new_tokens=9) for each in (original, model)))
+    assert (checked, len(lean_steps)) == ([2, 3], 15)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_p": 0.9, "top_k": 9, "repetition_penalty": 1.2}])
+def test_the_host_waits_no_more_often_for_more_tokens(windowed, monkeypatch, options):
+    def waits(new):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                write(windowed[0], prompt, new, min_new_tokens=new, **options)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing" in str(each.message) for each in caught)
+
+    prompt, own = ids(1, 5), cuda.synchronize
+    monkeypatch.setattr(cuda, "synchronize", lambda stream: warnings.warn("synchronizing", stacklevel=1) or own(stream))
+    *_, few, many = map(waits, (5, 5, 5, 5, 25))
+    assert 0 < many <= few
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(1000, marks=pytest.mark.slow)])
+def test_memory_is_flat(windowed, count):
+    def held(generations):
+        for number in range(generations):
+            write(windowed[0], ids(1 + number % 2, 5), 4, num_beams=1 + (number % 4 == 2))
+        gc.collect()
+        tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
+        return tensors, torch.cuda.memory_allocated() if DEVICE == "cuda" else 0
+
+    before = held(12)
+    assert all(now <= then for now, then in zip(held(count), before, strict=True))
