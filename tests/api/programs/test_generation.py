@@ -140,6 +140,7 @@ def test_each_token_is_one_replay_on_any_stream_and_after_a_refit(monkeypatch):
     monkeypatch.setattr(cuda.CudaGraph, "launch", lambda graph, stream: launches.append(graph) or launch(graph, stream))
     for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
         with torch.cuda.stream(stream):
+            write(model, prompt, 3, min_new_tokens=3)  # A refit is verified in PyTorch.
             for _ in range(3):
                 launches.clear()
                 assert_on_engines(model, original, prompt, 20, min_new_tokens=20)

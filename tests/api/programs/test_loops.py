@@ -13,7 +13,7 @@ from torch2engine._api.loops.iterations import Iterations
 from torch2engine._api.loops.source import split_at_loop
 from torch2engine._core.gpu import cuda
 
-from ...helpers import DEVICE, QUICK, assert_same
+from ...helpers import DEVICE, QUICK, assert_same, module
 from .test_accelerate import counted, without_gradients  # noqa: F401
 
 GAIN = 1.0
@@ -255,3 +255,12 @@ def test_each_step_is_one_replay(batched, monkeypatch):
         with torch.cuda.stream(stream), warnings.catch_warnings(action="error"):
             assert_alike(*batched[:2], "batched", *arguments(13, 99))
     assert launches.count(launches[-1]) == 40
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", pytest.param("dynamo", marks=pytest.mark.slow)])
+def test_cells_convert_on_any_device(exporter):
+    cells = {"lstm": nn.LSTMCell(4, 6), "gru": nn.GRUCell(6, 5, bias=False)}
+    model = module(lambda self, x: self.gru(torch.mul(*self.lstm(x, self.lstm(x))), x[:, :1].expand(-1, 5)), **cells)
+    x = torch.randn(5, 4, device=DEVICE)
+    fast = t2e.convert(model.to(DEVICE), samples=[x, x[:2]], exporter=exporter, fallback="error", **QUICK)
+    assert_same(model(x[:3]), fast(x[:3]))

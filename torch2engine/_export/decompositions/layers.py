@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import replaces
+from .form import example_size, replaces
 
 WIDEST_PAIR = 1024  # For functions that hold a whole row for each number of their result.
 
@@ -24,6 +24,29 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> A
     gaps = x1.unsqueeze(-2) - x2.unsqueeze(-3)
     # Unlike the norm, cdist's maximum passes over NaN.
     return torch.linalg.vector_norm(gaps.masked_fill(gaps.isnan(), 0) if p == torch.inf else gaps, p, -1)
+
+
+@replaces(torch.lstm_cell)
+def lstm_cell(
+    input: Tensor, hx: Sequence[Tensor], w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
+    """On a GPU, torch's cells are fused operators that neither exporter has a form for."""
+    gates = F.linear(input, w_ih, b_ih) + F.linear(hx[0], w_hh, b_hh)
+    admit, forget, candidate, show = _gates(gates, 4)
+    memory = forget.sigmoid() * hx[1] + admit.sigmoid() * candidate.tanh()
+    return show.sigmoid() * memory.tanh(), memory
+
+
+@replaces(torch.gru_cell)
+def gru_cell(input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Tensor:
+    new, old = _gates(F.linear(input, w_ih, b_ih), 3), _gates(F.linear(hx, w_hh, b_hh), 3)
+    reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+    candidate = (new[2] + reset * old[2]).tanh()
+    return candidate + update * (hx - candidate)
+
+
+def _gates(values: Tensor, count: int) -> Sequence[Tensor]:
+    return values.split(example_size(values.shape[1]) // count, 1)  # type: ignore[no-untyped-call,no-any-return]
 
 
 @replaces(torch.lstm)
