@@ -1,5 +1,6 @@
 """Operators at their edges. Each model is converted on a tame input, and compared element by element on others."""
 
+import itertools
 import math
 
 import pytest
@@ -112,6 +113,15 @@ def test_a_hole_in_an_image_stays_in_its_own_windows(exporter):
         )
 
     assert_right(function, torch.randn(3, 7), HOLES, HOLES.nan_to_num(7), exporter=exporter)
+
+
+def test_grid_coordinates_far_outside_the_image():
+    def forward(self, x, grid):
+        modes = itertools.product(("bilinear", "nearest", "bicubic"), ("zeros", "border"))
+        return [F.grid_sample(x, grid, mode, padding, align_corners=False) for mode, padding in modes]
+
+    x, far = torch.rand(1, 2, 3, 4) + 1, torch.tensor([[[[1e12, 0.3], [-1e25, 0.3], [0.3, 1e25], [1.2, -1.3]]]])
+    assert_right(module(forward), (x, torch.rand(1, 1, 4, 2)), (x, far))
 
 
 @pytest.mark.parametrize("convolutions", [0, 1])

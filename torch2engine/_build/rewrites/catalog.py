@@ -84,6 +84,7 @@ REWRITES: list[Rewrite] = [
     losses.cross_entropy,
     losses.negative_log_likelihood,
     non_finite.extreme_with_nan,
+    non_finite.far_grid_coordinates,
     non_finite.index_of_nan,
     non_finite.linear_resize_of_rows,
     non_finite.max_pool_with_nan,

@@ -17,21 +17,23 @@ from ..._core.graph.ops import SETTLED
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 from .resizing import by_gathers
 
+_FAR_OUTSIDE = 8.0  # An image spans -1 to 1. From here no cubic filter reaches it, even if it has one pixel.
 
-def _float_data(ctx: RewriteContext) -> ir.Value:
-    data: ir.Value = ctx.operand(0)
+
+def _float_data(ctx: RewriteContext, place: int = 0) -> ir.Value:
+    data: ir.Value = ctx.operand(place)
     if not (ctx.is_from_pytorch and data.dtype and data.dtype.is_floating_point() and ctx.source(data) == Source.DATA):
         raise NotHereError
     return data
 
 
-def _exposed_data(ctx: RewriteContext) -> ir.Value:
+def _exposed_data(ctx: RewriteContext, place: int = 0) -> ir.Value:
     """The operand, if an input or an infinite mask reaches it with no matmul or convolution between.
 
     There NaN and infinity can be data, such as the holes in a depth map. Behind those layers they are a fault that has
     spread already, and a network should not pay for placing them.
     """
-    data = _float_data(ctx)
+    data = _float_data(ctx, place)
     pending, seen = [data], {data}
     while pending:
         value = pending.pop()
@@ -63,6 +65,18 @@ def linear_resize_of_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
         return None
     _exposed_data(ctx)
     return by_gathers(node, ctx)
+
+
+@rewrite("GridSample", name="far_grid_coordinates")
+def far_grid_coordinates(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """A coordinate that is NaN, or too large for an integer, would pick a pixel inside. It moves to just outside."""
+    if ctx.attribute("padding_mode") == "reflection" or SETTLED in node.metadata_props:
+        return None
+    grid = _exposed_data(ctx, 1)
+    near = ctx.Where(ctx.Greater(grid, -_FAR_OUTSIDE), ctx.Min(grid, _FAR_OUTSIDE), -_FAR_OUTSIDE)
+    result = ctx.again(ctx.operand(0), near)
+    ctx.nodes[-1].metadata_props[SETTLED] = "yes"
+    return result
 
 
 @rewrite("Clip", name="one_sided_clip")
