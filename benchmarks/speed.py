@@ -65,14 +65,18 @@ END_TO_END = {
     "faster_rcnn-800x1066": ("faster_rcnn", 800, 1066),
     "vits-100": ("vits", 100),
     "faster_rcnn-91-classes": ("faster_rcnn_91", 800, 1066),
+    "faster_rcnn-91-classes-verified": ("faster_rcnn_91", 800, 1066),
     "faster_rcnn-any-size": ("faster_rcnn", 800, 1066),
 }
-# Every other engine is static.
-DYNAMIC = {
+# Every other engine is static and verified. `detection_error` judges the detectors.
+OPTIONS = {
+    "faster_rcnn-800x1066": {"verify": False},
+    "faster_rcnn-91-classes": {"verify": False},
     "faster_rcnn-any-size": {
+        "verify": False,
         "dynamic_axes": {"images.0": {1: "height", 2: "width"}},
         "profiles": {"height": (200, 800, 1400), "width": (200, 1066, 1400)},
-    }
+    },
 }
 # The cases of each group, and their contenders.
 GROUPS = {
@@ -86,13 +90,11 @@ ROUNDS, CALLS, REPEATS, TOLERANCE = 7, 20, 400, 1e-2
 
 
 def ours(model, args, **options):
-    # In float16, rounding changes which of a detector's random proposals win. `detection_error` judges that.
-    chaotic = type(model).__name__ == "FasterRCNN"
-    return t2e.convert(model, args, precision="fp16", fallback="error", verify=not chaotic, cache=False, **options)
+    return t2e.convert(model, args, precision="fp16", fallback="error", cache=False, **options)
 
 
-def ours_from_half(model, args):
-    return t2e.convert(model, args, fallback="error", cache=False)
+def ours_from_half(model, args, **options):
+    return t2e.convert(model, args, fallback="error", cache=False, **options)
 
 
 def eager(model, args):
@@ -221,7 +223,7 @@ def compete(case, contender, profiles):
     model, draw = models.make(name, torch.float32 if is_ours and contender != "torch2engine-half" else torch.half)
     inputs = [draw(*sizes) for _ in range(4)]
     torch.set_grad_enabled(False)
-    call = CONTENDERS[contender](model, inputs[0], **(DYNAMIC.get(case, {}) if is_ours else {}))
+    call = CONTENDERS[contender](model, inputs[0], **(OPTIONS.get(case, {}) if is_ours else {}))
     for args in inputs * 2:
         call(*args)
     if name.startswith("faster_rcnn"):

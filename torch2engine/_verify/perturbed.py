@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,9 +11,11 @@ from .._core.arrays import Array, Shape, StoredArray, is_float
 from .._core.calls.probes import with_fractions_scaled
 from .._core.storage.spool import Spool
 from .reference import Reference, ReferenceFailedError
+from .tolerances import tolerance_of
 
 _STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # In tolerances. How much a model amplifies them is not known.
 _DRAWS = 2
+_ROUNDED_DRAWS = 8
 _MOST_KEPT = 512 << 20  # Bytes, in a temporary file. Larger results, such as masks, are computed anew each time.
 
 
@@ -37,25 +38,29 @@ def perturbed_results(
 ) -> list[Callable[[], Sequence[Array]]]:
     """Each runs only when it is asked for, and is empty if the original fails.
 
-    A perturbation is also tried in reverse, as one of the two moves any close choice towards turning.
+    A perturbation is also tried in reverse, as one of the two moves any close choice towards turning. Where the
+    tolerance allows for float16, the last runs round the matmuls to it, each on an input that rounds another way.
     """
 
-    def run(strength: float, seed: int) -> Sequence[Array]:
+    def run(strength: float, seed: int, is_rounded: bool) -> Sequence[Array]:
         random = np.random.default_rng(seed)
 
         def factors(shape: Shape) -> Array:
             return 1 + strength * tolerance * random.uniform(-1, 1, shape)
 
+        inputs = [with_fractions_scaled(array, factors) for array in arrays]
         try:
-            return _Stored(reference.run([with_fractions_scaled(array, factors) for array in arrays]))
+            return _Stored(reference.run_rounded(inputs, "float16") if is_rounded else reference.run(inputs))
         except ReferenceFailedError:
             return ()
 
     if reference.is_random or not any(map(is_float, arrays)):
         return []
     runs = functools.cache(run) if sum(array.nbytes for array in expected) <= _MOST_KEPT else run
+    draws = [(strength, False) for strength in _STRENGTHS for _ in range(_DRAWS)]
+    draws += [(_STRENGTHS[-1], True)] * _ROUNDED_DRAWS * (tolerance >= tolerance_of("float16"))
     return [
-        functools.partial(runs, sign * strength, seed)
-        for seed, (strength, _) in enumerate(itertools.product(_STRENGTHS, range(_DRAWS)))
+        functools.partial(runs, sign * strength, seed, is_rounded)
+        for seed, (strength, is_rounded) in enumerate(draws)
         for sign in (1, -1)
     ]

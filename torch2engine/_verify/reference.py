@@ -58,6 +58,10 @@ class Reference(abc.ABC):
     def run_sample(self, arrays: Sequence[Array]) -> list[Array]:
         return self.run(arrays)
 
+    def run_rounded(self, arrays: Sequence[Array], dtype: str) -> list[Array]:
+        """The result with the matmuls and convolutions in reduced precision."""
+        raise ReferenceFailedError(f"{self.name} cannot round its layers to {dtype}")
+
     @abc.abstractmethod
     def run(self, arrays: Sequence[Array]) -> list[Array]: ...
 
