@@ -98,6 +98,21 @@ class Decoder(nn.Module):
             frames = torch.cat([frames, self.head(frames[:, -1:])], 1)
         return frames
 
+    def remembering(self, text, budget):
+        frame = text[:, 0].repeat(1, 2)
+        while budget.max() > 0:
+            self.last = frame = self.head(frame)
+            budget = budget - 1
+        return self.last
+
+    def branching(self, text, budget):
+        frame = text[:, 0].repeat(1, 2)
+        while budget.max() > 0:
+            frame, budget = self.head(frame), budget - 1
+            if budget.max() < 1:
+                frame = -frame
+        return frame
+
     def logging(self, text, budget):
         frame, log = text[:, 0].repeat(1, 2), set()
         while budget.max() > 0:
@@ -209,7 +224,13 @@ def test_a_test_at_the_top():
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("aliased", "another result"), ("growing", "'frames' another size"), ("logging", "does more than compute")],
+    [
+        ("aliased", "another result"),
+        ("growing", "'frames' another size"),
+        ("logging", "does more than compute"),
+        ("remembering", "'last'"),
+        pytest.param("branching", "breaks an assumption", marks=pytest.mark.slow),
+    ],
 )
 def test_other_loops_stay_in_python_around_engines(name, reason):
     model, original, engines = accelerated(name, converts=False)

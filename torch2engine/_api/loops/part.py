@@ -50,11 +50,13 @@ class Loop(Part):
     def watching(self) -> Iterator[None]:
         """Meanwhile the loop runs in PyTorch, and `is_stepping` tells the calls inside it from the method's others."""
 
-        def rest(local: Variables, most: int | None) -> Outcome:
+        def rest(local: Variables, most: int | None) -> Outcome | None:
             self.is_stepping = True
             try:
                 step = functools.partial(self.dispatcher.function, self.module)
                 return in_pytorch(step, step_call(self.split, self.form, local), most)
+            except ExportError:
+                return None
             finally:
                 self.is_stepping = False
 

@@ -152,8 +152,10 @@ def _inputs(split: Split, counters: Sequence[str], local: Variables) -> dict[str
     found = {name: local[name] for name in split.reads}
     if len(devices := {each.device for each in _tensors(found)}) != 1:
         raise ExportError("its loop's tensors are not on one device")
+    if any(type(found[name]) is not int for name in counters):
+        raise ExportError("a counter of its loop is no integer")
     device = devices.pop()
-    return found | {name: torch.full((), found[name], device=device) for name in counters if type(found[name]) is int}
+    return found | {name: torch.full((), found[name], device=device) for name in counters}
 
 
 @torch.inference_mode(False)  # In that mode, tensors do not count the writes into them.
