@@ -244,3 +244,13 @@ def test_indices_from_a_class_or_an_argmax_are_still_guarded():
     for call in ((x, torch.tensor([0, -1])), (x, torch.tensor([0, 3])), (x.flip(1), classes)):
         with pytest.raises(t2e.InputError, match="out of range"):
             fast(*call)
+
+
+@dynamo_is_slow
+def test_linspace_of_a_single_step(exporter):
+    def function(x):
+        n = (x.shape[-1] + 3) // 4
+        grid = torch.linspace(0.5, n - 0.5, n, device=x.device)
+        return grid + x[:1], torch.linspace(2, 7, steps=n, dtype=torch.long, device=x.device) + x[:1].long()
+
+    assert_right(function, *(torch.randn(n) for n in (12, 3, 5, 24)), lengths=(2, 24), exporter=exporter)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import Decomposition, both, replaces
+from .form import Decomposition, both, replaces, size_tensor
 
 
 @replaces(Tensor.__rfloordiv__)
@@ -26,6 +26,17 @@ def stable_sort(input: Tensor, *, stable: bool, dim: int = -1, descending: bool 
 @replaces(*both("argsort"))
 def stable_argsort(input: Tensor, *, stable: bool, dim: int = -1, descending: bool = False) -> Tensor:
     return input.sort(dim, descending).indices
+
+
+@replaces(torch.linspace)
+def linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = None, device: Any = None) -> Any:
+    """The exporters divide by `steps - 1`, which gives NaN for a single step, as on a feature map one pixel wide."""
+    if (type(steps) is int and steps > 1) or (dtype is not None and dtype.is_complex):
+        return NotImplemented
+    places, last = torch.arange(steps, device=device), size_tensor(steps) - 1
+    step = (end - start) / last.clamp(min=1)
+    values = torch.where(2 * places <= last, start + step * places, end - step * (last - places))
+    return values.to(dtype or torch.get_default_dtype())
 
 
 @replaces(F.logsigmoid)
