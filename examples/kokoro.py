@@ -11,6 +11,7 @@ import wave
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from huggingface_hub import hf_hub_download
 from tts import transcribe
@@ -28,6 +29,19 @@ def feeds(ids, voice, speed):
     return {"input_ids": np.array([[0, *ids, 0]]), "style": style, "speed": speed}
 
 
+def with_steady_phase(path):
+    """The model, with 1e-5 added to its spectrum, as it takes the phase of values that are zero but for rounding.
+
+    Otherwise each runtime's rounding would choose between +pi and -pi, and the voice would be duller on an engine.
+    """
+    model = onnx.load(path)
+    place, stft = next((place, node) for place, node in enumerate(model.graph.node) if node.op_type == "STFT")
+    model.graph.node.insert(place + 1, onnx.helper.make_node("Add", ["spectrum", "offset"], stft.output))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1e-5), "offset"))
+    stft.output[0] = "spectrum"
+    return model
+
+
 def sounds_the_same(expected, actual):
     """Compares the loudness in 32 bands over time, as any rounding in Kokoro shifts the phase of its waveform."""
 
@@ -40,7 +54,7 @@ def sounds_the_same(expected, actual):
 
 def convert(path, ids, voice, longest, **options):
     return t2e.convert(
-        path,
+        with_steady_phase(path),
         samples=[feeds(ids, voice, 1.0), feeds(ids[:1], voice, SLOWEST)],
         profiles={"sequence_length": (3, len(ids) + 2, longest + 2)},
         max_items=FRAMES_PER_PHONEME * longest + FRAMES_OF_SILENCE,

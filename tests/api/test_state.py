@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -193,13 +194,13 @@ def test_two_long_streams_in_two_threads_then_save_load_and_refit(tmp_path):
         for chunk in chunks(4):
             assert_same([original(chunk)] * 2, [loaded(chunk), plain(chunk.cpu().numpy())])
         loaded.reset(), plain.reset()
-    with pytest.raises(t2e.InputError, match="keeps state in hidden"):
-        pytest.importorskip("tritonclient")
-        t2e.export_triton(tmp_path / "listener.t2e", tmp_path / "repository")
     fast.refit(randomize(model))
     fast.reset()
     for chunk in chunks(3):
         assert_same(model(chunk), fast(chunk))
+    if importlib.util.find_spec("tritonclient"):
+        with pytest.raises(t2e.InputError, match="keeps state in hidden"):
+            t2e.export_triton(tmp_path / "listener.t2e", tmp_path / "repository")
 
 
 def smoothed(self, x, past, count):

@@ -218,7 +218,8 @@ def test_nothing_to_convert_says_why():
 
 def test_the_recorded_calls_are_not_kept_and_a_random_result_is_not_compared():
     model = net(lambda self, x: self.layer(x) + torch.rand_like(x), layer=nn.Linear(13, 13)).to(DEVICE)
-    engines = t2e.accelerate(model, lambda: model(torch.randn(17, 13, device=DEVICE)), precision="fp32", simplify=False)
+    options = {"precision": "fp32", "simplify": False, "cuda_graphs": False}  # A CUDA graph has buffers of that shape.
+    engines = t2e.accelerate(model, lambda: model(torch.randn(17, 13, device=DEVICE)), **options)
     assert "draws random numbers" in engines.report.result
     gc.collect()
     assert not any(type(each) is torch.Tensor and each.shape == (17, 13) for each in gc.get_objects())

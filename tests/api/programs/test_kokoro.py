@@ -4,7 +4,6 @@ import os
 import runpy
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
@@ -34,9 +33,11 @@ class SmallKokoro(nn.Module):
         frames = torch.arange(ends[-1, 0])
         aligned = text.transpose(1, 2) @ ((frames >= ends - durations[:, None]) & (frames < ends)).float()
         phase = (self.pitch(aligned).sigmoid() * 0.1).cumsum(2) * FRAME
-        source = interpolate(phase, scale_factor=FRAME, mode="linear").sin()[0]
+        source = interpolate(phase, scale_factor=FRAME, mode="linear").sin()[0] - 2
         spectrum = torch.stft(source, 20, 5, window=self.window, return_complex=False)[:, :, 1:]
-        hidden = interpolate(aligned, scale_factor=FRAME // 5) + self.source(spectrum.square().sum(3).sqrt())
+        real, imaginary = spectrum[:, :1].unbind(3)  # At 0 Hz, where the phase is that of a negative number.
+        angle = (imaginary / real).atan() + torch.where(imaginary > 0, torch.pi, -torch.pi)
+        hidden = interpolate(aligned, scale_factor=FRAME // 5) + self.source(spectrum.square().sum(3).sqrt() + angle)
         hidden = hidden - hidden.mean(2, keepdim=True)
         size, angle = self.post(hidden / (hidden.square().mean(2, keepdim=True) + 1e-5).sqrt()).chunk(2, 1)
         return self.inverse(torch.cat([size.exp() * angle.cos(), size.exp() * angle.sin()], 1))[:, 0, 10:-10]
@@ -54,12 +55,12 @@ def test_one_engine_speaks_at_any_length_and_speed(tmp_path, monkeypatch):
     torch.onnx.export(SmallKokoro().eval(), tuple(map(torch.from_numpy, example.values())), path, dynamo=False, **names)
 
     fast = recipe["convert"](path, ids[:8], voice, 30, **QUICK)
-    sizes = []
+    steady, sizes = recipe["with_steady_phase"](path), []
     for length, speed in ((5, 0.7), (30, 0.5), (30, 1.9)):
         feeds = recipe["feeds"](ids[:length], voice, speed)
-        expected, actual = torch.from_numpy(run_onnx(onnx.load(path), feeds)[0]), fast(feeds).cpu()
+        expected, actual = torch.from_numpy(run_onnx(steady, feeds)[0]), fast(feeds).cpu()
         assert expected.shape == actual.shape and (expected - actual).norm() < 0.01 * expected.norm()
-        assert not recipe["sounds_the_same"](expected, actual.roll(5 * FRAME, 1))
+        assert not recipe["sounds_the_same"](expected, (actual + actual.roll(1, 1)) / 2)  # Duller.
         sizes.append(actual.shape[1])
     assert sizes[1] > 2 * sizes[2]
     with pytest.raises(t2e.InputError, match="sequence_length=33"):
