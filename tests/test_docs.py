@@ -8,6 +8,7 @@ import sys
 
 import onnx
 import pytest
+import torch
 
 from torch2engine._build.rewrites import catalog
 from torch2engine._cli.main import main
@@ -74,7 +75,8 @@ def with_local_inputs(text):
     if "diffusers" in text:
         from benchmarks.recipe_programs import stable_diffusion
 
-        stable_diffusion(small=True).target.save_pretrained("stable-diffusion-v1-5/stable-diffusion-v1-5")
+        pipe = stable_diffusion(small=True).target.to(torch.float32)
+        pipe.save_pretrained("stable-diffusion-v1-5/stable-diffusion-v1-5")
     return text.replace("yolo11n.pt", "yolo11n.yaml")
 
 

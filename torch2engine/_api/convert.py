@@ -87,7 +87,8 @@ def convert(  # type: ignore[misc]
             engine. For a model that keeps state, they are one stream, in order.
         precision: "fp16", "bf16", "int8", "fp8", "int8+fp16" or "fp8+fp16". Layers that need float32 keep it, and so do
             the inputs and outputs. "fp32" turns TF32 off. By default, the model's own types are used.
-        fallback: "torch" leaves in PyTorch the parts that do not convert. "error" raises unless all of it converts.
+        fallback: "torch" leaves in PyTorch the parts that do not convert, and the whole model if its engine is clearly
+            slower. "error" raises unless all of it converts, and always uses the engine.
 
     Shapes:
         dynamic_axes: Names for the axes that vary, by `forward`'s parameters: `{"x": {0: "batch"}}`. A name may be a

@@ -1,1 +1,1 @@
-"""Exact rewrites into forms that TensorRT runs faster. docs/performance.md has what each one gains."""
+"""Exact rewrites into forms that TensorRT runs faster. docs/operators.md lists them."""
