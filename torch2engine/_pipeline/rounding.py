@@ -98,7 +98,7 @@ class Rounding:
         selecting = layers_before_selections(typed(self._mixed.graph), that_steer=True)
         rest = [name for name in self._layers if name not in selecting]
         always = {name: "its rounding changes what the model selects" for name in self._layers if name in selecting}
-        count = min(len(rest), _GROUPS_ON_A_GPU if is_fast else _GROUPS)
+        count = min(len(rest), _GROUPS_ON_A_GPU if is_fast and not always else _GROUPS)
         if not count:
             return None
         groups = [group.tolist() for group in np.array_split(rest, count)]

@@ -108,6 +108,7 @@ def test_finding_and_counting(rows, dim, size):
         return (
             *(x.argwhere(), x.count_nonzero(dim), (x > 2).nonzero_static(size=size), F.one_hot(x.abs())),
             *(torch.unravel_index(x.abs() * 2, x.shape), torch.isin(x, x[0, :3] + 1), x.mode(dim).values),
+            torch.isin(x, torch.arange(-130, 2, 2, device=x.device), invert=True),
             *(x.unique_consecutive(True, True), (x[:, :2] > 0).long().unique_consecutive(dim=0)),
             *(torch.triu_indices(*x.shape, 1), x.sort(stable=True, dim=dim).values),
             *(x.gather(dim, x.argsort(stable=True, dim=dim, descending=True)), x[:1].masked_select(x > 0)),

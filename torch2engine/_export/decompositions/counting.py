@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import both, per_axis, replaces
+from .form import both, example_size, per_axis, replaces
+
+_FEW = 64  # Up to this many values are each compared with every element. Two binary searches take a thousand nodes.
 
 
 @replaces(*both("argwhere"))
@@ -55,10 +57,13 @@ def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, inve
     if not isinstance(elements, Tensor):
         return NotImplemented
     common = torch.result_type(elements, test_elements)
-    ordered = torch.as_tensor(test_elements, device=elements.device).to(common).reshape(-1).sort().values
-    found = torch.searchsorted(ordered, elements.to(common), right=True) > torch.searchsorted(
-        ordered, elements.to(common)
-    )
+    wanted = torch.as_tensor(test_elements, device=elements.device).to(common).reshape(-1)
+    elements = elements.to(common)
+    if 0 < example_size(wanted.shape[0]) <= _FEW:
+        found = (elements.unsqueeze(-1) == wanted).any(-1)
+    else:
+        ordered = wanted.sort().values
+        found = torch.searchsorted(ordered, elements, right=True) > torch.searchsorted(ordered, elements)
     return ~found if invert else found
 
 
