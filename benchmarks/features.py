@@ -24,6 +24,7 @@ from benchmarks import models, tables
 from benchmarks.processes import in_turn
 from benchmarks.speed import error_of, milliseconds, setting
 
+os.environ["TORCH2ENGINE_KEEP_SLOW_ENGINES"] = "1"  # It is the engine that is timed.
 BATCHES = (1, 8, 32)
 REST = {"resnet50": (), "bert": (128,)}
 SECOND_LOAD = """
@@ -53,6 +54,14 @@ def matmuls(precision):
     inputs = [(torch.randn(2048, 4096, device="cuda"),) for _ in range(4)]
     fast = t2e.convert(layers, inputs[0], precision=precision, cache=False)
     return lambda: {"ms": milliseconds(fast, inputs), "share": fast.report.reduced_share}
+
+
+def quantized_bert(precision):
+    model, draw = models.make("bert", torch.float32)
+    inputs = [draw(8, 128) for _ in range(4)]
+    fast = t2e.convert(model, samples=inputs[:2], precision=precision, cache=False)
+    error = error_of(model(*inputs[3]), fast(*inputs[3]))["error"]
+    return lambda: {"ms": milliseconds(fast, inputs), "share": fast.report.reduced_share, "error": error}
 
 
 def host_cost():
@@ -133,6 +142,7 @@ JOBS = {
     **{f"{name}-dynamic": (batches, name, (8, 1, 32), (*BATCHES, 12)) for name in REST},
     **{f"{name}-static-{size}": (batches, name, (size,), (size,)) for name in REST for size in (*BATCHES, 12)},
     **{f"matmuls-{precision}": (matmuls, precision) for precision in ("fp16", "int8", "fp8")},
+    **{f"precision-{precision}": (quantized_bert, precision) for precision in ("fp16", "int8+fp16", "fp8+fp16")},
     "host-cost": (host_cost,),
     "refit-1": (refit, 1),
     "refit-32": (refit, 32),

@@ -57,8 +57,10 @@ def test_layers_are_quantized_and_the_rest_is_float16(precision, dtype, tmp_path
     report, graph = fast.report, fast.engines[0].graph
     assert (report.precision, report.reduced_share, report.tolerance) == (f"{dtype}+float16", 0.75, 0.15)
     assert report.notes[-1] == "In float16, and not quantized: 2 MatMul (no quantized form)."
-    assert pair_types(graph) == weight_types(fast) == {"float16"}
-    assert {node.outputs[0].dtype.numpy().name for node in nodes(graph, "MatMul")} == {"float16"}
+    assert pair_types(graph) == {"float32"}  # In float16, the sums of a quantized matmul would overflow.
+    kinds = {(all(quantized_inputs(node)), node.outputs[0].dtype.numpy().name) for node in nodes(graph, "MatMul")}
+    assert kinds == {(True, "float32"), (False, "float16")}
+    assert {node.outputs[0].dtype.numpy().name for node in nodes(graph, "Softmax")} == {"float16"}
     onnx.checker.check_model(graph.model, full_check=True)
     fast.save(tmp_path / "m.t2e")
     cached, x = t2e.convert(model, samples=samples, precision=precision, cache=True), torch.randn(2, 16, 32)
@@ -89,7 +91,7 @@ def test_pairs_between_convolutions(precision):
     assert quantized_inputs(nodes(graph, "GlobalAveragePool")[0]) == [more]
     assert quantized_inputs(nodes(graph, "ConvTranspose")[0])[:2] == [more, more]
     assert (identity.inputs[1].name == nodes(graph, "Conv")[0].inputs[0].name) == more
-    assert pair_types(graph) == {"float16" if more else "float32"}
+    assert {node.outputs[0].dtype.numpy().name for node in nodes(graph, "Conv")} == {"float16" if more else "float32"}
     assert_same([model(x)], OnnxRuntimeExecutor(graph).run_arrays([x.numpy()]), 0.05)
 
 
@@ -112,8 +114,8 @@ def test_a_residual_network_builds(precision, dtype):
 
 @pytest.mark.parametrize("gain", [3e4, 1e-3])
 def test_a_layer_beyond_float16_gets_float32_scales(gain):
-    layers = {name: nn.Linear(16, 16, bias=False) for name in "abc"}
-    model, x = module(lambda self, x: self.c(self.b(self.a(x) * gain) / gain), **layers), torch.randn(8, 16)
+    layers = {name: nn.Conv1d(16, 16, 1, bias=False) for name in "abc"}
+    model, x = module(lambda self, x: self.c(self.b(self.a(x) * gain) / gain), **layers), torch.randn(1, 16, 8)
     reduced = mixed(model, x, "int8+fp16").default()
     layers = [node for node in typed(reduced.graph).graph if all(quantized_inputs(node)[:2]) and len(node.inputs) > 1]
     assert [node.outputs[0].dtype.numpy().name for node in layers] == ["float16", "float32", "float16"]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..._core.arrays import Array, Calls
-from ..._core.graph.analysis import static_shape, typed
+from ..._core.graph.analysis import producer, static_shape, typed
 from ..._core.graph.graph import Graph
 from ..._core.graph.ops import FLOAT, Ops, fresh_names
 from ..._core.graph.ranges import Magnitude
@@ -18,6 +18,7 @@ from .operators import SEEN_MAXIMUM
 from .placement import Placement, place_pairs
 
 LARGEST = {ir.DataType.INT8: 127.0, ir.DataType.FLOAT8E4M3FN: 448.0}
+_MATMULS = ("MatMul", "Gemm")
 _BIN_BITS = 19  # A histogram's bins are the floats' own leading bits: 16 for each power of two, at any scale.
 _BINS = 1 << (31 - _BIN_BITS)
 # In float16 a scale is a normal number, so that its reciprocal is finite.
@@ -69,7 +70,7 @@ def _calibration(counts: Array, dtype: ir.DataType) -> Calibration:
 def too_small_for_float16(
     placement: Placement, calibrations: Mapping[str, Calibration], ranges: Mapping[str, Magnitude], dtype: ir.DataType
 ) -> list[ir.Node]:
-    """The int8 layers whose input or whole weight needs a finer scale than float16 has. fp8 has range to spare."""
+    """The int8 convolutions whose input or whole weight needs a finer scale than float16 has. fp8 has range enough."""
     inputs = {each.node: calibrations[each.name].scale for each in placement.operands}
 
     def finest(node: ir.Node) -> float:
@@ -77,17 +78,22 @@ def too_small_for_float16(
         return min(inputs[node], weight.high / LARGEST[dtype] if weight else 0)
 
     least = _LEAST_SCALES[ir.DataType.FLOAT16]
-    return [node for node in placement.layers if dtype == ir.DataType.INT8 and finest(node) < least]
+    convolutions = (node for node in placement.layers if node.op_type not in _MATMULS)
+    return [node for node in convolutions if dtype == ir.DataType.INT8 and finest(node) < least]
 
 
 def quantize_nodes(
     model: ir.Model, placement: Placement, calibrations: Mapping[str, Calibration], dtype: ir.DataType
 ) -> None:
-    """Each pair is in the float type that its operand has by now.
+    """A matmul's pairs are in float32, and each other pair in the float type that its operand has by now.
 
     The weights' scales are computed by nodes, so that they follow from the weights when those are replaced.
     """
-    opset, names, order = model.opset_imports[""], fresh_names(model), {n: i for i, n in enumerate(model.graph)}
+    opset, names = model.opset_imports[""], fresh_names(model)
+    for node in placement.layers:
+        if node.op_type in _MATMULS and node.outputs[0].dtype != FLOAT:
+            _widen(model, node, Ops(opset, names, node.doc_string))
+    order = {node: index for index, node in enumerate(model.graph)}
     copies: dict[ir.Value, ir.Value] = {}
     for operand in sorted(placement.operands, key=lambda each: order[each.node]):
         node, data = operand.node, operand.node.inputs[operand.index]
@@ -106,6 +112,24 @@ def quantize_nodes(
             scale = ops.Max(ops.Div(maxima, LARGEST[dtype]), least)
             node.replace_input_with(1, _pair(ops, weight, scale, ops.constant([0] * shape[axis], dtype), axis=axis))
         model.graph.insert_before(node, ops.nodes)
+
+
+def _widen(model: ir.Model, node: ir.Node, ops: Ops) -> None:
+    """Puts one node into float32, between casts.
+
+    TensorRT-RTX stores a quantized matmul's sums in the node's type before it scales them, and they overflow float16.
+    """
+    for index, value in enumerate(node.inputs):
+        if value is not None:
+            source = cast.inputs[0] if (cast := producer(value, "Cast")) else None
+            node.replace_input_with(index, source if source and source.dtype == FLOAT else ops.cast(value, FLOAT))
+    model.graph.insert_before(node, ops.nodes)
+    result, after = node.outputs[0], ops.nested()
+    readers, dtype, result.type = list(result.uses()), result.dtype, ir.TensorType(FLOAT)
+    narrow = after.cast(result, dtype)
+    for reader, index in readers:
+        reader.replace_input_with(index, narrow)
+    model.graph.insert_after(node, after.nodes)
 
 
 def _pair(ops: Ops, value: ir.Value, scale: ir.Value, zero: ir.Value, **axis: int) -> ir.Value:
