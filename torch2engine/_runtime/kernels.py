@@ -33,6 +33,10 @@ class Kernels:
         """Replaces the factory once compiling has taken as long as that does, and says whether it did."""
         if seconds < _QUICKEST_COMPILATION + self._slowest_without_compiling:
             return False
+        with returning_memory():  # The cache's bytes are as large as all of its kernels.
+            return self._replace_if_grown(seconds)
+
+    def _replace_if_grown(self, seconds: float) -> bool:
         start, stored = time.perf_counter(), self.factory.serialized()
         has_grown, self._size = len(stored) > self._size, max(self._size, len(stored))
         if has_grown:
