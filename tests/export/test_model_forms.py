@@ -9,6 +9,8 @@ from torch import nn
 import torch2engine as t2e
 from tests.helpers import QUICK, assert_same, module, small_cnn
 from torch2engine._cli.main import main
+from torch2engine._pipeline.stages import Stages
+from torch2engine._verify.watching import IndexGuard
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore:.*torch.jit.*not supported")
 slow = pytest.mark.slow
@@ -149,6 +151,24 @@ def test_cond_holds_the_branch_that_no_sample_takes(is_exported):
 
 
 @slow
+def test_both_branches_are_computed_if_an_engine_with_an_if_cannot_run(monkeypatch):
+    def forward(self, x):
+        return torch.cond(x.mean() > 0, lambda x: self.one(x), lambda x: self.other(x).relu(), (x,))
+
+    def cannot_run(tensors):
+        raise t2e.BuildError("TensorRT failed to run the engine.")
+
+    def executor(self, part, real=Stages._executor):
+        return cannot_run if "If" in part.graph.operators else real(self, part)
+
+    monkeypatch.setattr(Stages, "_executor", executor)
+    model = module(forward, one=nn.Linear(8, 4), other=nn.Linear(8, 4))
+    samples = [torch.randn(size, 8) + 2 for size in (2, 6)]
+    fast = check(model, model, samples, torch.randn(4, 8) - 2, torch.randn(4, 8) + 2, backend="auto", simplify=True)
+    assert (len(fast.engines), "both_branches" in fast.report.rewrites) == (1, True)
+
+
+@slow
 def test_while_loop():
     def forward(self, x, rounds):
         return torch.while_loop(lambda n, x: n > 0, lambda n, x: (n - 1, x + self.layer(x).tanh()), (rounds, x))[1]
@@ -221,6 +241,24 @@ def test_sparse_buffer(layout):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
+def test_the_reference_refuses_sparse_indices_outside_the_matrix():
+    """On a GPU, PyTorch would read beyond the other factor and give a result."""
+    with IndexGuard():
+        assert torch.sparse_coo_tensor(torch.tensor([[0], [2]]), torch.ones(1), (2, 3)).shape == (2, 3)
+        with pytest.raises(IndexError, match="size 2"):
+            torch.sparse_coo_tensor(torch.tensor([[2], [0]]), torch.ones(1), (2, 3))
+
+
+def test_bit_operations_in_place():
+    def forward(self, x):
+        done, bits = x[:, 0] > 0, (x * 9).long()
+        done |= x[:, 1] > 0
+        bits[:, 1:] &= 5
+        return done, bits.bitwise_xor_(3)
+
+    check(module(forward), module(forward), [torch.randn(2, 3)], torch.randn(2, 3), exporter="torchscript")
+
+
 def test_sparse_matrix_from_the_inputs():
     def spread(self, edges, weights, x):
         return torch.sparse.mm(torch.sparse_coo_tensor(edges, weights, (x.size(0), x.size(0))).coalesce(), x)

@@ -46,6 +46,7 @@ class Strategy:
     raised: frozenset[str] = frozenset()  # The axes that start at the smallest size seen, and not at 1.
     reduce: Reduce = Reduce.DEFAULT
     tf32: bool = True
+    both_branches: bool = False  # Whether an If with a matmul or convolution computes both of its branches.
     is_inexact: bool = False  # Whether an attempt so far has failed verification.
     misses: tuple[MismatchError, ...] = ()  # Those by which layers are ranked for ACCURATE_OPS.
     notes: tuple[str, ...] = ()
@@ -73,6 +74,7 @@ class InUse:
     reduced: bool = False
     mixed: bool = False  # Reduced by `precision=`, layer by layer, and not by the model's own types.
     tf32: bool = False
+    branches: bool = False
     lowered: frozenset[str] = frozenset()  # The axes whose minimum to raise next.
 
 
@@ -117,6 +119,13 @@ def _without_optimizations(strategy: Strategy, failure: AttemptFailed) -> Strate
 def _without_tf32(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
     note = "TF32 is off, as it did not verify."
     return _changed(strategy, failure, note, tf32=False) if failure.in_use.tf32 and strategy.tf32 else None
+
+
+def _both_branches(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
+    did_not_run = failure.mismatch is not None and isinstance(failure.mismatch.__cause__, BuildError)
+    applies = did_not_run and failure.in_use.branches and not strategy.both_branches
+    note = "Both branches of each If are computed, as TensorRT could not run the engine otherwise."
+    return _changed(strategy, failure, note, both_branches=True) if applies else None
 
 
 def _raise_minimum(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
@@ -164,7 +173,7 @@ _REMEDIES: dict[Failure, Sequence[Callable[[Strategy, AttemptFailed], Strategy |
     Failure.SMALL_SIZE: [_raise_minimum, _without_optimizations, _without_onnxsim],
     Failure.ROUNDING: [_compute_ops, _accurate_ops, _all_float32, _without_tf32, _without_optimizations],
     Failure.COMPUTE_ROUNDING: [_accurate_ops, _all_float32, _without_tf32, _without_optimizations],
-    Failure.WRONG: [_without_optimizations, _without_onnxsim, _all_float32, _without_tf32],
+    Failure.WRONG: [_both_branches, _without_optimizations, _without_onnxsim, _all_float32, _without_tf32],
 }
 
 

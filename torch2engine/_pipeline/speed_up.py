@@ -18,6 +18,7 @@ from .._runtime.profile import LayerTime
 from .._runtime.pytorch.hybrid import HybridModule, private_copy
 from .._runtime.pytorch.memory import from_numpy, is_tensor
 from .._runtime.pytorch.timing import is_too_slow, milliseconds
+from .._verify.watching import IndexGuard
 from ..errors import Error, brief
 from ..runtime import EngineModule
 
@@ -80,8 +81,11 @@ def time_both(module: EngineModule, source: Source) -> dict[str, float]:
             return lambda: signature.run(function, signature.call(tensors) if signature.changes else call)
 
         with _at_full_speed(reference.is_random, device):
+            if not is_there:  # An operator for the CPU, such as an int8 layer's, can crash on the GPU's memory.
+                with IndexGuard(known_only=True):
+                    timed(model)()
             theirs = milliseconds(timed(model), runner.device if is_there else device)
-    except (RuntimeError, TypeError, Error) as error:
+    except (RuntimeError, TypeError, LookupError, Error) as error:
         log.info("The original was not timed: %s", brief(error))
         return {}
     finally:

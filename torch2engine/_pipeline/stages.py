@@ -11,7 +11,10 @@ from .._build.optimizations.catalog import OPTIMIZATIONS, optimizations_for
 from .._build.optimizations.static_profiles import static_sizes
 from .._build.precision.mixed import TYPES, MixedPrecision, Reduced, in_float32
 from .._build.precision.ranges import match_ranges
+from .._build.rewrites.apply import apply_rewrites
+from .._build.rewrites.control_flow import both_branches, computes_in_a_branch
 from .._build.rewrites.form import Rewrite, Rewriting
+from .._core.graph.analysis import typed
 from .._core.graph.element_types import precision_of, reduced_type
 from .._core.graph.graph import Graph
 from .._core.graph.ranges import Magnitude
@@ -77,14 +80,17 @@ class Stages(ExportStages):
             for each in OPTIMIZATIONS
             if (strategy.optimize and each in default) != (each.name in strategy.switched)
         ]
-        return self._rewrite(simplified, precision, tuple(chosen))
+        return self._rewrite(simplified, precision, tuple(chosen), strategy.both_branches)
 
     @memoised
-    def _rewrite(self, simplified: Simplified, precision: str | None, optimizations: tuple[Rewrite, ...]) -> Rewritten:
+    def _rewrite(
+        self, simplified: Simplified, precision: str | None, optimizations: tuple[Rewrite, ...], branchless: bool
+    ) -> Rewritten:
         with self.clock("rewrite"):
             graph = in_float32(simplified.graph, precision)
             rewriting = rewriting_for(graph, self.source.verifier.calls, self.options)
             try:
+                graph = apply_rewrites(graph, [both_branches], rewriting) if branchless else graph
                 graph = rewritten(graph, self.target.variant, rewriting, optimizations, self.options.refittable)
             except AttemptFailed as failure:
                 failure.in_use = InUse(optimizations=bool(optimizations))
@@ -192,6 +198,7 @@ class Stages(ExportStages):
             reduced=is_mixed or precision_of(graph) in ("float16", "bfloat16"),
             mixed=is_mixed,
             tf32=candidate.tf32 and on_gpu,
+            branches="If" in graph.operators and any(map(computes_in_a_branch, typed(graph).graph)),
         )
         steps = {**rewritten.simplified.steps, REWRITE: replace(rewritten.graph, engine_spec=graph.engine_spec)}
         steps.update({PRECISION: graph} if is_mixed else {})

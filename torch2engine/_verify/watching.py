@@ -78,6 +78,9 @@ class IndexGuard(TorchDispatchMode):
                 if not is_mask:
                     _check_range(index, args[0].shape[axis], negative=True)
                 axis += index.dim() if is_mask else 1
+        elif name == "_sparse_coo_tensor_with_dims_and_tensors":
+            for index, size in zip(given["indices"], given["size"], strict=False):
+                _check_range(index, size)
         elif "rois" in given:
             _check_range(given["rois"][:, 0], args[0].shape[0])
         elif name == "_assert_async" and not args[0].all():

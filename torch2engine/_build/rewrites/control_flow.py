@@ -5,6 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..._core.graph.analysis import ancestors, constant, producer
+from ..._core.graph.graph import bodies
+from ..._core.graph.operators import COMPUTE_OPS
 from ..._core.graph.ops import BOOL, INT64, SETTLED
 from .form import Replacement, RewriteContext, rewrite
 
@@ -47,6 +49,24 @@ def if_of_two_ranks(node: ir.Node, ctx: RewriteContext) -> Replacement:
     message = f"gives results of different rank, and an engine can hold only one: the example's, with {outcome}"
     ctx.check(condition if taken else ctx.Not(condition), "branch", message)
     return _inline(yes if taken else no, ctx)
+
+
+def computes_in_a_branch(node: ir.Node) -> bool:
+    inner = (each for body in bodies(node) for each in body.all_nodes())
+    return node.op_type == "If" and any(each.op_type in COMPUTE_OPS for each in inner)
+
+
+@rewrite("If", name="both_branches")
+def both_branches(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Computes both branches, and picks one's results. TensorRT-RTX can lack a kernel for a matmul inside a branch."""
+    branches = [ctx.attribute(name) for name in ("then_branch", "else_branch")]
+    if not (computes_in_a_branch(node) and ctx.can_check) or _ranks_differ(*branches):
+        return None
+    pairs = list(zip(*(_inline(branch, ctx) for branch in branches), strict=True))
+    for yes, no in pairs:  # Where would broadcast them.
+        differs = ctx.Not(ctx.Equal(*(ctx.vector(1, ctx.Shape(each)) for each in (yes, no))))
+        ctx.check(ctx.Not(ctx.any(differs)), "bound", "has branches that give different shapes")
+    return [ctx.Where(ctx.scalar(ctx.operand(0)), yes, no) for yes, no in pairs]
 
 
 @rewrite("Squeeze", name="squeeze_without_axes")

@@ -24,7 +24,14 @@ def _bitwise(name: str) -> Decomposition:
     return replaces(*both(f"bitwise_{name}", f"__{name}__", f"__r{name}__"))(apply)
 
 
-BITWISE = [_bitwise(name) for name in ("and", "or", "xor")]
+def _bitwise_in_place(name: str) -> Decomposition:
+    def apply(input: Tensor, other: Any) -> Tensor:
+        return input.copy_(getattr(input, f"bitwise_{name}")(other))
+
+    return replaces(*both(f"bitwise_{name}_", f"__i{name}__"))(apply)
+
+
+BITWISE = [form(name) for form in (_bitwise, _bitwise_in_place) for name in ("and", "or", "xor")]
 
 
 @replaces(*both("bitwise_not", "__invert__"))
