@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.while_loop import while_loop_op
+from torch._C._dynamo.eval_frame import reset_code
+from torch._higher_order_ops.cond import cond, cond_op
+from torch._higher_order_ops.while_loop import while_loop, while_loop_op
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = Callable[..., Any]
 
 
+def _compile_again(function: Function) -> None:
+    """torch 2.11 never again compiles code that has once run under a dispatch mode. The user's next call would fail."""
+    for each in function.__code__.co_consts:
+        if isinstance(each, CodeType):
+            reset_code(each)
+
+
 def _cond(mode: TorchDispatchMode, predicate: Any, yes: Function, no: Function, operands: Sequence[Any]) -> Any:
+    _compile_again(cond)
     with mode:
         return (yes if predicate else no)(*operands)
 
@@ -20,6 +30,7 @@ def _cond(mode: TorchDispatchMode, predicate: Any, yes: Function, no: Function, 
 def _while_loop(
     mode: TorchDispatchMode, goes_on: Function, body: Function, state: Sequence[Any], others: Sequence[Any]
 ) -> Any:
+    _compile_again(while_loop)
     with mode:
         while goes_on(*state, *others):
             state = body(*state, *others)
