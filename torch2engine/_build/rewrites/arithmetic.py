@@ -56,6 +56,15 @@ def vector_as_row(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return ctx.Squeeze(ctx.again(ctx.Unsqueeze(data, axes=[0]), axis=1), axes=[0])
 
 
+@rewrite("MatMul", name="vector_as_matrix")
+def vector_as_matrix(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """TensorRT gets the shape wrong for the product of a vector and a batch of matrices."""
+    left, right = ctx.operand(0), ctx.operand(1)
+    if len(left.shape or ()) != 1 or len(right.shape or ()) < 3:
+        return None
+    return ctx.Squeeze(ctx.again(ctx.Unsqueeze(left, axes=[0]), right), axes=[-2])
+
+
 @rewrite("Mod", name="float_remainder")
 def float_remainder(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Corrects a remainder that is off by one divisor, or NaN for an infinite divisor.
