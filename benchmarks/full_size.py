@@ -198,7 +198,7 @@ def summary(results):
     return "\n".join(lines)
 
 
-def page(setting, results):
+def page(setting, results, again):
     introduction = (
         "# Conversion time\n\n"
         "`make full-size` converts 22 models at their published sizes, with seeded random weights. Each is on the CPU, "
@@ -212,6 +212,7 @@ def page(setting, results):
         "compiling the general kernels, and `verify` those for each shape. "
         "`python -m benchmarks.full_size --from-json full-size.json --page docs/conversion-time.md` writes this page."
     )
+    introduction += f" The rows of {' and '.join(again)} are from a later run of just those models." * bool(again)
     paragraphs = [textwrap.fill(each, 120, break_on_hyphens=False) for each in introduction.split("\n\n")]
     return "\n\n".join([*paragraphs, summary(results), table(results)]) + "\n"
 
@@ -261,16 +262,17 @@ def main():
     parser.add_argument("--limit", type=int, default=600, help="seconds for one model")
     parser.add_argument("--verbose", action="store_true")
     parser.add_argument("--json", default="full-size.json", help="where to write the results")
-    parser.add_argument("--from-json", help="earlier results to use instead of running")
+    parser.add_argument("--from-json", nargs="+", help="earlier results to use instead of running; later files win")
     parser.add_argument("--page", help="where to write the Markdown page")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(CASES):
         parser.error(f"unknown models: {' '.join(unknown)}")
-    run = json.loads(Path(arguments.from_json).read_bytes()) if arguments.from_json else measure(arguments)
-    results = run["results"]
+    run, *later = [json.loads(Path(path).read_bytes()) for path in arguments.from_json or ()] or [measure(arguments)]
+    again = {name: row for each in later for name, row in each["results"].items()}
+    results = {name: {**row, **again.get(name, {})} for name, row in run["results"].items()}
     print(summary(results))
     if arguments.page:
-        Path(arguments.page).write_text(page(run["setting"], results), encoding="utf-8")
+        Path(arguments.page).write_text(page(run["setting"], results, sorted(again)), encoding="utf-8")
     return int(any(row["ours"]["outcome"] not in ("one engine", "partial") for row in results.values()))
 
 
