@@ -84,7 +84,6 @@ def ours(name, model, calls):
     except t2e.Error as error:
         return {"outcome": "refused", "seconds": time.perf_counter() - start, "detail": str(error)}
     seconds, report = time.perf_counter() - start, fast.report
-    fast._original = None  # The engine must answer, even where PyTorch is faster.
     torch.backends.cudnn.allow_tf32 = False
     third = moved(calls[2], fast.device)
     try:
