@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch2engine as t2e
+from torch2engine._runtime.pytorch.randomness import PrivateRandomness, fresh_generators
 
 from ..helpers import DEVICE, QUICK, net
 
@@ -51,3 +52,10 @@ def test_a_random_model_leaves_the_generators_as_they_were(exporter):
     before = states()
     t2e.convert(model, x.to(DEVICE), exporter=exporter, fallback="error", **QUICK)
     assert all(map(torch.equal, before, states()))
+
+
+def test_fused_dropout_draws_anew_inside_two_private_generators():
+    """It takes no generator, and is what dropout runs on a GPU."""
+    with fresh_generators(), PrivateRandomness(), PrivateRandomness():
+        first, second = (torch.native_dropout(torch.ones(64), 0.5, True)[1] for _ in range(2))
+    assert not torch.equal(first, second)

@@ -29,6 +29,7 @@ def _shared(device: torch.device) -> torch.Generator:
 
 
 _generators: ContextVar[_Generators | None] = ContextVar("generators", default=None)
+_is_swapped = ContextVar("is_swapped", default=False)  # An outer mode that swapped too would undo the draw.
 
 
 @contextmanager
@@ -54,7 +55,7 @@ class PrivateRandomness(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags or _is_faking():
+        if torch.Tag.nondeterministic_seeded not in func.tags or _is_faking() or _is_swapped.get():
             return func(*args, **kwargs)
         given = {each.name: each.default_value for each in func._schema.arguments}
         given.update(zip(list(given), args, strict=False), **kwargs)
@@ -106,8 +107,10 @@ def _in_place_of(shared: torch.Generator, own: torch.Generator) -> Iterator[None
     """For the few kernels that take no generator, such as fused dropout."""
     before = shared.get_state()
     shared.set_state(own.get_state())
+    token = _is_swapped.set(True)
     try:
         yield
     finally:
+        _is_swapped.reset(token)
         own.set_state(shared.get_state())
         shared.set_state(before)
