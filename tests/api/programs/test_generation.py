@@ -53,7 +53,7 @@ def write(model, prompt, new, padding=0, **options):
     return model.generate(prompt, attention_mask=mask, max_new_tokens=new, **options)
 
 
-def accelerated(make, **options):
+def accelerated(make, precision="fp32", **options):
     torch.manual_seed(0)
     model = make().eval().to(DEVICE)
     original = copy.deepcopy(model)
@@ -61,7 +61,7 @@ def accelerated(make, **options):
     def run():
         return write(model, ids(4, 12), 6, min_new_tokens=6)
 
-    return model, original, t2e.accelerate(model, run, max_tokens=32, precision="fp32", cache=False, **options)
+    return model, original, t2e.accelerate(model, run, max_tokens=32, precision=precision, cache=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +148,18 @@ def test_each_token_is_one_replay_on_any_stream_and_after_a_refit(monkeypatch):
         for each in (model, original):
             each.transformer.h[1].mlp.c_proj.weight.data.neg_()
         torch.cuda.synchronize()
+
+
+@pytest.mark.slow
+def test_padding_on_the_left_in_float16():
+    config = hf.GPT2Config(n_embd=128, n_layer=2, n_head=2, **COMMON)
+    model, original, engines = accelerated(lambda: hf.GPT2LMHeadModel(config).half(), precision=None)
+    assert [len(each.attempts) for each in engines.report.parts[0].engines] == [1, 1]
+    options = {"padding": 4, "return_dict_in_generate": True, "output_logits": True, "min_new_tokens": 2}
+    prompt = ids(2, 9)
+    ours, layers = counted(lambda: write(model, prompt, 2, **options))
+    assert_same(write(original, prompt, 2, **options).logits[0], ours.logits[0], 1e-2)
+    assert layers == 0
 
 
 def test_a_cache_of_the_users_own_is_filled(windowed):

@@ -83,7 +83,13 @@ class Prompt(_Decoder):
         groups, cross_groups = self.layout.groups, self.layout.cross_groups
         own, cross = ([_Layer() for _ in range(_count(each))] for each in (groups, cross_groups))
         inputs = {"ids": ids, "mask": mask, "positions": positions, "encoded": encoded, "source_mask": source_mask}
-        return self.logits(model, inputs, own, cross), _stacked(groups, own), _stacked(cross_groups, cross)
+        logits, cache = self.logits(model, inputs, own, cross), _stacked(groups, own)
+        if logits.dtype != torch.float32 and not cross:
+            # Padding on the left attends to nothing, and what a GPU's 16-bit attention gives there is arbitrary.
+            has_begun = mask.float().cumsum(1)[:, mask.shape[1] - logits.shape[1] :, None] > 0
+            logits = logits.masked_fill(~has_begun, 0)
+            cache = [stack.masked_fill(mask[None, :, None, :, None] == 0, 0) for stack in cache]
+        return logits, cache, _stacked(cross_groups, cross)
 
 
 class Step(_Decoder):
