@@ -158,7 +158,7 @@ def batched():
 
 def test_the_loop_ends_at_the_same_step_with_the_same_variables(batched):
     model, original, engines = batched
-    for budgets in ((0,), (15, 3), (16, 3), (7, 31, 2), (99, 5)):
+    for budgets in ((0,), (30, 3), (31, 3), (7, 32, 2), (99, 5)):
         assert assert_alike(model, original, "batched", *arguments(13, *budgets)) == 0
     assert {part.name for part in engines.report.parts} == {"batched", "encoder"}
 
@@ -168,7 +168,7 @@ def test_the_host_looks_once_for_many_steps(batched, monkeypatch):
     own = torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: looks.append(tensor.dtype) or own(tensor))
     assert len(batched[0].batched(*call)[0]) == 40
-    assert looks.count(torch.uint8) == 3
+    assert looks.count(torch.uint8) == 2
 
 
 def test_threads_and_an_interrupt(batched, monkeypatch):

@@ -246,3 +246,11 @@ def test_tuning_times_both_forms_and_the_report_has_the_speed_up():
     assert any("ms with folded_stem" in note for note in fast.report.notes)
     assert fast.report.speedup == fast.report.milliseconds["PyTorch"] / fast.report.milliseconds["converted"]
     assert_same(model(x), fast(x), 1e-2)
+
+
+def test_one_query_against_many_keys():
+    model = module(lambda self, q, k, v: nn.functional.scaled_dot_product_attention(q, k, v))
+    call = tuple(torch.randn(1, 3, rows, 16) for rows in (1, 600, 600))
+    fast = t2e.convert(model, tuple(each.half() for each in call), fallback="error")
+    assert fast.report.rewrites["one_query_as_sums"] == 2
+    assert_same(model(*call), fast(*(each.half() for each in call)).float(), 5e-3)

@@ -15,7 +15,7 @@ from ...errors import InputError
 from ...runtime import EngineModule
 from .step import Outcome
 
-STEPS_BETWEEN_LOOKS = 16
+STEPS_BETWEEN_LOOKS = 32
 
 
 class _Output(int):

@@ -33,6 +33,7 @@ HALF_TYPES: list[Rewrite] = [
     projections.fused_projections,
     reductions.partial_sums,
     transformers.gelu_apart,
+    transformers.one_query_as_sums,
     transformers.split_depth,
     transformers.tanh_gelu,
 ]

@@ -1,4 +1,4 @@
-"""The feed-forward layers of transformers."""
+"""The feed-forward layers of transformers, and attention in a decoding step."""
 
 from __future__ import annotations
 
@@ -11,14 +11,34 @@ import onnx_ir as ir
 
 from ..._core.arrays import Array
 from ..._core.graph.analysis import constant, producer, static_shape
+from ..._core.graph.ops import FLOAT
 from ..rewrites.form import Replacement, RewriteContext, rewrite
 from .matching import Linear, length, weight_shape
 
 _FEW_ROWS = 256
+_FEW_HEADS, _MANY_KEYS = 32, 512
 _MANY_ROWS = 2048
 _PARTS = 4
 _ARITHMETIC: dict[str, Callable[..., Array]] = {"Add": np.add, "Mul": np.multiply, "Pow": np.power, "Tanh": np.tanh}
 _POINTS = np.linspace(-6, 6, 49)
+
+
+@rewrite("MatMul", name="one_query_as_sums")
+def one_query_as_sums(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Attention from one query to many keys, as products and sums. The fused kernel uses one GPU core for each head."""
+    left, right = ctx.operand(0), ctx.operand(1)
+    rows, matrix = static_shape(left), static_shape(right)
+    if rows is None or matrix is None or len(rows) != 4 or len(matrix) != 4 or rows[:3] != (*matrix[:2], 1):
+        return None
+    if rows[0] * rows[1] > _FEW_HEADS or max(matrix[2:]) < _MANY_KEYS or left.dtype != ir.DataType.FLOAT16:
+        return None
+    transpose = producer(right, "Transpose")
+    if transpose is not None and list(transpose.attributes.get_ints("perm", [])) == [0, 1, 3, 2]:
+        one, other, axis = left, transpose.inputs[0] or right, 3
+    else:
+        one, other, axis = ctx.reshape(left, *rows[:2], rows[3], 1), right, 2
+    total = ctx.ReduceSum(ctx.Mul(ctx.cast(one, FLOAT), ctx.cast(other, FLOAT)), axes=[axis], keepdims=1)
+    return ctx.cast(ctx.reshape(total, *rows[:3], matrix[3]), left.dtype)
 
 
 @rewrite("MatMul", "Gemm", name="split_depth")

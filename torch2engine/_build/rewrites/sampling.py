@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
+from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from ..._core.calls.spec import SEED_PRIME
+from ..._core.graph.analysis import static_shape
 from ..._core.graph.ops import FLOAT, INT32, INT64
 from .form import Replacement, RewriteContext, rewrite
 
+_MOST_STORED = 1 << 14
 
-def _uniform(ctx: RewriteContext, like: ir.Value) -> ir.Value:
-    """Strictly between 0 and 1: the call's seed in a linear form modulo a prime, with coefficients for each element."""
+
+def _uniform(ctx: RewriteContext, like: ir.Value, shape: Sequence[int] | None) -> ir.Value:
+    """Strictly between 0 and 1: the call's seed in a linear form modulo a prime, with coefficients for each element.
+
+    A few coefficients of known `shape` are stored, as TensorRT takes 0.15 ms at each call to set up its generator.
+    """
     total = ctx.Gather(ctx.seed(), 2)
     for index in range(2):
-        draw = ctx.RandomUniformLike(
-            like, high=float(SEED_PRIME), seed=float(zlib.crc32(str(total.name).encode()) >> 8)
-        )
-        total = ctx.Add(total, ctx.Mul(ctx.cast(draw, INT64), ctx.Gather(ctx.seed(), index)))
+        seed = zlib.crc32(str(total.name).encode()) >> 8
+        if shape is not None and 0 < math.prod(shape) <= _MOST_STORED:
+            draw = ctx.constant(np.random.default_rng(seed).integers(SEED_PRIME, size=shape), INT64)
+        else:
+            draw = ctx.cast(ctx.RandomUniformLike(like, high=float(SEED_PRIME), seed=float(seed)), INT64)
+        total = ctx.Add(total, ctx.Mul(draw, ctx.Gather(ctx.seed(), index)))
     return ctx.Div(ctx.cast(ctx.Add(ctx.Mod(total, SEED_PRIME), 1), FLOAT), SEED_PRIME + 2.0)
 
 
@@ -29,13 +40,14 @@ def fresh_noise(node: ir.Node, ctx: RewriteContext) -> Replacement:
     if ctx.attribute("seed") is not None:
         return None
     shape = ctx.Shape(ctx.operand(0)) if node.inputs else ctx.constant(ctx.attribute("shape"), INT64)
-    like = ctx.full(shape, 0, FLOAT)
+    known = static_shape(ctx.operand(0)) if node.inputs else tuple(ctx.attribute("shape"))
+    uniform = functools.partial(_uniform, ctx, ctx.full(shape, 0, FLOAT), known)
     if "Uniform" in node.op_type:
         low, high = ctx.attribute("low", 0.0), ctx.attribute("high", 1.0)
-        noise = ctx.Add(ctx.Mul(_uniform(ctx, like), high - low), low)
+        noise = ctx.Add(ctx.Mul(uniform(), high - low), low)
     else:  # Box and Muller's transform.
-        radius = ctx.Sqrt(ctx.Mul(ctx.Log(_uniform(ctx, like)), -2.0))
-        normal = ctx.Mul(radius, ctx.Cos(ctx.Mul(_uniform(ctx, like), 2 * math.pi)))
+        radius = ctx.Sqrt(ctx.Mul(ctx.Log(uniform()), -2.0))
+        normal = ctx.Mul(radius, ctx.Cos(ctx.Mul(uniform(), 2 * math.pi)))
         noise = ctx.Add(ctx.Mul(normal, ctx.attribute("scale", 1.0)), ctx.attribute("mean", 0.0))
     return ctx.cast(noise, node.outputs[0].dtype)
 
