@@ -81,6 +81,8 @@ CASES = {
     "symmetric": resize(scales=[1, 1, 0.6, 1.7], mode="linear", coordinate_transformation_mode="half_pixel_symmetric"),
     "aspect ratio": resize(sizes=[12, 12], axes=[2, 3], mode="linear", keep_aspect_ratio_policy="not_larger"),
     "vector by matrices": single("MatMul", [Input(f(4)), Input(f(2, 4, 3))]),
+    "upper triangle of integers": single("Trilu", [Input(np.arange(20).reshape(4, 5)), np.array(-1)], "int64"),
+    "lower triangle of floats": single("Trilu", [Input(f(2, 4, 3)), np.array(-1)], upper=0),
     "products": single("CumProd", [IMAGE, np.array(-1)], opset=26),
     "later products": single("CumProd", [IMAGE, np.array(2)], opset=26, reverse=1, exclusive=1),
     "attention in float32": single("Attention", [Input(f(1, 2, 3, 16)) for _ in range(3)], opset=23, is_causal=1),

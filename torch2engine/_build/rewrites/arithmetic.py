@@ -65,6 +65,20 @@ def vector_as_matrix(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return ctx.Squeeze(ctx.again(ctx.Unsqueeze(left, axes=[0]), right), axes=[-2])
 
 
+@rewrite("Trilu", name="triangle_by_mask")
+def triangle_by_mask(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """TensorRT-RTX 1.6 gave a wrong triangle of integers below the main diagonal. Either trait may be the cause."""
+    data, offset = ctx.operand(0), ctx.operand(1)
+    fixed = None if offset is None else constant(offset)
+    has_integers = data.dtype is not None and data.dtype.is_integer() and ctx.source(data) == Source.DATA
+    if not (has_integers or (fixed is not None and fixed.item() < 0)):
+        return None
+    rows, columns = (ctx.count(ctx.size(data, axis)) for axis in (-2, -1))
+    beyond = ctx.Sub(ctx.Sub(columns, ctx.Unsqueeze(rows, axes=[1])), 0 if offset is None else ctx.scalar(offset))
+    is_kept = ctx.Greater(beyond, -1) if ctx.attribute("upper", 1) else ctx.Less(beyond, 1)
+    return ctx.Where(is_kept, data, ctx.constant(0, data.dtype))
+
+
 @rewrite("Mod", name="float_remainder")
 def float_remainder(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Corrects a remainder that is off by one divisor, or NaN for an infinite divisor.

@@ -90,6 +90,7 @@ REWRITES: list[Rewrite] = [
     non_finite.max_pool_with_nan,
     non_finite.one_sided_clip,
     non_finite.sign_of_nan,
+    arithmetic.triangle_by_mask,
     arithmetic.vector_as_matrix,
     arithmetic.vector_as_row,
     ranges.bounded_range,
