@@ -57,10 +57,12 @@ class Iterations:
             self._index.zero_()
             for _ in range(count):
                 self.replay(self._advance)
-            self.replay.finish()
-            stops = enumerate(self._rows[:count, 0].tolist(), 1)
+            rows = self._rows[:count, : self._appended_end].clone()
+            flags = rows[:, 0].to("cpu", non_blocking=True)
+            self.replay.finish()  # That waits for the flags too.
+            stops = enumerate(flags.tolist(), 1)
             count, stop = next(((number, stop) for number, stop in stops if stop), (count, 0))
-            tables.append(self._rows[:count, : self._appended_end].clone())
+            tables.append(rows[:count])
             done += count
         table, last = torch.cat(tables).to(device), self._rows[count - 1 : count].to(device)
         columns = {each: self._column(table, each).unbind() for each in _outputs(self._appended)}
