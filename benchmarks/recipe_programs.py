@@ -53,11 +53,12 @@ def text_classification(small):
 
     sizes = {"dim": 32, "n_layers": 1, "n_heads": 2, "hidden_dim": 32, "initializer_range": 0.2} if small else {}
     model = hf.DistilBertForSequenceClassification(hf.DistilBertConfig(**{"initializer_range": 0.04, **sizes}))
+    model.classifier.bias.data = torch.tensor([1.0, -1.0])  # Logits near zero would be mostly rounding error.
     pipe = hf.pipeline("text-classification", model.eval().half(), tokenizer=bert_tokenizer(), device=DEVICE)
     short, long = sentence(1), [sentence(120 - 10 * index) for index in range(8)]
 
     def classify(texts):
-        return [each["score"] - 0.5 for each in pipe(texts, batch_size=8)]
+        return [each["score"] for each in pipe(texts, batch_size=8)]
 
     inputs = tuple([sentence(words) for words in (40, 12, 25, 31)] for _ in range(2))
     return Recipe(pipe, lambda: (classify([short]), classify(long)), classify, inputs, lambda: model.compile(mode=MODE))
@@ -112,6 +113,7 @@ def yolo(small):
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
             nn.init.ones_(layer.bias)
+            nn.init.constant_(layer.weight, 0.5)  # Otherwise the random layers amplify rounding errors.
     with torch.no_grad():
         model.model.train()(torch.from_numpy(picture(480, 640)).permute(2, 0, 1)[None] / 255)
     for branch in model.model.model[-1].cv3:
@@ -197,7 +199,7 @@ def emformer(small):
     def compile():  # Its state is its own earlier output, which a CUDA graph's next replay would overwrite.
         model.infer = torch.compile(model.infer)
 
-    shown, *inputs = (torch.randn(count, 1, 5, width).to(DEVICE, torch.half) for count in (10, 20, 20))
+    shown, *inputs = (torch.randn(count, 1, 5, width).to(DEVICE, torch.half) for count in (40, 100, 100))
     return Recipe(model, lambda: listen(shown), listen, tuple(inputs), compile)
 
 
@@ -207,5 +209,5 @@ RECIPES = {
     sentence_transformers: "MiniLM-L6's size, 16 texts of up to 42 tokens",
     yolo: "YOLO11n, a 640 by 480 picture",
     stable_diffusion: "Stable Diffusion 1.5's size, 512 by 512, 20 steps",
-    emformer: "Emformer with 20 layers, 20 chunks",
+    emformer: "Emformer with 20 layers, a stream of 100 chunks",
 }

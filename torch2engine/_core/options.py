@@ -68,6 +68,7 @@ class Options:
     _may_decline: bool = False  # Not the user's: PyTorch stands by for the shapes that the graph does not hold for.
     _is_lenient: bool = False  # Not the user's: the axes and profiles may name inputs of other kinds of call.
     _may_write_inputs: bool = False  # Not the user's: PyTorch stands by for calls whose arguments share memory.
+    _is_steady_state: bool = False  # Not the user's: another engine stands by for the start of a stream.
     _pins_sizes: bool = True  # Not the user's: off where the sample's sizes are no more likely than others.
 
     def __post_init__(self) -> None:

@@ -174,7 +174,7 @@ def _describe_module(model: nn.Module, calls: Iterator[Call], options: Options, 
         effects = _effects(reference, None)
     named = {key for each in profile_list(options.profiles) for key in each}
     engine_spec = with_counter_ranges(engine_spec, verifier, named)
-    ways = exporters_for(options.exporter, model)
+    ways = exporters_for(options.exporter, model, options._is_steady_state)
 
     def export(name: str, limit: float | None) -> Graph:
         cold = effects.cold if engine_spec.profiles[0] else {}

@@ -15,11 +15,15 @@ from .job import ExportJob
 from .quiet import quiet
 
 KEEPING_NUMBERS = "torchscript (numbers kept)"
+_STEADY_STATE = "torchscript (steady state)"
 
 
-def exporters_for(wanted: str, model: nn.Module) -> dict[str, Callable[[ExportJob], Graph]]:
+def exporters_for(
+    wanted: str, model: nn.Module, is_steady_state: bool = False
+) -> dict[str, Callable[[ExportJob], Graph]]:
     """By name, those that the `exporter` option allows."""
     known = {**_torchscript_exports(isinstance(model, Scripted)), "dynamo": _dynamo_export}
+    known = {name: export for name, export in known.items() if (name == _STEADY_STATE) == is_steady_state}
     if isinstance(model, Scripted) or is_exported(model):  # Neither exporter follows the sizes in the other's graphs.
         only = "dynamo" if is_exported(model) else "torchscript"
         if wanted not in ("auto", only):
@@ -49,6 +53,7 @@ def _torchscript_exports(is_compiled: bool) -> dict[str, Callable[[ExportJob], G
         "torchscript": exporter.export,
         "torchscript (scripted)": exporter.export_scripted,
         KEEPING_NUMBERS: exporter.export_keeping_numbers,
+        _STEADY_STATE: exporter.export_steady_state,
     }
 
 

@@ -40,6 +40,7 @@ class Flat(nn.Module):
         self._signature = signature
         self._around = around
         self.runner: Callable[..., Sequence[torch.Tensor]] | None = None  # It gets `run` and the inputs.
+        self.fixed: Mapping[int, torch.Tensor] = {}  # By position, inputs that become constants under a guard.
 
     def train(self, mode: bool = True) -> Flat:
         return self
@@ -56,7 +57,9 @@ class Flat(nn.Module):
 
     def run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with self._around(tensors) as extra:
-            result = self._signature.run(self.model, self._signature.call(tensors))
+            held = {at: each.clone() for at, each in self.fixed.items() if torch.equal(tensors[at], each)}
+            call = self._signature.call([held.get(at, tensor) for at, tensor in enumerate(tensors)])
+            result = self._signature.run(self.model, call)
             outputs = structure.flatten(self._signature.result, result, _is_traced_tensor, _same_number)
             outputs = [tensor.clone() for tensor in outputs]  # As a use, which brings in what was written to views.
         return (*outputs, *extra)

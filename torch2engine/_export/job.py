@@ -38,6 +38,7 @@ class ExportJob:
     tensors: Sequence[torch.Tensor]
     opset: int
     refittable: bool = False
+    fixed: tuple[int, ...] = ()  # The positions of inputs that may become constants, under a guard.
 
 
 class NotApplicableError(ExportError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,11 @@ class Kind:
             return StoredArray.of(to_numpy(tensor), self._spool) if dtype_name(tensor) in DTYPES else tensor
 
         self._stored.append(_Stored({name: (kept(each), each.device) for name, each in tensors.items()}, numbers))
+
+    def lead_with_largest(self) -> None:
+        """The first call is the example, which the engine is tuned for."""
+        sizes = [sum(math.prod(data.shape) for data, _ in each.tensors.values()) for each in self._stored]
+        self._stored.insert(0, self._stored.pop(sizes.index(max(sizes))))
 
     @property
     def varying(self) -> dict[str, str]:

@@ -230,7 +230,8 @@ def test_a_long_run_is_verified_on_a_few_calls_that_span_it():
     lengths = [*range(20, 60), 3, *range(30, 40)]
     engines = t2e.accelerate(model, lambda: [model(torch.randn(n, 4, device=DEVICE)) for n in lengths], **QUICK)
     (report,) = engines.report.parts[0].engines
-    assert [each.partition("=")[2] for each in report.checked if each.startswith("call")][11:] == ["59)", "3)", "39)"]
+    assert [each.partition("=")[2] for each in report.checked if each.startswith("call")][11:] == ["31)", "3)", "39)"]
+    assert report.checked[0].endswith("=59)")  # The largest is the example.
 
 
 def test_the_report_says_which_calls_of_run_itself_miss_their_engine():
@@ -244,3 +245,29 @@ def test_the_report_says_which_calls_of_run_itself_miss_their_engine():
     with pytest.warns(t2e.ConversionWarning, match="needs gradients"):
         report = t2e.accelerate(codec, run, **QUICK).report
     assert not report.missed and "Some of `run`'s calls, as the call needs gradients" in str(report)
+
+
+def test_a_streams_steady_state_has_an_engine_of_fixed_sizes(tmp_path):
+    def forward(self, x, length, past, position):
+        context = past[6 - min(6, position.item()) :]
+        frames = torch.cat([context, x[: length.item()]])
+        return self.layer(frames).mean(0), torch.cat([past, x])[-6:], position + 2
+
+    def listen(model):
+        outputs, state = [], (torch.zeros(6, 4, device=DEVICE), torch.tensor(0, device=DEVICE))
+        for x in chunks:
+            y, *state = model(x, torch.tensor(2, device=DEVICE), *state)
+            outputs.append(y)
+        return outputs
+
+    model, chunks = net(forward, layer=nn.Linear(4, 4)).to(DEVICE), torch.randn(8, 2, 4, device=DEVICE)
+    engines = t2e.accelerate(model, lambda: listen(model), precision="fp32", cache=False, backend=QUICK["backend"])
+    steady, general = (each._program.parts[0].graph for each in engines._converted)
+    assert steady.engine_spec.checks and "Min" not in steady.operators and "Min" in general.operators
+    engines.save(tmp_path / "stream.t2e")
+    engines.remove()
+    engines = t2e.load(tmp_path / "stream.t2e", model=model, backend=QUICK["backend"])
+    for _ in range(2):  # The second time, both engines take new weights.
+        assert_same(listen(copy.deepcopy(model)), listen(model))
+        assert counted(lambda: listen(model))[1] == 0 and not engines.report.missed
+        randomize(model)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.calls.call import Call
-from ..._core.calls.spec import BrokenAssumption
+from ..._core.calls.spec import BrokenAssumption, OutOfRange
 from ..._runtime.pytorch.calls import without_autocast
 from ..._runtime.pytorch.capture import is_capturing
 from ..._runtime.pytorch.dispatch import IN_PYTORCH, BaseDispatcher
@@ -62,7 +62,7 @@ class Dispatcher(BaseDispatcher[TrackedEngine]):
         if not is_current:
             if reason := obstacle(model):
                 return self.in_pytorch(model, reason)
-            if reason := self._catch_up(model, engine, call):
+            if reason := self._catch_up(model, engine, call if _is_taken(started) else None):
                 return self._on_stale(model, engine, call, reason)
             started = self._start(engine, tensors)
         if isinstance(started, InputError):
@@ -90,8 +90,18 @@ class Dispatcher(BaseDispatcher[TrackedEngine]):
     def _prepare(self, model: nn.Module, call: Call) -> None:
         """A dispatcher that builds engines adds them here."""
 
-    def _catch_up(self, model: nn.Module, tracked: TrackedEngine, call: Call) -> str:
+    def _catch_up(self, model: nn.Module, tracked: TrackedEngine, call: Call | None) -> str:
         return tracked.catch_up(model, self.function, call)
 
     def _on_stale(self, model: nn.Module, tracked: TrackedEngine, call: Call, reason: str) -> Any:
         return self.in_pytorch(model, reason)
+
+
+def _is_taken(started: Any) -> bool:
+    """Whether the engine has taken the call. One that trips a guard cannot verify a refit."""
+    try:
+        if not isinstance(started, InputError) and started[1] is not None:
+            started[1].wait()
+    except InputError as refusal:
+        started = refusal
+    return not isinstance(started, InputError) or isinstance(started, OutOfRange)

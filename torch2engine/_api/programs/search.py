@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,17 +14,19 @@ from torch import nn
 from ..._core.calls import structure
 from ..._core.calls.call import Call
 from ..._core.options import Options
-from ..._core.progress import Display
+from ..._core.progress import Display, log
 from ..._core.retry import Budget
 from ..._export.describe import Source
-from ..._pipeline.calls import convert_kinds
+from ..._pipeline.calls import Made, convert_kinds
 from ..._pipeline.failures import outline_of
+from ..._pipeline.kinds import Stream
 from ..._pipeline.parts.recording import Recorder, Recording
 from ..._pipeline.parts.search import FAILURES, PartSearch, joined, reason_of
 from ..._pipeline.parts.side_by_side import side_by_side
+from ..._pipeline.parts.steady_state import steady_calls
 from ..._runtime.pytorch.interception import Site
 from ..._runtime.pytorch.memory import is_tensor
-from ..._runtime.pytorch.model_state import owned_tensors, undecorated
+from ..._runtime.pytorch.model_state import owned_tensors, preserve_state, undecorated
 from ..._runtime.pytorch.tracking.attributes import obstacle
 from ..._runtime.pytorch.view import view_of
 from ...errors import Error, ExportError
@@ -117,7 +120,7 @@ class ProgramSearch(PartSearch[Part]):
         view = view_of(module, dispatcher.function)
         try:
             with self._display.showing(part=str(site)):
-                made = convert_kinds(view, recording.stream, self._options, self.budget, _refuse_side_effects)
+                made = self._engines_for(view, recording)
         except Error as error:
             self.failures.append(error)
             raise
@@ -125,6 +128,25 @@ class ProgramSearch(PartSearch[Part]):
             reading = Reading(module, dispatcher.function, each.calls(), skips_written=True)
             dispatcher.tracked.append(TrackedEngine(each.module, reading, (), None))
         return part
+
+    def _engines_for(self, view: nn.Module, recording: Recording) -> list[Made]:
+        """One for each kind of call, and before those one for the steady state of each stream that has one."""
+        stream, options, budget = recording.stream, self._options, self.budget
+
+        def steady_state(calls: list[Call]) -> list[Made]:
+            try:
+                return convert_kinds(view, Stream(view.forward, calls), replace(options, _is_steady_state=True), budget)
+            except FAILURES as error:
+                log.info("The steady state gets no engine of its own: %s", error)
+                return []
+
+        streams = [steady_calls(view, kind) for kind in stream.kinds if recording.data_sizes and options.cuda_graphs]
+        for kind in stream.kinds:
+            kind.lead_with_largest()
+        jobs = [functools.partial(steady_state, calls) for calls in streams if calls]
+        jobs.append(functools.partial(convert_kinds, view, stream, options, budget, _refuse_side_effects))
+        with preserve_state(view, private_randomness=False) if len(jobs) > 1 else contextlib.nullcontext():
+            return [made for each in side_by_side(jobs, [_size(view)] * len(jobs)) for made in each]
 
     def error(self) -> Error:
         if self.failures and self.parts:

@@ -72,7 +72,7 @@ class BuildingDispatcher(Dispatcher):
             else:
                 self.tracked.append(TrackedEngine(module, Reading(model, self.function, calls), calls, options))
 
-    def _catch_up(self, model: nn.Module, tracked: TrackedEngine, call: Call) -> str:
+    def _catch_up(self, model: nn.Module, tracked: TrackedEngine, call: Call | None) -> str:
         pending = self._pending
         is_replaced = pending is not None and pending.replaced is tracked and pending.order.exact
         return "it is being converted again" if is_replaced else super()._catch_up(model, tracked, call)

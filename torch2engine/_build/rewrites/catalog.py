@@ -113,6 +113,7 @@ REWRITES: list[Rewrite] = [
     sampling.multinomial,
     scatter.scatter_elements_reduction,
     scatter.scatter_nd_reduction,
+    scatter.empty_assignment,
     scatter.masked_assignment,
     scatter.scatter_of_many,
     scatter.tensor_scatter,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import producer
+from ..._core.graph.analysis import producer, static_shape
 from ..._core.graph.ops import INT32, INT64, Ops
 from .form import Replacement, RewriteContext, rewrite
 
@@ -110,6 +110,13 @@ def shape_of_scatter(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Takes the shape from the scatter's input, so that it does not depend on a data-dependent number of updates."""
     scatter = producer(ctx.operand(0), "ScatterND", "ScatterElements")
     return None if scatter is None else ctx.Shape(scatter.inputs[0], **node.attributes)
+
+
+@rewrite("ScatterND", name="empty_assignment")
+def empty_assignment(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """TensorRT fails on a scatter without updates, as in `x[:0] = 1`."""
+    is_empty = any(0 in (static_shape(ctx.operand(index)) or ()) for index in (1, 2))
+    return ctx.Identity(ctx.operand(0)) if is_empty else None
 
 
 @rewrite("ScatterND", name="masked_assignment")

@@ -27,6 +27,7 @@ from ..quiet import captured_warnings
 from .cells import swap_cells
 from .decompositions.catalog import DECOMPOSITIONS
 from .functions import compiled_functions
+from .numbers import GUARDS_EXTREMES
 from .patches import process_wide_patches, safe_reshapes, single_trace
 from .quantized import QuantizedTensors
 from .tracing import GuardRecorder
@@ -70,6 +71,20 @@ def export_keeping_numbers(job: ExportJob) -> Graph:
     raise NotApplicableError
 
 
+def export_steady_state(job: ExportJob) -> Graph:
+    """Keeps the numbers too, but `min(position, longest)` becomes `longest`, under a guard.
+
+    So do integer inputs that are the same in all calls, such as the length of a chunk, as they may set sizes.
+    """
+    ranges = [job.engine_spec.values.get(spec.name) for spec in job.engine_spec.inputs]
+    job = replace(job, fixed=tuple(at for at, each in enumerate(ranges) if each and each[0] == each[2]))
+    token = GUARDS_EXTREMES.set(True)
+    try:
+        return export_keeping_numbers(job)
+    finally:
+        GUARDS_EXTREMES.reset(token)
+
+
 def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, Scopes]:
     for module in job.model.modules() if job.refittable else ():  # The tracer makes constants of all other tensors.
         floats = {name for name, each in module._buffers.items() if each is not None and each.is_floating_point()}
@@ -97,8 +112,12 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
                 yield recorder.flags
 
         flat = Flat(job.model, job.signature, around)
+        flat.fixed = {at: job.tensors[at].clone() for at in job.fixed}
         with safe_reshapes(), single_trace():
             model = _run(flat, job, verbose=True)
+    for number, at in enumerate(job.fixed):  # These come first, and from no line of the model.
+        message = f"{job.engine_spec.inputs[at].name!r} was {job.tensors[at].tolist()} when it was traced."
+        recorder.guards[number] = replace(recorder.guards[number], message=message)
     guarded = replace(job, engine_spec=replace(job.engine_spec, checks=tuple(recorder.guards)))
     return model, flat, guarded, list(recorder.readers.values())
 

@@ -6,6 +6,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ READ_BY = {
     "__len__": {"len"},
 }
 _RATIO = "_t2e_ratio"
+# While this is set, `min` and `max` choose as they do on the example, and a guard checks the choice.
+GUARDS_EXTREMES = ContextVar("GUARDS_EXTREMES", default=False)
 
 
 def _is_traced(value: Any) -> bool:
@@ -65,6 +68,8 @@ def _float(value: Any = 0.0) -> Any:
 
 
 def _extreme(plain: Callable[..., Any], pairwise: Callable[..., Tensor], *args: Any, **options: Any) -> Any:
+    if GUARDS_EXTREMES.get():
+        return plain(*args, **options)
     if len(args) == 1 and isinstance(args[0], Tensor) and args[0].dim() == 1 and not options:
         return getattr(args[0], plain.__name__)()
     items = list(args[0] if len(args) == 1 else args)

@@ -59,10 +59,15 @@ class BaseDispatcher(abc.ABC, Generic[_Engine]):
             return self._on_new_kind(model, call)
         if _writes_shared_memory(engine.signature, tensors):
             return self.in_pytorch(model, "it writes into an argument that shares memory with another")
-        try:
-            result = self._run(model, engine, tensors, call, given)
-        except InputError as refusal:
-            return self._on_refusal(model, engine, call, refusal)
+        while True:
+            try:
+                result = self._run(model, engine, tensors, call, given)
+                break
+            except InputError as refusal:  # A later engine may take the same kind of call, as at a stream's start.
+                later = self.tracked[self.tracked.index(engine) + 1 :]
+                if (other := next((each for each in later if each.tensors(call) is not None), None)) is None:
+                    return self._on_refusal(model, engine, call, refusal)
+                engine, tensors = other, other.tensors(call) or ()
         if result is IN_PYTORCH:
             return result
         self.served += 1
