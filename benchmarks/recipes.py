@@ -90,6 +90,8 @@ def prepare(name, contender, arguments):
     if arguments.verbose:
         logging.basicConfig(format=f"%(asctime)s [{name}, {contender}] %(message).300s", datefmt="%M:%S", force=True)
         log.setLevel(logging.INFO)
+    if hasattr(os, "nice") and name != "stable_diffusion":  # That takes longest, so it gets the cores first.
+        os.nice(5)
     torch.manual_seed(0)
     torch.set_num_threads(arguments.threads)
     recipe = NAMES[name](arguments.small)

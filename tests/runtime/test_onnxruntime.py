@@ -19,7 +19,7 @@ from torch2engine._core.storage.spool import Spool
 from torch2engine._runtime.on_onnxruntime import CpuSession, OnnxRuntimeExecutor, thread_count
 from torch2engine._runtime.pytorch.memory import TorchMemory
 
-from ..helpers import graph
+from ..helpers import DEVICE, assert_same, graph
 
 
 def small_graph(text, x, **weights):
@@ -113,3 +113,12 @@ def test_ctrl_c_while_profiling_leaves_no_files(temporary_folder, monkeypatch):
     with pytest.raises(KeyboardInterrupt) as caught:
         OnnxRuntimeExecutor(counter(), TorchMemory(torch.device("cpu"))).time_layers([torch.tensor(3)])
     assert caught.tb is not None and not list(temporary_folder.iterdir())
+
+
+def test_many_tensors_are_copied_at_once():
+    sources = [torch.randn(2, 3).t(), torch.randn(0, 2), torch.arange(3), torch.randn(2**17), torch.randn(4) > 0]
+    sources = [each.to(DEVICE) for each in (*sources, torch.randn(2).half(), torch.randn(2))] + [torch.tensor(7)]
+    sources.append(torch.randn(2, dtype=torch.complex64, device=DEVICE).conj().imag)
+    targets = [torch.zeros(each.shape, dtype=each.dtype, device=DEVICE) for each in sources]
+    TorchMemory(torch.device(DEVICE)).copy_all(targets, sources)
+    assert_same([each.resolve_neg() for each in sources], targets, 0)

@@ -36,6 +36,8 @@ class CapturedGraph:
         self._memory = memory
         self._context = context
         self._inputs, self._outputs = buffers
+        self._on_device = [buffer for buffer in self._inputs if buffer is not None]
+        self._copied = [b.index for b, buffer in zip(loaded.inputs, self._inputs, strict=True) if buffer is not None]
         self._side = side
         self._copying: cuda.CudaGraph | None = None
         self._in_place: dict[tuple[int, ...], cuda.CudaGraph] = {}
@@ -58,12 +60,9 @@ class CapturedGraph:
 
     def run_by_copying(self, tensors: Sequence[Tensor], outputs: list[Tensor], stream: int, may_capture: bool) -> None:
         assert self._copying is not None
-        for binding, buffer in zip(self._loaded.inputs, self._inputs, strict=True):
-            if buffer is not None:
-                self._memory.copy_into(buffer, tensors[binding.index])
+        self._memory.copy_all(self._on_device, [tensors[index] for index in self._copied])
         self._copying.launch(stream)
-        for output, buffer in zip(outputs, self._outputs, strict=True):
-            self._memory.copy_into(output, buffer)
+        self._memory.copy_all(outputs, self._outputs)
         if may_capture and self._copying.is_self_contained:
             self._learn(tensors, outputs)
 

@@ -41,6 +41,9 @@ class Memory(Protocol):
 
     def copy_into(self, target: Tensor, source: Tensor) -> None: ...
 
+    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        """Like `copy_into` for each pair. A model's state can have hundreds."""
+
     def view(self, raw: Tensor, shape: Shape, dtype: str) -> Tensor:
         """The first bytes of a uint8 tensor, as a tensor of this shape and type."""
 

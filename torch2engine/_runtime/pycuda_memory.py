@@ -127,6 +127,10 @@ class PycudaMemory:
         self.copy_into(copy, tensor)
         return copy
 
+    def copy_all(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            self.copy_into(target, source)
+
     def copy_into(self, target: Tensor, source: Tensor) -> None:
         slot = self._local.slot
         if not target.size:

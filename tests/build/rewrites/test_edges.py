@@ -254,3 +254,12 @@ def test_linspace_of_a_single_step(exporter):
         return grid + x[:1], torch.linspace(2, 7, steps=n, dtype=torch.long, device=x.device) + x[:1].long()
 
     assert_right(function, *(torch.randn(n) for n in (12, 3, 5, 24)), lengths=(2, 24), exporter=exporter)
+
+
+def test_an_assignment_to_nothing():
+    text = """g (float[2, 3] x) => (float[2, 3] y) <int64[0, 1] at = {}, float[0, 3] rows = {}> {
+        same = ScatterND(x, at, rows)
+        y = Neg(same)
+    }"""
+    feeds = {"x": torch.randn(2, 3).numpy()}
+    assert_graph_converts(graph(text), feeds, rewrite="empty_assignment", simplify=False)

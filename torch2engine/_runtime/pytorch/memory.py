@@ -12,6 +12,8 @@ from ..._core.arrays import DTYPES, Array, Shape, numpy_dtype
 from ...errors import InputError
 from ..memory import ALIGNMENT
 
+_FEW = 3
+_SMALL = 1 << 18  # Bytes. The copy of a larger tensor is not bound by its launch.
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 
 
@@ -79,6 +81,17 @@ class TorchMemory:
 
     def copy_into(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
+
+    def copy_all(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+        groups: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        for target, source in zip(targets, sources, strict=True):
+            is_alike = len(targets) > _FEW and source.dtype == target.dtype and source.device == target.device
+            if not is_alike or source.nbytes > _SMALL or source.is_neg() or source.requires_grad:
+                target.copy_(source)
+            elif source.nbytes:
+                groups.setdefault(target.dtype, []).append((target, source))
+        for pairs in groups.values():  # One kernel for each type.
+            torch._foreach_copy_(*zip(*pairs, strict=True))
 
     def view(self, raw: torch.Tensor, shape: Shape, dtype: str) -> torch.Tensor:
         kind = TORCH_DTYPES[dtype]
