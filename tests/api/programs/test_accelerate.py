@@ -271,3 +271,13 @@ def test_a_streams_steady_state_has_an_engine_of_fixed_sizes(tmp_path):
         assert_same(listen(copy.deepcopy(model)), listen(model))
         assert counted(lambda: listen(model))[1] == 0 and not engines.report.missed
         randomize(model)
+
+
+def test_a_steady_state_that_does_not_convert_leaves_the_other_engine():
+    def forward(self, x, position):
+        return self.layer(x[: position.clamp(max=3).item() + 1]).sum(0)
+
+    model, x = net(forward, layer=nn.Linear(4, 4)).to(DEVICE), torch.randn(4, 4, device=DEVICE)
+    positions = torch.arange(5, device=DEVICE)
+    engines = t2e.accelerate(model, lambda: [model(x, each) for each in positions], precision="fp32", **QUICK)
+    assert len(engines.report.parts[0].engines) == 1 and counted(lambda: model(x, positions[4]))[1] == 0

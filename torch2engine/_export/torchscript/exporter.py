@@ -81,6 +81,8 @@ def export_steady_state(job: ExportJob) -> Graph:
     token = GUARDS_EXTREMES.set(True)
     try:
         return export_keeping_numbers(job)
+    except NotApplicableError:  # No other exporter follows this one.
+        raise ExportError("The model cannot be traced in its steady state.") from None
     finally:
         GUARDS_EXTREMES.reset(token)
 
