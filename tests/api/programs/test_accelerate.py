@@ -150,7 +150,7 @@ def test_state_and_loops_stay_in_python_around_their_engines():
     assert_same(expected, actual)
     assert (layers, len(engines.report.parts[0].engines)) == (0, 2)
     reasons = {each["submodule"]: each["reason"] for each in engines.report.left_in_torch}
-    assert "repeats a step" in reasons[""] and "keeps state in 'hidden'" in reasons["listener"]
+    assert "state in 'listener.hidden'" in reasons[""] and "keeps state in 'hidden'" in reasons["listener"]
 
 
 def test_a_step_that_writes_into_its_argument_does_so_on_an_engine_too():

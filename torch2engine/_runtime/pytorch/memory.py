@@ -91,7 +91,7 @@ class TorchMemory:
             elif source.nbytes:
                 groups.setdefault(target.dtype, []).append((target, source))
         for pairs in groups.values():  # One kernel for each type.
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
     def view(self, raw: torch.Tensor, shape: Shape, dtype: str) -> torch.Tensor:
         kind = TORCH_DTYPES[dtype]
