@@ -197,7 +197,7 @@ def measure(options):
         if failure := row.pop("failed", None):
             row[f"{job.__name__} failed"] = failure
         figures = (f"{key} {value:.4g}" for key, value in row.items() if isinstance(value, float))
-        print(f"{name:15}{', '.join(figures)} {failure or ''}", flush=True)
+        print(f"{name:18}{', '.join(figures)} {failure or ''}", flush=True)
         results[name].update(row)
         run["setting"] = run.get("setting") or (setting() if torch.cuda.is_available() else {})
         Path(options.json).write_text(json.dumps(run, indent=1), "utf-8")

@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers as hf
+from torch.utils.flop_counter import flop_registry
 
 import torch2engine as t2e
 from torch2engine._api.generation.steps import Steps
 from torch2engine._core.gpu import cuda
 from torch2engine._core.options import Options
+from torch2engine._pipeline.parts.recording import Meter
 from torch2engine._verify.new_shapes import ShapeChecks
 
 from ...helpers import DEVICE, QUICK, assert_same
@@ -301,3 +303,14 @@ def test_memory_is_flat(windowed, count):
 
     before = held(12)
     assert all(now <= then for now, then in zip(held(count), before, strict=True))
+
+
+def test_the_work_of_fused_attention_with_grouped_heads_is_counted(monkeypatch):
+    attention = torch.ops.aten._scaled_dot_product_flash_attention
+    monkeypatch.setitem(flop_registry, attention, lambda *_, **__: pytest.fail("torch 2.11 refuses grouped heads"))
+    query, key = (
+        torch.empty(1, heads, rows, 8, device="meta", dtype=torch.float16) for heads, rows in ((6, 3), (2, 5))
+    )
+    with Meter() as meter:
+        attention(query, key, key)
+    assert meter.total.flops == 2 * (2 * 6 * 3 * 5 * 8)

@@ -137,6 +137,8 @@ class Meter(TorchDispatchMode):
             with self:
                 if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
                     return result
+        if formula is not None and "_scaled_dot_product" in func._schema.name and "backward" not in func._schema.name:
+            formula = _attention_flops
         result = func(*args, **(kwargs or {}))
         self.reads += func._schema.name in _READS
         flops = formula(*args, **(kwargs or {}), out_val=result) if formula else _recurrent_flops(func, args)
@@ -150,6 +152,11 @@ class Meter(TorchDispatchMode):
         elif type(result) is int and func is torch.ops.aten._local_scalar_dense.default:
             self.data_sizes.add(result)
         return result
+
+
+def _attention_flops(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> int:
+    """In torch 2.11, its own formula raises for grouped heads."""
+    return 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
 def _recurrent_flops(func: Any, args: Sequence[Any]) -> int:
