@@ -99,19 +99,21 @@ def _cloned(values: Any) -> Any:
 
 def step_function(split: Split, form: Form) -> Function:
     """Of the model, the state, and the variables that stay as they are. It gives an `Outcome`'s fields, as tensors."""
-    return functools.partial(_step, split.step, form.counters, form.carried(split), form.wanted(split))
+    return functools.partial(_step, split.step, form, form.carried(split), form.wanted(split))
 
 
 def _step(
     body: Function,
-    counters: Sequence[str],
+    form: Form,
     carried: Sequence[str],
     wanted: Sequence[str],
     model: nn.Module,
     state: Variables,
     given: Variables,
 ) -> tuple[Tensor, dict[str, Any], list[Any]]:
-    ended = body(model, notes := Notes(counters, wanted), **_cloned(dict(state)), **given)
+    # The others keep their strides, on which a GPU's dropout masks depend.
+    copies = _cloned({name: state[name] for name in (*form.written, *form.updated)})
+    ended = body(model, notes := Notes(form.counters, wanted), **{**state, **copies}, **given)
     stop = torch.zeros((), dtype=torch.int32, device=next(_tensors(state)).device)
     for number, (test, then) in reversed(list(enumerate(notes.stops, 1))):
         stop = _chosen(test, torch.full_like(stop, number), stop)
