@@ -83,6 +83,7 @@ REWRITES: list[Rewrite] = [
     large_integers.truncated_remainder,
     losses.cross_entropy,
     losses.negative_log_likelihood,
+    non_finite.clip_with_nan,
     non_finite.extreme_with_nan,
     non_finite.far_grid_coordinates,
     non_finite.index_of_nan,

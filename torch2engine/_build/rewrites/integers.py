@@ -11,6 +11,7 @@ from ..._core.graph.ops import BOOL, FLOAT, INT32, INT64, SETTLED
 from .form import ANY_OPERATOR, Replacement, RewriteContext, rewrite
 
 _LOGIC = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor"}
+_NEGATIVES = {"BitwiseAnd": 2, "BitwiseXor": 1}  # So many negative operands give a negative result.
 _SMALL_INTEGERS = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16, ir.DataType.UINT16)
 _CAN_OVERFLOW = {"Cast", "Add", "Sub", "Mul", "Neg", "Abs", "Pow", "BitwiseNot", "ReduceSum", "CumSum"}
 _ONLY_OF_FLOATS = ("MaxPool", "Resize")
@@ -39,7 +40,9 @@ def bitwise_logic(node: ir.Node, ctx: RewriteContext) -> Replacement:
     for value, sign in zip((left, right), signs, strict=True):
         shifted = ctx.Div(ctx.Unsqueeze(flipped(value, sign), axes=[-1]), powers)
         bits.append(ctx.Xor(ctx.Greater(ctx.Mod(shifted, 2), 0), ctx.Unsqueeze(sign, axes=[-1])))
-    sign = ctx.add(_LOGIC[node.op_type], *signs)
+    # TensorRT-RTX 1.6 fails to build logic on the sign of a constant, so the negative operands are counted.
+    negatives = ctx.Add(*(ctx.cast(each, INT32) for each in signs))
+    sign = ctx.Greater(negatives, 0) if node.op_type == "BitwiseOr" else ctx.Equal(negatives, _NEGATIVES[node.op_type])
     ones = ctx.cast(ctx.Xor(ctx.add(_LOGIC[node.op_type], *bits), ctx.Unsqueeze(sign, axes=[-1])), left.dtype)
     return flipped(ctx.ReduceSum(ctx.Mul(ones, powers), axes=[-1], keepdims=0), sign)
 

@@ -88,6 +88,17 @@ def one_sided_clip(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return ctx.Where(ctx.IsNaN(data), data, ctx.Min(data, high) if low is None else ctx.Max(data, low))
 
 
+@rewrite("Clip", name="clip_with_nan")
+def clip_with_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """On a GPU, NaN would become one of the bounds."""
+    if ctx.operand(1) is None or ctx.operand(2) is None or SETTLED in node.metadata_props:
+        return None
+    data = _exposed_data(ctx)
+    clipped = ctx.again(*node.inputs)
+    ctx.nodes[-1].metadata_props[SETTLED] = "yes"
+    return ctx.Where(ctx.IsNaN(data), data, clipped)
+
+
 @rewrite("ReduceMax", "ReduceMin", name="extreme_with_nan")
 def extreme_with_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Adds the sum of the NaNs, so that the result is NaN if any element is."""

@@ -110,7 +110,9 @@ def _product(node: ir.Node, ctx: RewriteContext) -> Replacement:
     if math.prod(ctx.fixed_size(b, axis) for axis in axes) > _MOST_EXACT_TERMS:
         raise NotHereError
     high = ctx.Floor(ctx.Mul(left, 1 / 16))
-    upper, lower = (ctx.cast(times_right(each), INT32) for each in (high, ctx.Sub(left, ctx.Mul(high, 16))))
+    halves = high, ctx.Sub(left, ctx.Mul(high, 16))
+    # They are stored, as a step that is fused into a matmul's kernel may be computed in float32.
+    upper, lower = (ctx.apart(ctx.cast(times_right(each), INT32)) for each in halves)
     return ctx.Add(ctx.Mul(upper, 16), lower)
 
 

@@ -12,7 +12,7 @@ from ..precision.operators import MOVES
 from .form import ANY_OPERATOR, Replacement, RewriteContext, rewrite
 
 _UINT32, _UINT64 = _WIDE = (ir.DataType.UINT32, ir.DataType.UINT64)
-_LOWEST = -(2**63)
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 _COPYING = {*MOVES, "Constant", "ConstantOfShape", "Shape", "Size", "Compress", "NonZero", "ScatterND", "Trilu"}
 _WHATEVER_THE_SIGN = {
     *(*_COPYING, "Cast", "Add", "Sub", "Mul", "MatMul", "CumSum", "ReduceSum", "ReduceProd", "Equal"),
@@ -33,13 +33,18 @@ def _relabelled(ctx: RewriteContext, value: ir.Value, dtype: ir.DataType) -> ir.
     return result
 
 
+def _without_top_bit(ctx: RewriteContext, negative: ir.Value) -> ir.Value:
+    """TensorRT-RTX 1.6 gives a wrong difference when it subtracts the lowest int64, so that is not used."""
+    return ctx.Sub(_HIGHEST, ctx.Sub(-1, negative))
+
+
 def _in_order(ctx: RewriteContext, bits: ir.Value) -> ir.Value:
     """Flips the top bit, which turns the unsigned order into the signed one, and back."""
-    return ctx.Where(ctx.Less(bits, 0), ctx.Sub(bits, _LOWEST), ctx.Add(bits, _LOWEST))
+    return ctx.Where(ctx.Less(bits, 0), _without_top_bit(ctx, bits), ctx.Add(bits, _LOWEST))
 
 
 def _halved(ctx: RewriteContext, bits: ir.Value) -> ir.Value:
-    return ctx.Where(ctx.Less(bits, 0), ctx.Add(ctx.Div(ctx.Sub(bits, _LOWEST), 2), 2**62), ctx.Div(bits, 2))
+    return ctx.Where(ctx.Less(bits, 0), ctx.Add(ctx.Div(_without_top_bit(ctx, bits), 2), 2**62), ctx.Div(bits, 2))
 
 
 def _quotient(ctx: RewriteContext, dividend: ir.Value, divisor: ir.Value) -> ir.Value:
