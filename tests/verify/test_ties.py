@@ -152,6 +152,18 @@ def test_tied_rows_may_swap_where_each_place_adds_a_query_of_its_own(check):
     assert not passes(changed(swapped[0].numpy(), (0, 0, 3), 9), swapped[1])
 
 
+def test_the_order_is_read_from_outputs_that_pass_as_rows(check):
+    """Each layer's rows are stacked along another axis, and only the first layer's still show the queries."""
+    features, queries, order = torch.randn(12, 8), torch.randn(6, 8), torch.tensor([[1, 0, 2, 3, 4, 5]])
+
+    def decode(order):
+        return features[order], torch.stack([features[order] + queries, features[order]], 1)
+
+    _, passes = check(lambda x: decode(x.topk(6).indices), scores(1))
+    assert passes(*decode(order))
+    assert not passes(*decode(order.flip(1)))
+
+
 def test_rows_from_several_top_ks_may_swap_at_a_tie(check):
     features = torch.randn(12, 3)
     (rows,), passes = check(lambda x: torch.cat([features[x[n].topk(4).indices] + n for n in (1, 0)]), scores())

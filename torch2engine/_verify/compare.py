@@ -53,7 +53,7 @@ def compare_each(
     for index in set(failing) - ruled_out:
         if comparisons[index].problem and _differs_only_at_ties(expected, actual, index, ties):
             comparisons[index] = Comparison(comparisons[index].error, note="differs only at ties")
-    if failing := [index for index in failing if comparisons[index].problem]:
+    if any(comparisons[index].problem for index in failing):
         for outputs in in_the_order_of(actual, expected, failing, ties):
             again = {n: compare_arrays(outputs[n], actual[n], tolerances[n], outliers) for n in range(len(expected))}
             if not any(comparison.problem for comparison in again.values()):
