@@ -109,3 +109,10 @@ def test_networks_always_have_an_explicit_batch():
     """An implicit-batch network would refuse every ONNX model, and could not reduce over axis 0."""
     model = graph("g (float[n, 3] x) => (float[3] y) { y = ReduceMax<axes=[0], keepdims=0>(x) }", 11)
     assert_graph_converts(model, *onnx_graphs.floats((2, 3), (5, 3)))
+
+
+def test_a_model_of_classical_operators_alone_is_refused_by_their_domain():
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2]) for name in "xy")
+    body = onnx.helper.make_graph([onnx.helper.make_node("Binarizer", "x", "y", domain="ai.onnx.ml")], "g", [x], [y])
+    with pytest.raises(t2e.LoadError, match="only operators of 'ai.onnx.ml'"):
+        t2e.convert(onnx.helper.make_model(body, opset_imports=[onnx.helper.make_opsetid("ai.onnx.ml", 1)]))

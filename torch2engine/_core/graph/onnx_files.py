@@ -39,6 +39,8 @@ def _read(source: PathLike | onnx.ModelProto) -> Graph:
     label = "The ONNX model" if isinstance(source, onnx.ModelProto) else str(source)
     proto = source if isinstance(source, onnx.ModelProto) else _parse(as_path(source))
     opset = next((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), None)
+    if opset is None and proto.opset_import and proto.graph.output:
+        raise LoadError(f"{label} has only operators of {proto.opset_import[0].domain!r}, which TensorRT cannot run.")
     if opset is None or not proto.graph.output:
         raise LoadError(
             f"{label} has no opset or no outputs, so it is cut short or not a whole model. Export it again."
