@@ -197,7 +197,7 @@ def summary(results):
     return "\n".join(lines)
 
 
-def page(setting, results, again):
+def page(setting, results, later):
     introduction = (
         "# Conversion time\n\n"
         "`make full-size` converts 22 models at their published sizes, with seeded random weights. Each is on the CPU, "
@@ -211,7 +211,11 @@ def page(setting, results, again):
         "compiling the general kernels, and `verify` those for each shape. "
         "`python -m benchmarks.full_size --from-json full-size.json --page docs/conversion-time.md` writes this page."
     )
-    introduction += f" The rows of {' and '.join(again)} are from a later run of just those models." * bool(again)
+    for run in later:
+        names = " and ".join(sorted(run["results"]))
+        introduction += (
+            f" The conversions of {names} are from a later run of just those, on an {run['setting']['gpu']}."
+        )
     paragraphs = [textwrap.fill(each, 120, break_on_hyphens=False) for each in introduction.split("\n\n")]
     return "\n\n".join([*paragraphs, summary(results), table(results)]) + "\n"
 
@@ -271,7 +275,7 @@ def main():
     results = {name: {**row, **again.get(name, {})} for name, row in run["results"].items()}
     print(summary(results))
     if arguments.page:
-        Path(arguments.page).write_text(page(run["setting"], results, sorted(again)), encoding="utf-8")
+        Path(arguments.page).write_text(page(run["setting"], results, later), encoding="utf-8")
     return int(any(row["ours"]["outcome"] not in ("one engine", "partial") for row in results.values()))
 
 

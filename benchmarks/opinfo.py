@@ -58,12 +58,8 @@ def write_table(results, path):
     """Replaces the page's last section, and keeps the method above it."""
     heading = "## Results"
     method = Path(path).read_text(encoding="utf-8").partition(heading)[0]
-    operators = Counter(map(outcome_of, results.values()))
-    columns = [each for each in (*OUTCOMES[::-1], "random", "left out") if operators[each] or each == "wrong"]
     places = sorted({row["on"] for rows in results.values() for row in rows if "on" in row})
-    lines = [heading, "", f"Run on {' and '.join(places)}.", "", f"| | {' | '.join(columns)} |"]
-    lines.append("|---" * (len(columns) + 1) + "|")
-    lines.append(f"| operators | {' | '.join(str(operators[each]) for each in columns)} |")
+    lines = [heading, "", f"Run on {' and '.join(places)}. [Coverage](coverage.md#single-operators) has the counts."]
     groups = {}
     for name, rows in sorted(results.items()):
         outcome = outcome_of(rows)

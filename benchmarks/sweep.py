@@ -218,7 +218,7 @@ def write_table(runs, path):
         "",
         "`python -m benchmarks.sweep --from-json CPU.json GPU.json DYNAMO.json --table docs/coverage.md` writes this",
         "page. A column that names an exporter is from a run with `--exporter`.",
-        "The [operator sweep](operator-sweep.md) and [ONNX's tests](onnx-tests.md) have counts for single operators.",
+        "It keeps the last section, on [single operators](#single-operators).",
     ]
     for file in FILES:
         lines += [
@@ -243,7 +243,9 @@ def write_table(runs, path):
         lines.append(
             f"| **total** | {' | '.join(', '.join(f'{n} {o}' for o, n in c.most_common()) for c in counts)} | | |"
         )
-    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    before = Path(path).read_text(encoding="utf-8") if Path(path).exists() else ""
+    kept = before.partition("\n## Single operators")[1:]
+    Path(path).write_text("\n".join(lines) + "\n" + "".join(kept), encoding="utf-8")
 
 
 def _exporter_option(row):
