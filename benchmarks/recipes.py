@@ -192,7 +192,7 @@ def page(setting, results):
     paragraphs = [
         "# Speed of the recipes",
         "`python -m benchmarks.recipes --page docs/recipe-speed.md` times the whole call of each "
-        "[recipe](programs.md#recipes), with its tokenizer, image processing and Python code, and writes this page. "
+        "[recipe](recipes.md), with its tokenizer, image processing and Python code, and writes this page. "
         f"The models are {'tiny' if setting['small'] else 'at full size'}, in float16, with seeded random weights. "
         "The timed input is one that `run` did not show. `torch.compile` compiles for just that input, with "
         f'`mode="reduce-overhead"` except for Emformer. A time is the median of {SECONDS:g} s of calls, after a '
