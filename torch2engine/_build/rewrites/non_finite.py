@@ -94,7 +94,7 @@ def clip_with_nan(node: ir.Node, ctx: RewriteContext) -> Replacement:
     if ctx.operand(1) is None or ctx.operand(2) is None or SETTLED in node.metadata_props:
         return None
     data = _exposed_data(ctx)
-    clipped = ctx.again(*node.inputs)
+    clipped = ctx.again(data, ctx.operand(1), ctx.operand(2))
     ctx.nodes[-1].metadata_props[SETTLED] = "yes"
     return ctx.Where(ctx.IsNaN(data), data, clipped)
 

@@ -66,16 +66,10 @@ def max_pool_indices(node: ir.Node, ctx: RewriteContext) -> Replacement:
     numbers = ctx.reshape(ctx.cast(ctx.count(ctx.Size(data)), INT32), ctx.Shape(data))
     padded, numbered = ctx.Pad(data, padding), ctx.Pad(numbers, padding, ctx.constant(-1, INT32))
     span = ctx.Mul(ctx.cut(ctx.Shape(values), 0, 2), strides)
-    found = best = None
-    for tap in itertools.product(*map(range, window)):
-        start = np.array(tap) * dilations
-        value, number = (
-            ctx.Slice(each, start, ctx.Add(span, start), list(range(2, rank + 2)), strides)
-            for each in (padded, numbered)
-        )
-        if found is None:  # TensorRT-RTX 1.6 cannot build a constant start.
-            found, best = number, value
-            continue
+    axes, starts = list(range(2, rank + 2)), np.array(list(itertools.product(*map(range, window)))) * dilations
+    taps = ([ctx.Slice(each, at, ctx.Add(span, at), axes, strides) for each in (padded, numbered)] for at in starts)
+    best, found = next(taps)  # TensorRT-RTX 1.6 cannot build a constant start.
+    for value, number in taps:
         is_better = ctx.Or(ctx.Less(found, 0), ctx.Or(ctx.Greater(value, best), ctx.IsNaN(ctx.cast(value, FLOAT))))
         is_better = ctx.And(is_better, ctx.Greater(number, -1))
         found, best = ctx.Where(is_better, number, found), ctx.Where(is_better, value, best)
