@@ -48,7 +48,7 @@ def rows(count):
 # The arguments of convert.
 
 
-@says(r"Put it in a list: samples=\[call\]")
+@says(r"Put it in a list: samples=\[that\]")
 def one_sample(fixed):
     converts(linear(), rows(2), samples=[rows(3)] if fixed else rows(3))
 

@@ -49,7 +49,7 @@ def collect_calls(example: Any, samples: Iterable[Any] | None) -> Iterator[Call]
     if single or not (samples is None or isinstance(samples, Iterable)):
         raise InputError(
             f"samples must be an iterable of calls, but is one {type(samples).__name__}. Put it in a list: "
-            "samples=[call]."
+            "samples=[that]."
         )
     given = [] if example is None else [example]
     return map(as_call, itertools.chain(given, () if samples is None else samples))
