@@ -71,6 +71,9 @@ def test_token_ids_outside_the_vocabulary_are_refused(exporter):
         (lambda self, x, i: x[torch.arange(2), i], -5),
         (lambda self, x, i: x[None, :, :3][..., i, torch.arange(2)], -5),
         (lambda self, x, i: x.index_put((i,), x[:2] * 2), -5),
+        (lambda self, x, i: x.index_put((torch.arange(2), i), x[0, :2], accumulate=True), -5),
+        (lambda self, x, i: x.index_add(0, i, x[:2]), 0),
+        (lambda self, x, i: x.scatter_reduce(1, i[None], x, "amax"), 0),
         (lambda self, x, i: x.index_select(1, i), 0),
         (lambda self, x, i: x.gather(0, i[None]), 0),
         (lambda self, x, i: nn.functional.one_hot(i, 5) * x[0], 0),
@@ -302,3 +305,22 @@ def test_guards_cost_no_static_profile():
     model = nn.Sequential(nn.Embedding(5000, 256), nn.Linear(256, 8))
     fast = t2e.convert(model, samples=[ids(1, 2, 3), ids(1, 2, 3, 4, 5)], precision="fp16")
     assert range_guards(fast) and fast.report.static_speed_at
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y, keep: y.masked_fill(keep == 0, -INF).softmax(-1),
+        lambda y, keep: (y + torch.zeros_like(keep).masked_fill(keep == 0, -INF)).softmax(-1),
+        lambda y, keep: y * keep / keep.sum(-1, keepdim=True),
+        lambda y, keep: y * keep.sum(-1, keepdim=True).log(),
+    ],
+)
+def test_a_nan_that_the_model_makes_itself_is_no_overflow(between):
+    def forward(self, x, keep):
+        return self.last(between(self.first(x), keep)).nan_to_num(0, 0, 0)
+
+    model, keep = module(forward, first=positive(32, 32), last=positive(32, 8)), torch.ones(4, 32)
+    fast = t2e.convert(model, (torch.randn(4, 32), keep), precision="fp16", **QUICK)
+    assert_right(model, fast, torch.randn(4, 32), keep.index_fill(0, torch.tensor(1), 0))
+    assert_trips(fast, torch.full((4, 32), 7e4), keep, match="overflow")

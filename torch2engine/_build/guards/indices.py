@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import Source, static_shape
+from ..._core.graph.analysis import Source, producer, static_shape
 from ..._core.graph.graph import operands
-from ..._core.graph.ops import BOOL, FLOAT, INT64, Ops
+from ..._core.graph.ops import BOOL, FLOAT, INT64, WRAPS_INDEX, Ops
 from .writer import GuardWriter, is_float, maximum, place_of
 
 _ALONG_ONE_AXIS = ("Gather", "GatherElements", "ScatterElements", "Scatter")
@@ -22,18 +22,27 @@ _FLOATS_TO_INDICES = ("Cast", "ArgMax", "ArgMin")
 def guard_indices(writer: GuardWriter) -> None:
     """An index that is out of range is also replaced by 0, so that the run ends and reports it."""
     for node in list(_indexing_by_data(writer)):
-        index = node.inputs[1]
+        index, wraps = _index_of(node), node.metadata_props.get(WRAPS_INDEX)
         assert index is not None
         with writer.writing(before=node) as ops:
             if (sizes := _sizes(ops, node)) is None:
                 continue
             wide = ops.cast(index, INT64)
-            outside = ops.Or(ops.Less(wide, ops.Sub(0, sizes)), ops.Greater(wide, ops.Sub(sizes, 1)))
-            node.replace_input_with(1, writer.choose(ops, ops.Not(outside), index, 0))
+            lowest = 0 if wraps == "no" else ops.Sub(0, sizes)
+            outside = ops.Or(ops.Less(wide, lowest), ops.Greater(wide, ops.Sub(sizes, 1)))
+            for place in (1, 2) if wraps else (1,):
+                node.replace_input_with(place, writer.choose(ops, ops.Not(outside), operands(node)[place], 0))
             holds = ops.Less(maximum(ops, ops.cast(outside, FLOAT), index), 1)
         shape = static_shape(node.inputs[0]) if node.inputs[0] and node.op_type in _ALONG_ONE_AXIS else None
         axis = f" for an axis of size {shape[node.attributes.get_int('axis', 0)]}" if shape else ""
-        writer.add(holds, "bound", f"{place_of(node)} has an index that is out of range{axis}.")
+        place = place_of(node, "A scatter" if wraps else None)
+        writer.add(holds, "bound", f"{place} has an index that is out of range{axis}.")
+
+
+def _index_of(node: ir.Node) -> ir.Value | None:
+    if WRAPS_INDEX in node.metadata_props:
+        return node.inputs[2]
+    return node.inputs[1] if node.op_type in (*_ALONG_ONE_AXIS, *_ALONG_SEVERAL) else None
 
 
 def _indexing_by_data(writer: GuardWriter) -> Iterator[ir.Node]:
@@ -48,7 +57,7 @@ def _indexing_by_data(writer: GuardWriter) -> Iterator[ir.Node]:
     for node in writer.nodes:
         if node.op_type in _IN_RANGE or node.domain:
             continue
-        index = operands(node)[1] if node.op_type in (*_ALONG_ONE_AXIS, *_ALONG_SEVERAL) else None
+        index = _index_of(node)
         if index in given or (index in computed and sources[index].shape <= Source.INPUT_SHAPES):
             yield node
         results = [value for value in node.outputs if not is_float(value)]
@@ -63,6 +72,9 @@ def _indexing_by_data(writer: GuardWriter) -> Iterator[ir.Node]:
 
 def _sizes(ops: Ops, node: ir.Node) -> ir.Value | None:
     """The size of each axis that is indexed, or None if the number of those axes is not known."""
+    if WRAPS_INDEX in node.metadata_props:
+        wrapped = producer(node.inputs[1], "Add")
+        return wrapped.inputs[1] if wrapped else None
     data, index = node.inputs[:2]
     assert data is not None and index is not None
     if index.dtype is None:

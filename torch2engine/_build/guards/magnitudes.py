@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ..._core.graph.graph import bodies, operands
 from ..._core.graph.operators import COMPUTE_OPS
+from .own_nan import signs_of_own_nan
 from .writer import GuardWriter, is_float
 
 FINITE = float(np.finfo(np.float32).max)
@@ -16,7 +17,7 @@ MOST_INNER_GUARDS = 4  # Each costs a pass over an activation, and a kernel laun
 
 
 class MagnitudeGuards:
-    """They are waived where an input holds NaN or infinity, because the original's results then do too.
+    """They are waived where an input holds NaN or infinity or the model makes one, as the original's results then do.
 
     `inputs` are the float inputs that count for that: those that a matmul or a convolution computes on. An attention
     mask, whose infinities end in a softmax, is not among them.
@@ -42,6 +43,6 @@ class MagnitudeGuards:
 
     @functools.cached_property
     def _waiver(self) -> ir.Value | None:
-        given = list(map(self._writer.absolute_maximum, self.inputs))
+        given = list(map(self._writer.absolute_maximum, (*self.inputs, *signs_of_own_nan(self._writer))))
         with self._writer.writing() as ops:
             return functools.reduce(ops.Or, [ops.Greater(each, FINITE) for each in given]) if given else None

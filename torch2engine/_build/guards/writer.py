@@ -117,7 +117,8 @@ def is_float(value: ir.Value | None) -> bool:
     return dtype is not None and dtype.is_floating_point() and dtype.bitwidth > 8
 
 
-def place_of(node: ir.Node) -> str:
+def place_of(node: ir.Node, name: str | None = None) -> str:
     origin = Origin.parse(node.doc_string)
     submodule = f" in submodule {origin.submodule!r}" if origin.submodule else ""
-    return f"{node.op_type}{submodule} " + (f"at {origin.location}" if origin.location else f"(node {node.name!r})")
+    where = f"at {origin.location}" if origin.location else f"(node {node.name!r})"
+    return f"{name or node.op_type}{submodule} {where}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..._core.graph.analysis import producer, static_shape
-from ..._core.graph.ops import INT32, INT64, Ops
+from ..._core.graph.ops import INT32, INT64, WRAPS_INDEX, Ops
 from .form import Replacement, RewriteContext, rewrite
 
 _VIEWS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -37,8 +37,12 @@ def _scatter_flat(ctx: RewriteContext, data: ir.Value, targets: ir.Value, update
 
 
 def counted_from_start(ctx: RewriteContext, index: ir.Value, size: ir.Value) -> ir.Value:
+    """The range guards test this index, as the scatter that gets it may be inside a loop, or have a flat index."""
     index = ctx.cast(index, INT64)
-    return ctx.Where(ctx.Less(index, 0), ctx.Add(index, size), index)
+    wrapped: ir.Value = ctx.Where(ctx.Less(index, 0), ctx.Add(index, size), index)
+    reduces_along_axis = ctx.attribute("reduction") in COMBINE and ctx.attribute("axis") is not None
+    ctx.nodes[-1].metadata_props[WRAPS_INDEX] = "no" if ctx.is_from_pytorch and reduces_along_axis else "yes"
+    return wrapped
 
 
 @rewrite("ScatterElements", lacking="plugins", name="scatter_elements_reduction")

@@ -14,6 +14,8 @@ BOOL, INT32, INT64, FLOAT = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT
 END = 2**31 - 1
 EXACT_EXTENTS = 4096  # RoiPool looks up its bin sizes in a table for boxes of fewer pixels, so that they are exact.
 SETTLED = "t2e.settled"  # Marks a node that a rewrite wrote, and must not match again.
+# Marks the Where that counts an index from the start of its axis. Its value says whether the index may be negative.
+WRAPS_INDEX = "t2e.wraps_index"
 
 _COMPARISONS = {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"}
 _ONE_TYPE = {*_COMPARISONS, "Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Clip", "Range", "Concat", "MatMul", "Pow"}

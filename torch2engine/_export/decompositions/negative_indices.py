@@ -20,6 +20,12 @@ def _never_from_the_end(index: Tensor, size: int) -> Tensor:
     return index - (index < 0).to(index.dtype) * size
 
 
+def for_flat_index(index: Tensor, size: int) -> Tensor:
+    """The index counted from the start. One that is out of range also puts a flat index made with it out of range."""
+    wrapped = index.long() + (index < 0).long() * size
+    return wrapped.masked_fill((wrapped < 0) | (wrapped >= size), _BEYOND_ANY_TENSOR)
+
+
 @replaces(F.embedding)
 def embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return F.embedding(_never_from_the_end(input, weight.shape[0]), weight, *args, **kwargs)
@@ -60,8 +66,6 @@ def index_of_several_axes(input: Tensor, index: Any) -> Any:
         if part is Ellipsis:
             axis = input.dim() - sum(later is not None for later in parts[position:])
         elif isinstance(part, Tensor) and part.dim():
-            size = input.shape[axis]
-            wrapped = part.long() + (part < 0).long() * size
-            parts[position] = wrapped.masked_fill((wrapped < 0) | (wrapped >= size), _BEYOND_ANY_TENSOR)
+            parts[position] = for_flat_index(part, input.shape[axis])
         axis += part is not None
     return input[tuple(parts)]

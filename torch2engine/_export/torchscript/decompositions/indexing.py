@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...decompositions import indexing
 from ...decompositions.form import both, per_axis, replaces
+from ...decompositions.negative_indices import for_flat_index
 from .operators import onnx_operator
 
 
@@ -68,7 +69,7 @@ def accumulating_put(input: Tensor, indices: Any, values: Tensor, accumulate: bo
     indices = [part for each in indices for part in (torch.where(each) if each.dtype == torch.bool else [each])]
     rows = torch.zeros((), dtype=torch.int64, device=input.device)
     for index, size in zip(indices, input.shape, strict=False):
-        rows = rows * size + index % size
+        rows = rows * size + for_flat_index(index, size)
     rest = input.shape[len(indices) :]
     updates = values.expand((*rows.shape, *rest)).reshape(-1, *rest)
     return index_add(input.reshape(-1, *rest), 0, rows.reshape(-1), updates).reshape(input.shape)
