@@ -189,6 +189,15 @@ def test_nearest_resize_has_the_length_that_doubles_give():
     assert_right(lambda x: F.interpolate(x, scale_factor=0.7), torch.randn(1, 1, 32), *inputs, lengths=(8, 400))
 
 
+def test_linear_and_cubic_resize_have_that_length_too():
+    def function(x):
+        linear = [F.interpolate(x, scale_factor=0.7, mode="linear", align_corners=each) for each in (False, True)]
+        return *linear, F.interpolate(x[..., None].expand(-1, -1, -1, 90), scale_factor=0.7, mode="bicubic")
+
+    inputs = [torch.rand(1, 1, n) + 1 for n in range(10, 400, 10)]
+    assert_right(function, torch.randn(1, 1, 32), *inputs, lengths=(8, 400))
+
+
 def test_nearest_resize_of_a_fixed_size_stays_a_resize_only_where_it_is_exact():
     def function(x):
         return F.interpolate(x, scale_factor=2), F.interpolate(x, (78, 28)), F.interpolate(x, (224, 46))

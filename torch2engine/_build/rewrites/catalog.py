@@ -107,6 +107,7 @@ REWRITES: list[Rewrite] = [
     nearest.nearest_by_gathers,
     resizing.antialiased_resize,
     resizing.resize_by_gathers,
+    resizing.resize_to_exact_length,
     resizing.unusual_resize,
     sampling.active_dropout,
     sampling.bernoulli,

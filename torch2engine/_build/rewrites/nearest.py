@@ -6,7 +6,6 @@ TensorRT round in other ways, and so pick the neighbour where the exact product 
 
 from __future__ import annotations
 
-import math
 from fractions import Fraction
 
 import numpy as np
@@ -17,17 +16,11 @@ from ..._core.graph.analysis import constant
 from ..._core.graph.ops import FLOAT, INT32, INT64
 from .form import Replacement, RewriteContext, rewrite
 from .resizing import quotient
+from .scaled_lengths import as_written, scaled_length
 
 # Where in its pixel a result is sampled, for PyTorch's "nearest" and "nearest-exact".
 _OFFSETS = {("asymmetric", "floor"): 0.0, ("half_pixel", "round_prefer_ceil"): 0.5}
 _PLACES_COMPARED = 1 << 16
-_LARGEST_DENOMINATOR = 1000
-
-
-def _as_written(scale: float) -> Fraction:
-    """The factor that a float32 was rounded from, such as 7/10."""
-    simple = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
-    return simple if np.float32(float(simple)) == np.float32(scale) else Fraction(scale)
 
 
 def _sources(count: int, factor: Fraction, offset: float) -> Array | None:
@@ -39,24 +32,10 @@ def _sources(count: int, factor: Fraction, offset: float) -> Array | None:
     return None if (picked == divided).all() and (picked == exact).all() else picked
 
 
-def _scaled_length(ctx: RewriteContext, size: ir.Value, factor: Fraction) -> ir.Value:
-    """floor(size * factor) as in float64, where 90 * 0.7 is just below 63."""
-    length = ctx.Div(ctx.Mul(size, factor.numerator), factor.denominator)
-    shortfall = 1 - Fraction(float(factor)) / factor
-    if shortfall <= Fraction(1, 2**54):
-        return length
-    # A whole number is missed where the shortfall is over half the spacing of the doubles below it.
-    tops = [2**bit for bit in range(31)]
-    lows = [max(top // 2, math.floor(Fraction(top, 2**54) / shortfall)) for top in tops]
-    inside = ctx.Sub(*(ctx.Min(ctx.Max(ctx.Sub(length, bounds), 0), 1) for bounds in (lows, tops)))
-    is_whole = ctx.Sub(1, ctx.Min(ctx.Mod(size, factor.denominator), 1))
-    return ctx.Sub(length, ctx.Mul(is_whole, ctx.Min(ctx.Max(ctx.ReduceSum(inside, axes=[0]), 0), 1)))
-
-
 def _indices(node: ir.Node, ctx: RewriteContext, axis: int, offset: float) -> tuple[ir.Value, bool]:
     """The pixels to take along an axis, and whether Resize might take others."""
     data, sizes = ctx.operand(0), ctx.operand(3)
-    factor = _as_written(float(ctx.known(ctx.operand(2))[axis])) if sizes is None else None
+    factor = as_written(float(ctx.known(ctx.operand(2))[axis])) if sizes is None else None
     before = ctx.static_size(data, axis)
     after = int(before * float(factor)) if before and factor else ctx.static_size(node.outputs[0], axis)
     if before and after:
@@ -71,7 +50,7 @@ def _indices(node: ir.Node, ctx: RewriteContext, axis: int, offset: float) -> tu
         length = ctx.Gather(sizes, [axis])
         step, differs = quotient(ctx, size, length), True
     else:
-        length, step = _scaled_length(ctx, size, factor), ctx.constant(1 / float(factor))
+        length, step = scaled_length(ctx, size, factor), ctx.constant(1 / float(factor))
         differs = 32 % factor.denominator > 0 or _sources(_PLACES_COMPARED, factor, offset) is not None
     places = ctx.Mul(ctx.Add(ctx.cast(ctx.count(length), FLOAT), offset), step)
     return ctx.apart(ctx.cast(ctx.Min(ctx.cast(ctx.Floor(places), INT64), ctx.Sub(size, 1)), INT32)), differs

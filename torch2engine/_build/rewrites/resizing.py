@@ -12,10 +12,12 @@ from ..._core.graph.analysis import constant, static_shape
 from ..._core.graph.ops import FLOAT, INT64
 from .control_flow import is_behind_control_flow
 from .form import NotHereError, Replacement, RewriteContext, rewrite
+from .scaled_lengths import as_written, rounds_differently, scaled_length
 
 _CENTRED = ("half_pixel", "pytorch_half_pixel")
 _USUAL = (*_CENTRED, "asymmetric", "align_corners")
 _CROPPING, _SYMMETRIC = "tf_crop_and_resize", "half_pixel_symmetric"
+_USUAL_LENGTHS = 1 << 16
 _TAPS = {"linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 
 
@@ -70,7 +72,10 @@ def _resized_axes(node: ir.Node, ctx: RewriteContext) -> Iterator[_Axis]:
             yield _Axis(axis, size, length, quotient(ctx, size, length), position)
             continue
         scale = ctx.Gather(scales, [position])
-        length = ctx.cast(ctx.Floor(ctx.Mul(ctx.cast(size, FLOAT), scale)), INT64)
+        if fixed is not None and ctx.is_from_pytorch:
+            length = scaled_length(ctx, size, as_written(float(fixed[position])))
+        else:
+            length = ctx.cast(ctx.Floor(ctx.Mul(ctx.cast(size, FLOAT), scale)), INT64)
         step = ctx.Div(1.0, scale) if fixed is None else ctx.constant([1 / float(fixed[position])])
         yield _Axis(axis, size, length, step, position)
 
@@ -168,6 +173,20 @@ def unusual_resize(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """TensorRT cannot crop, centre symmetrically, or keep the aspect ratio."""
     if _alignment(ctx) in (_CROPPING, _SYMMETRIC) or (_alignment(ctx) in _USUAL and _policy(ctx) != "stretch"):
         return None if _alignment(ctx) == _CROPPING and ctx.operand(3) is None else by_gathers(node, ctx)
+    return None
+
+
+@rewrite("Resize", name="resize_to_exact_length")
+def resize_to_exact_length(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """PyTorch resizes 90 pixels by 0.7 to 62, and Resize to 63. Resize stays if they agree at every size."""
+    data, scales = ctx.operand(0), constant(ctx.operand(2)) if ctx.operand(3) is None else None
+    if scales is None or not ctx.is_from_pytorch or ctx.attribute("mode") not in _TAPS or (scales % 1 == 0).all():
+        return None
+    for axis, scale in enumerate(scales):
+        largest = max((shape[axis] for shape in ctx.largest_shapes(data)), default=_USUAL_LENGTHS)
+        fixed = ctx.static_size(data, axis)
+        if rounds_differently(float(scale), range(fixed or 1, (fixed or largest) + 1)):
+            return by_gathers(node, ctx)
     return None
 
 
