@@ -15,6 +15,18 @@ def by_key(self, x):
     return x * self.gains.get(x.shape[0], 1.0)
 
 
+def by_a_table_in_the_line(self, x):
+    return x * {(8, 4): 3.0}.get(tuple(x.shape), 1.0)
+
+
+def by_bytes(self, x):
+    return x * x.nbytes
+
+
+def by_stride(self, x):
+    return x * x.T.contiguous().stride(0)
+
+
 def by_text(self, x):
     name = str(x.shape[0])
     return x * self.gains.get(name, 1.0)
@@ -47,7 +59,11 @@ def test_a_value_that_is_looked_up_gives_the_right_result(forward):
 
 
 @pytest.mark.parametrize(
-    ("forward", "exporter"), [(by_key, "torchscript"), (by_text, "torchscript"), (by_text, "dynamo")]
+    ("forward", "exporter"),
+    [
+        *((each, "torchscript") for each in (by_key, by_a_table_in_the_line, by_bytes, by_stride, by_text)),
+        (by_text, "dynamo"),
+    ],
 )
 def test_a_size_that_is_looked_up_is_never_frozen(forward, exporter):
     model, x = net(forward, gains={8: 3.0, "8": 3.0}), torch.randn(8, 4)

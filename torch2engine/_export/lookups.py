@@ -6,12 +6,13 @@ Such a number is guarded, unless the text is only a message, or the table is a c
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import linecache
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
@@ -39,6 +40,7 @@ class Lookup:
             inner = [owner[name] for owner in owners for name in code.co_names if name in owner]
             named += inner
             owners = [vars(each) for each in inner if isinstance(getattr(each, "__dict__", None), dict)]
+        named.append(_written_out(code, frame.f_lineno))
         tables = list({id(each): each for each in named if isinstance(each, _TABLES)}.values())
         return cls(tables, list(map(len, tables)))
 
@@ -56,6 +58,22 @@ class Lookup:
 
     def is_too_long(self) -> bool:
         return any(len(each) > _LONGEST_TABLE and type(next(iter(each))) is int for each in self.tables)
+
+
+def _written_out(code: CodeType, line: int) -> frozenset[Any] | None:
+    """The constants that may be keys of a dict or a set that this line builds, as in `{8: 3.0}.get(size)`."""
+    steps = list(dis.get_instructions(code))
+    built = [step.positions for step in steps if step.opname in ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET")]
+    spans = [range(at.lineno, at.end_lineno + 1) for at in built if at and at.lineno and at.end_lineno]
+    lines = {number for span in spans if line in span for number in span}
+    constants = [
+        step.argval
+        for step in steps
+        if step.opname.startswith(("LOAD_CONST", "LOAD_SMALL_INT"))
+        and step.positions
+        and step.positions.lineno in lines
+    ]
+    return frozenset(part for each in constants for part in (each if isinstance(each, tuple) else [each])) or None
 
 
 def _holds_tensors(table: dict[Any, Any]) -> bool:

@@ -82,6 +82,9 @@ class GuardRecorder(TorchFunctionMode):
             result = self._as_text(name, args[0], result, _caller())
         elif name == "__len__":
             self._guard_value(args[0].size(0))
+        elif (name == "stride" or func == Tensor.nbytes.__get__) and is_users(_caller()):  # type: ignore[attr-defined]
+            for axis in range(name == "stride" and args[0].is_contiguous(), args[0].dim()):
+                self._guard_value(args[0].size(axis))
         elif name in _COUNTING:
             self._count_parts(name, args, kwargs, result)
         elif converted and not hasattr(
