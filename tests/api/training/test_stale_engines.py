@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ class Centre:
 
 
 def cooled(x):
-    return x / TEMPERATURE + Settings.offset
+    return x / TEMPERATURE + Settings.offset + float(os.environ["TEST_SHIFT"])
 
 
 def everything():
@@ -54,6 +55,7 @@ def everything():
     return model, {
         "TEMPERATURE": lambda: globals().update(TEMPERATURE=0.25),
         "Settings.offset": lambda: setattr(Settings, "offset", 2.0),
+        "TEST_SHIFT": lambda: os.environ.update(TEST_SHIFT="1.5"),
         "config": lambda: setattr(model.config, "gain", 0.5),
         "centre": lambda: setattr(model.centre, "mean", 3.0),
         "teachers": lambda: teachers[0].weight.data.neg_(),
@@ -67,6 +69,7 @@ def everything():
 def put_back(monkeypatch):
     monkeypatch.setitem(globals(), "TEMPERATURE", 1.0)
     monkeypatch.setattr(Settings, "offset", 0.0)
+    monkeypatch.setenv("TEST_SHIFT", "0")
 
 
 def test_the_decorator_never_answers_with_a_stale_engine(monkeypatch):

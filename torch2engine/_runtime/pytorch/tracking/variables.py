@@ -5,6 +5,8 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import os
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -34,6 +36,12 @@ def _contents(cell: types.CellType) -> Any:
         return ABSENT
 
 
+def _environment(name: str) -> str | None:
+    """Interned, so that an unchanged value is the same object."""
+    value = os.environ.get(name)
+    return value and sys.intern(value)
+
+
 def _own_variables(function: types.FunctionType) -> Iterator[tuple[str, Callable[[], Any]]]:
     scope, (loaded, names) = function.__globals__, _names(function.__code__)
     home = f"{scope.get('__name__')}.{function.__code__.co_name}"
@@ -44,6 +52,10 @@ def _own_variables(function: types.FunctionType) -> Iterator[tuple[str, Callable
     for name in ("__defaults__", "__kwdefaults__"):
         if getattr(function, name):
             yield f"{home}.{name}", functools.partial(getattr, function, name)
+    if names & {"environ", "getenv"} and "-packages" not in function.__code__.co_filename:
+        for name in function.__code__.co_consts:
+            if isinstance(name, str) and name.isidentifier():
+                yield f"os.environ[{name!r}]", functools.partial(_environment, name)
     pending = [(f"{scope.get('__name__')}.{name}", functools.partial(scope.get, name, ABSENT)) for name in loaded]
     for _ in range(3):  # As in `project.settings.TEMPERATURE`.
         yield from sorted(pending, key=lambda each: each[0])
