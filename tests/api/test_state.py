@@ -5,6 +5,7 @@ import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -152,6 +153,17 @@ def test_a_list_that_grows_for_ever_is_refused_by_name():
     with pytest.raises(t2e.ExportError, match="'past' takes a new form at every call"):
         t2e.convert(model, silence(), **QUICK)
     assert model.past == []
+
+
+def test_state_in_a_numpy_array_is_refused_by_name():
+    def forward(self, x):
+        self.seen += 1
+        return x if self.seen[0] < 9 else -x
+
+    model = net(forward, seen=np.zeros(1))
+    with pytest.raises(t2e.ExportError, match="'seen' is held by NumPy"):
+        t2e.convert(model, silence(), **QUICK)
+    assert model.seen[0] == 0
 
 
 def test_a_tensor_that_grows_is_bounded_by_its_profile():

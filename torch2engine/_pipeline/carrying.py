@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -61,7 +62,7 @@ def _advance(model: nn.Module, values: Values, call: Call, fill: Callable[[str, 
 
 
 def _copy(_name: str, leaf: Any) -> Any:
-    return leaf.clone() if is_tensor(leaf) else leaf
+    return leaf.clone() if is_tensor(leaf) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 class _Carrier:
@@ -145,6 +146,7 @@ def _with_state(stream: Stream, run: _Run, carrier: _Carrier, view: nn.Module) -
         with_state.add(Call(*call.args, **call.kwargs, **{carrier.argument: state}))
 
     for call, before, after in run.steps(stream):
+        _refuse_numpy(before, after)
         if new := differing(_numbers(before), _numbers(after)) - carrier.counters:
             carrier.counters |= new
             if starts:
@@ -155,6 +157,16 @@ def _with_state(stream: Stream, run: _Run, carrier: _Carrier, view: nn.Module) -
             if (step := run.tried(before, call)) is not None:
                 add(call, before, step[1])
     return with_state
+
+
+def _refuse_numpy(before: Values, after: Values) -> None:
+    """A trace takes a NumPy value for a constant."""
+    now = _flat(after)
+    for name in sorted(differing(_flat(before), now)):
+        if isinstance(now.get(name), (np.ndarray, np.number)):
+            raise ModelChangesStateError(
+                f"The model's state in {name!r} is held by NumPy, so it cannot be carried. Keep it in a tensor."
+            )
 
 
 def _numbers(values: Values) -> dict[str, Any]:

@@ -33,6 +33,7 @@ _Outputs = list[Any] | None  # None where the model fails.
 _SHORTEST_STREAM, _LONGEST_STREAM = 3, 16
 _ADVANCES = (1, 7, 1001, 1_000_003)
 _LONGER = 256
+_NUMPY = (np.ndarray, np.number)
 
 
 @dataclass(frozen=True)
@@ -123,11 +124,13 @@ class Experiment:
 
 
 def _cloned(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
     return leaf.clone() if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) else leaf
 
 
 def _plain(_name: str, leaf: Any) -> Any:
-    return int(leaf) if isinstance(leaf, _Counter) else leaf
+    return int(leaf) if isinstance(leaf, _Counter) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _outputs(result: Any) -> list[Any]:
@@ -251,6 +254,9 @@ def _disturbed(value: Any, name: str, changing: set[str], marks: set[int]) -> It
         yield changed(Tensor, lambda t: ~t if t.dtype == torch.bool else t + 1 + t.flip(-1 if t.dim() else ()))
     if any(is_tensor(leaf) and leaf.numel() == 1 for leaf in found):
         yield changed(Tensor, lambda t: t + _ADVANCES[-1] if t.numel() == 1 and t.element_size() >= 4 else t)
+    if any(isinstance(leaf, _NUMPY) for leaf in found):
+        for step in _ADVANCES:
+            yield changed(_NUMPY, lambda array, step=step: (array + np.int64(step)).astype(array.dtype))
     if any(type(leaf) in NUMBERS for leaf in found):
         yield changed(NUMBERS, watched)
         yield from (changed(NUMBERS, lambda count, step=step: count + step) for step in _ADVANCES)

@@ -9,12 +9,14 @@ from collections import deque
 from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "not set", "__reduce__": lambda _: "ABSENT"})()
 _DEPTH = 4
 _LONGEST = 1000  # The items of a longer container are not looked into.
+_LARGEST_ARRAY = 1 << 20  # Bytes. Writes into a larger NumPy array are not seen.
 _TABLES = ("_buffers", "_parameters", "_modules")
 _LIBRARIES = {"torch", "torch2engine", "numpy", *sys.stdlib_module_names}
 _SCALARS = {type(None), bool, int, float, str}
@@ -83,6 +85,8 @@ def fields_of(value: Any) -> MutableMapping[str, Any] | None:
 
 
 def _contents(holder: Any) -> list[Any]:
+    if isinstance(holder, np.ndarray):
+        return [holder.tobytes()]
     if isinstance(holder, dict):
         return [*dict.keys(holder), *dict.values(holder)]
     return [*holder, *holder.values()] if isinstance(holder, Slots) else list(holder)
@@ -90,6 +94,8 @@ def _contents(holder: Any) -> list[Any]:
 
 def _is_as(holder: Any, contents: list[Any]) -> bool:
     now = _contents(holder)
+    if isinstance(holder, np.ndarray):
+        return now == contents
     return len(now) == len(contents) and all(map(operator.is_, now, contents))
 
 
@@ -114,6 +120,8 @@ class Snapshot:
     def _add(self, attribute: Attribute, value: Any, depth: int) -> None:
         if id(value) in self._inner or not depth:
             return
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.nbytes <= _LARGEST_ARRAY:
+            self._inner[id(value)] = attribute, value, _contents(value)
         is_container = isinstance(value, (dict, list, set, deque, tuple))
         holder = value if is_container else fields_of(value)
         if holder is None:
@@ -146,6 +154,8 @@ class Snapshot:
                     del holder[key]
                 for key, value in was.items():
                     holder[key] = value
+            elif isinstance(holder, np.ndarray):
+                holder[...] = np.frombuffer(contents[0], holder.dtype).reshape(holder.shape)
             else:
                 holder.clear()
                 (holder.update if isinstance(holder, set) else holder.extend)(contents)
