@@ -169,6 +169,18 @@ def test_both_branches_are_computed_if_an_engine_with_an_if_cannot_run(monkeypat
 
 
 @slow
+def test_a_cond_inside_a_cond():
+    def forward(self, x):
+        def inner(x):
+            return torch.cond(x.mean() > 3, lambda x: self.layer(x), lambda x: x.sin(), (x,))
+
+        return torch.cond(x.mean() > 0, inner, lambda x: x.cos(), (x,))
+
+    model, unseen = module(forward, layer=nn.Linear(8, 8)), [torch.randn(4, 8) + shift for shift in (-2, 2, 9)]
+    check(model, model, [torch.randn(size, 8) + 2 for size in (2, 6)], *unseen, backend="auto")
+
+
+@slow
 def test_while_loop():
     def forward(self, x, rounds):
         return torch.while_loop(lambda n, x: n > 0, lambda n, x: (n - 1, x + self.layer(x).tanh()), (rounds, x))[1]
@@ -189,6 +201,25 @@ def test_gradients_in_forward(activation):
 
     model = module(forward, pair=nn.Sequential(nn.Linear(1, 8), activation(), nn.Linear(8, 1)))
     check(model, model, [torch.randn(4, 3), torch.randn(9, 3)], torch.randn(6, 3), exporter="dynamo")
+
+
+@slow
+def test_backward_through_convolutions_at_any_size():
+    def forward(self, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            self.layers(x).square().sum().backward()
+            return x.grad
+
+    layers = (
+        nn.Conv2d(3, 4, 3, 2, 1),
+        nn.GELU(),
+        nn.Conv2d(4, 4, 2, 3, dilation=2, groups=2),
+        nn.ConvTranspose2d(4, 2, 3, 2),
+    )
+    model = module(forward, layers=nn.Sequential(*layers).requires_grad_(False))
+    calls = [torch.randn(2, 3, 12, width) for width in (14, 30, *range(15, 22))]
+    check(model, model, calls[:2], *calls[2:], exporter="dynamo")
 
 
 class Spike(torch.autograd.Function):

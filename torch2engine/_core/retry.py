@@ -123,8 +123,8 @@ def _without_tf32(strategy: Strategy, failure: AttemptFailed) -> Strategy | None
 
 def _both_branches(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
     did_not_run = failure.mismatch is not None and isinstance(failure.mismatch.__cause__, BuildError)
-    applies = did_not_run and failure.in_use.branches and not strategy.both_branches
-    note = "Both branches of each If are computed, as TensorRT could not run the engine otherwise."
+    applies = (did_not_run or failure.kind is Failure.BUILD) and failure.in_use.branches and not strategy.both_branches
+    note = "Both branches of each If are computed, as TensorRT could not build or run the engine otherwise."
     return _changed(strategy, failure, note, both_branches=True) if applies else None
 
 
@@ -169,7 +169,7 @@ def _accurate_ops(strategy: Strategy, failure: AttemptFailed) -> Strategy | None
 _REMEDIES: dict[Failure, Sequence[Callable[[Strategy, AttemptFailed], Strategy | None]]] = {
     Failure.ONNXSIM: [_without_onnxsim],
     Failure.PARSE: [_without_optimizations, _plain_ops, _without_onnxsim, _all_float32],
-    Failure.BUILD: [_without_optimizations, _raise_minimum, _plain_ops, _without_onnxsim, _all_float32],
+    Failure.BUILD: [_without_optimizations, _raise_minimum, _plain_ops, _both_branches, _without_onnxsim, _all_float32],
     Failure.SMALL_SIZE: [_raise_minimum, _without_optimizations, _without_onnxsim],
     Failure.ROUNDING: [_compute_ops, _accurate_ops, _all_float32, _without_tf32, _without_optimizations],
     Failure.COMPUTE_ROUNDING: [_accurate_ops, _all_float32, _without_tf32, _without_optimizations],

@@ -21,9 +21,29 @@ class TakesGradients(BaseException):
     """Not an Exception, so that the exporter's own handlers let it through."""
 
 
-@replaces(torch.autograd.grad)
+@replaces(torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 def announced(*_: Any, **__: Any) -> Any:
     raise TakesGradients
+
+
+def _convolution_backward(
+    gradient: torch.Tensor, input: torch.Tensor, weight: torch.Tensor, bias: Any, *rest: Any
+) -> Any:
+    """The input's gradient is the opposite convolution. The weights' stays as it is, and goes if nothing reads it."""
+    transposed, groups, wanted = rest[3], rest[5], rest[6]
+    stride, padding, dilation = (list(each) * (input.dim() - 2) if len(each) == 1 else each for each in rest[:3])
+    aten = torch.ops.aten
+    if not wanted[0]:
+        return NotImplemented
+    others = aten.convolution_backward(gradient, input, weight, bias, *rest[:-1], [False, *wanted[1:]])[1:]
+    nothing = [0] * len(stride)
+    # How many of the input's last elements a stride passes over depends on its size. So all are computed, and then cut.
+    spare = nothing if transposed else [step - 1 for step in stride]
+    # A view would leave strides on which torch.export guards.
+    result = aten.convolution(gradient, weight, None, stride, padding, dilation, not transposed, spare, groups)
+    for axis in range(2, input.dim()):
+        result = result.index_select(axis, torch.arange(input.shape[axis], device=input.device))
+    return result, *others
 
 
 def with_backward_passes(run: Run, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -32,6 +52,7 @@ def with_backward_passes(run: Run, tensors: Sequence[torch.Tensor]) -> Sequence[
     Both see the same symbolic sizes, so whatever the run assumes of them is still noted.
     """
     backward: Any = {each: form for each, form in decomposition_table.items() if "backward" in each.name()}
+    backward[torch.ops.aten.convolution_backward.default] = _convolution_backward
     with disable_proxy_modes_tracing():
         recorded = make_fx(run, decomposition_table=backward)(*tensors)
     recorded.graph.eliminate_dead_code()
