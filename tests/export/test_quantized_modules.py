@@ -76,7 +76,19 @@ def test_fake_quantization_to_four_bits():
 
 
 @pytest.mark.slow
-def test_a_quantized_lstm_is_named():
-    model = quantization.quantize_dynamic(nn.Sequential(nn.LSTM(4, 4)))
-    with pytest.raises(t2e.ExportError, match="Leave recurrent layers out"):
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_dynamically_quantized_recurrent_layers(layer, dtype):
+    model = nn.Sequential(layer(8, 8, 2, batch_first=True, bidirectional=True)).eval()
+    check(quantization.quantize_dynamic(model, dtype=dtype), 5, 8)
+
+
+@pytest.mark.slow
+def test_a_quantized_lstm_on_a_packed_sequence_is_named():
+    class Packed(nn.Sequential):
+        def forward(self, x):
+            return self[0](nn.utils.rnn.pack_padded_sequence(x, [3, 2]))[1]
+
+    model = quantization.quantize_dynamic(Packed(nn.LSTM(4, 4)))
+    with pytest.raises(t2e.ExportError, match="Leave this layer out"):
         t2e.convert(model, torch.randn(3, 2, 4), fallback="error", exporter="torchscript", **QUICK)

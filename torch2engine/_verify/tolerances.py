@@ -10,6 +10,7 @@ from .._core.graph.graph import Graph, bodies
 from .._core.graph.operators import QUANTIZED_IN_FLOAT
 from .graph_ties import bits_behind
 
+_IN_FLOAT = {QUANTIZED_IN_FLOAT, "expanded_DynamicQuantizeLSTM"}
 _QUANTIZING = {"QuantizeLinear", "DequantizeLinear"}
 _COARSE = {"quantized": 1.5e-1, "bfloat16": 5e-2, "float16": 1e-2}
 _HALVES = {"bfloat16": ir.DataType.BFLOAT16, "float16": ir.DataType.FLOAT16}
@@ -21,7 +22,7 @@ def tolerance_of(dtype: str, tf32: bool = False) -> float:
 
 def default_tolerance(graph: Graph, tf32: bool) -> float:
     """That of the coarsest type anywhere in the graph."""
-    if graph.operators & _QUANTIZING or QUANTIZED_IN_FLOAT in graph.rewrites:
+    if graph.operators & _QUANTIZING or _IN_FLOAT & graph.rewrites.keys():
         return tolerance_of("quantized")
     types = {precision_of(graph), *(spec.dtype for spec in graph.engine_spec.outputs)}
     return max(tolerance_of(dtype, tf32) for dtype in types)
@@ -33,7 +34,7 @@ def output_tolerances(graph: Graph, tf32: bool, exported: Graph | None = None) -
     Those of the `exported` graph count too, as the original still rounds to a type that a later step has taken out.
     """
     outputs, loosest = graph.engine_spec.outputs, default_tolerance(graph, tf32)
-    if len(outputs) == 1 or QUANTIZED_IN_FLOAT in graph.rewrites or loosest == tolerance_of("float32", tf32):
+    if len(outputs) == 1 or _IN_FLOAT & graph.rewrites.keys() or loosest == tolerance_of("float32", tf32):
         return (loosest,) * len(outputs)
     found = [_coarse_types(each) for each in (graph, exported) if each is not None]
     types = ([spec.dtype, *(kind for each in found for kind in each.get(spec.name, _COARSE))] for spec in outputs)

@@ -121,6 +121,9 @@ CASES = {
     ),
     "fused gemm": ms("FusedGemm", [Input(f(3, 4)), f(4, 2), f(2)], activation="LeakyRelu", activation_alpha=0.2),
     "fused matmul": ms("FusedMatMul", [TOKENS, TOKENS], alpha=0.5, transB=1),
+    "quantized attention": ms(
+        "QAttention", [Input(u8(2, 5, 8)), i8(8, 24), f(24), scale(), scale(24) / 9, MASK, u8()], num_heads=2
+    ),
 }
 
 
@@ -132,6 +135,16 @@ def test_same_as_onnx_runtime(case, options):
     fast = t2e.convert(model, feeds, verify=False, precision="fp32", **options)
     assert any(name.startswith(("expanded_", "quantized_", "narrow_", "function_")) for name in fast.report.rewrites)
     assert_same(expected, fast(**feeds))
+
+
+@BUILDS
+@pytest.mark.parametrize("scales", [(2,), (2, 16)])
+def test_a_dynamically_quantized_lstm_is_within_its_rounding(scales, options):
+    scaling = [scale(*scales) / 4, np.zeros(scales, np.int8)] * 2
+    operands = [TOKENS, i8(2, 8, 16), i8(2, 4, 16), f(2, 32), *[None] * 4, *scaling]
+    model, feeds = ms("DynamicQuantizeLSTM", operands, THREE, hidden_size=4, direction="bidirectional")
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    assert_same(expected, t2e.convert(model, feeds, **options)(**feeds), 1e-2)
 
 
 def test_symmetric_int8_stays_quantized():

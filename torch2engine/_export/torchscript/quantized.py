@@ -43,13 +43,30 @@ def _convolution(x: Tensor, packed: Any, *_: Any) -> Tensor:
     return function(x, weight, bias, groups=groups, **options)  # type: ignore[no-any-return]
 
 
-def _dynamic_linear(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
-    """The input is quantized over its own range."""
+def _over_own_range(x: Tensor, reduce_range: bool) -> Tensor:
     reduce_range = reduce_range and torch.backends.quantized.engine != "qnnpack"  # Its kernel ignores the flag.
     steps, low, high = 127 if reduce_range else 255, x.min().clamp(max=0), x.max().clamp(min=0)
     scale = torch.where(high > low, (high - low) / steps, 0.1)
     zero_point = torch.round(-low / scale).to(torch.int32)
-    return _linear(torch.fake_quantize_per_tensor_affine(x, scale, zero_point, 0, 255), packed)
+    return torch.fake_quantize_per_tensor_affine(x, scale, zero_point, 0, 255)
+
+
+def _dynamic_linear(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
+    return _linear(_over_own_range(x, reduce_range), packed)
+
+
+def _recurrent(name: str, x: Tensor, state: Any, cells: Any, has_bias: bool, *rest: Any, **options: Any) -> Any:
+    """A float layer with the rounded weights and input. TensorRT's cannot round the state at each step."""
+    if not isinstance(has_bias, bool):
+        raise ValueError(f"{name} of a packed sequence has no ONNX form. Leave this layer out of the quantization")
+    with untraced():
+        forms = [cell.__getstate__()[0] for cell in cells]
+    weights = []
+    for form in forms:
+        weights_of_cell, biases = zip(*map(_unpacked, form[4]), strict=True)
+        weights += [*weights_of_cell, *biases * has_bias]
+    x = x if "fp16" in forms[0][0] else _over_own_range(x, reduce_range=True)
+    return getattr(torch, name.removeprefix("quantized_"))(x, state, weights, has_bias, *rest)
 
 
 def _embedding(packed: Any, indices: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -121,8 +138,8 @@ class QuantizedTensors(TorchFunctionMode):
         namespace, _, operator = str(key_of(func)).partition("::")
         with torch._C.DisableTorchFunction():
             has_one = any(isinstance(leaf, Tensor) and leaf.is_quantized for leaf in tree_leaves((args, kwargs)))
-        if name.startswith(("quantized_lstm", "quantized_gru")):
-            raise ValueError(f"{name} has no ONNX form. Leave recurrent layers out of the quantization")
+        if name in ("quantized_lstm", "quantized_gru") and torch.jit.is_tracing():
+            return _recurrent(name, *args, **kwargs)
         if not (has_one or namespace == "quantized" or name == "quantize_per_tensor") or not torch.jit.is_tracing():
             return func(*args, **kwargs)
         if name in ("int_repr", "__setitem__"):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
 from ..ops import INT64
 from .form import Expanding, Expansion, Results
+from .quantized import scaled_product
 
 
 def _heads(ops: Expanding, tokens: ir.Value) -> ir.Value:
@@ -48,10 +50,20 @@ def _attend(
 
 def _attention(ops: Expanding) -> Results:
     x, weights, bias, mask, past, score_bias = ops.operands(6)
+    return _of_packed(ops, ops.plus(ops.MatMul(x, weights), bias), weights, mask, past, score_bias)
+
+
+def _quantized_attention(ops: Expanding) -> Results:
+    x, weights, bias, scale, weight_scale, mask, zero_point, weight_zero_point, past = ops.operands(9)
+    packed = scaled_product(ops, [x, weights, scale, weight_scale, zero_point, weight_zero_point, bias])
+    return _of_packed(ops, packed, weights, mask, past, None)
+
+
+def _of_packed(ops: Expanding, packed: ir.Value, weights: Any, mask: Any, past: Any, score_bias: Any) -> Results:
+    """`packed` has the queries, keys and values side by side."""
     ops.without("do_rotary", "past_present_share_buffer")
     ops.require(weights.shape is not None and weights.shape.is_static(), "weights of unknown shape")
     widths = ops.attribute("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
-    packed = ops.plus(ops.MatMul(x, weights), bias)
     queries, keys, values = (_heads(ops, ops.cut(packed, 2, sum(widths[:i]), sum(widths[: i + 1]))) for i in range(3))
     if past is not None:
         keys, values = (ops.Concat(ops.Gather(past, i), new, axis=2) for i, new in enumerate((keys, values)))
@@ -102,5 +114,6 @@ def _rotary_embedding(ops: Expanding) -> Results:
 EXPANSIONS: dict[str, Expansion] = {
     "Attention": _attention,
     "MultiHeadAttention": _multi_head_attention,
+    "QAttention": _quantized_attention,
     "RotaryEmbedding": _rotary_embedding,
 }

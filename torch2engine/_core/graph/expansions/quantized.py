@@ -11,6 +11,9 @@ import onnx_ir as ir
 from ..ops import FLOAT, INT32
 from .form import Expanding, Expansion, Results
 
+_LSTM_ATTRIBUTES = (
+    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget"),
+)
 _POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 
 
@@ -58,7 +61,7 @@ def _gemm(ops: Expanding) -> Results:
     return result if scale is None else _quantized(ops, result, scale, zero_point, a)
 
 
-def _scaled_product(ops: Expanding, operands: Sequence[Any]) -> Results:
+def scaled_product(ops: Expanding, operands: Sequence[Any]) -> ir.Value:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = operands
     total = ops.cast(ops.MatMulInteger(a, b, a_zero, b_zero, results=[INT32]), FLOAT)
     return ops.plus(ops.cast(ops.Mul(total, ops.cast(ops.Mul(a_scale, b_scale), FLOAT)), a_scale.dtype), bias)
@@ -67,7 +70,19 @@ def _scaled_product(ops: Expanding, operands: Sequence[Any]) -> Results:
 def _dynamic_matmul(ops: Expanding) -> Results:
     x, b, b_scale, b_zero, bias = ops.operands(5)
     a, a_scale, a_zero = ops.DynamicQuantizeLinear(x, results=[ir.DataType.UINT8, FLOAT, ir.DataType.UINT8])
-    return _scaled_product(ops, [a, b, a_scale, b_scale, a_zero, b_zero, bias])
+    return scaled_product(ops, [a, b, a_scale, b_scale, a_zero, b_zero, bias])
+
+
+def _dynamic_lstm(ops: Expanding) -> Results:
+    """A float LSTM with the rounded weights. TensorRT's layer cannot round the input and the state at each step."""
+    x, w, r, *usual, w_scale, w_zero, r_scale, r_zero = ops.operands(12)
+
+    def floats(codes: ir.Value, scale: ir.Value, zero_point: ir.Value) -> ir.Value:
+        scale, zero_point = (ops.Reshape(ops.cast(each, FLOAT), [0, 1, -1]) for each in (scale, zero_point))
+        return ops.Transpose(ops.Mul(ops.Sub(ops.cast(codes, FLOAT), zero_point), scale), perm=[0, 2, 1])
+
+    weights = floats(w, w_scale, w_zero), floats(r, r_scale, r_zero)
+    return ops.LSTM(x, *weights, *usual, results=[FLOAT] * 3, **ops.attributes(*_LSTM_ATTRIBUTES))
 
 
 def _nbits_matmul(ops: Expanding) -> Results:
@@ -107,8 +122,9 @@ EXPANSIONS: dict[str, Expansion] = {
             ("AveragePool", 1, _POOL_ATTRIBUTES),
         )
     },
+    "DynamicQuantizeLSTM": _dynamic_lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
-    "MatMulIntegerToFloat": lambda ops: _scaled_product(ops, ops.operands(7)),
+    "MatMulIntegerToFloat": lambda ops: scaled_product(ops, ops.operands(7)),
     "MatMulNBits": _nbits_matmul,
     "QGemm": _gemm,
     "QLinearConcat": _concat,
