@@ -153,6 +153,21 @@ def test_state_and_loops_stay_in_python_around_their_engines():
     assert "state in 'listener.hidden'" in reasons[""] and "keeps state in 'hidden'" in reasons["listener"]
 
 
+def test_a_loop_that_an_argument_counts_stays_in_python_around_its_engine():
+    def refine(self, x, rounds):
+        for _ in range(rounds):
+            x = self(x)
+        return x
+
+    model, x = net(lambda self, x: self.layer(x).tanh(), layer=nn.Linear(4, 4)).to(DEVICE), torch.randn(2, 4).to(DEVICE)
+    type(model).refine = refine
+    expected = model.refine(x, 7)
+    t2e.accelerate(model, lambda: model.refine(x, 4), **QUICK)
+    actual, layers = counted(lambda: model.refine(x, 7))
+    assert_same(expected, actual)
+    assert layers == 0
+
+
 def test_a_step_that_writes_into_its_argument_does_so_on_an_engine_too():
     def step(self, x, total):
         total += self.layer(x)

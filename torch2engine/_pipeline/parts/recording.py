@@ -42,8 +42,8 @@ class Recording:
     """Some calls of one site. `cost` is in the first run. `data_sizes` has the sizes that data had decided by then.
 
     `refusal` says why a call could not be kept. `loops` is set if a call repeats a step until its data says to stop.
-    `may_loop` allows for several steps between two looks at the data. `inner` has the modules that do heavy work
-    inside the calls.
+    `may_loop` allows for several steps between two looks at the data. `counts_steps` is set if an argument gives
+    the number of repeats. `inner` has the modules that do heavy work inside the calls.
     """
 
     def __init__(self, module: nn.Module, method: str) -> None:
@@ -52,7 +52,7 @@ class Recording:
         self.cost = Cost()
         self.data_sizes: set[int] = set()
         self.refusal = ""
-        self.loops = self.may_loop = False
+        self.loops = self.may_loop = self.counts_steps = False
         self.inner: set[nn.Module] = set()
         self._samplers: dict[Kind, _Sampler] = {}
 
@@ -236,3 +236,5 @@ class Recorder:
             if recording is not None:
                 recording.loops |= 2 < repeats <= meter.reads - reads + 1
                 recording.may_loop |= min(repeats, meter.reads - reads + 1) > 2
+                counts = [each for each in (*call.args, *call.kwargs.values()) if type(each) is int]
+                recording.counts_steps |= repeats > 2 and any(repeats in (n - 1, n, n + 1, 2 * n) for n in counts)
