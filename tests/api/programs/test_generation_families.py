@@ -1,6 +1,7 @@
 """`generate` for families that the code has no knowledge of."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -31,6 +32,8 @@ FAMILIES = {
     "gpt_neox": PLAIN,
     "falcon": PLAIN,
     "opt": {**PLAIN, "ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.3},
+    # It places its window by the length of the keys.
+    "gpt_neo": {**PLAIN, "window_size": 5, "attention_types": [[["global", "local"], 1]]},
     "marian": PAIRED,
     "pegasus": PAIRED,
     "m2m_100": PAIRED,
@@ -51,10 +54,63 @@ def test_it_gives_pytorchs_tokens_in_both_loops(name, lean_steps):  # noqa: F811
 
 
 def test_a_model_that_is_wrong_with_a_cache_of_fixed_length_is_refused():
-    """GPT-Neo places its window by the length of the keys."""
-    sizes = {"hidden_size": 32, "num_layers": 1, "num_heads": 4, "initializer_range": 0.3, "window_size": 5}
+    class CountsItsKeys(hf.GPT2LMHeadModel):
+        @functools.wraps(hf.GPT2LMHeadModel.forward)
+        def forward(self, **arguments):
+            result = super().forward(**arguments)
+            cache = next(each for each in arguments.values() if isinstance(each, hf.Cache))
+            result.logits = result.logits * cache.layers[0].keys.shape[2]
+            return result
+
     with pytest.raises(t2e.ExportError, match="With a cache of fixed length"):
-        accelerated(lambda: made("gpt_neo", {**sizes, **COMMON, "attention_types": [[["local"], 1]]}), **QUICK)
+        accelerated(lambda: CountsItsKeys(hf.GPT2Config(n_embd=32, n_layer=1, n_head=2, **COMMON)), **QUICK)
+
+
+def speech_to_text():
+    """Its decoder takes a mask with a flag for each frame of the encoder's input."""
+    config = hf.Speech2TextConfig(**PAIRED, conv_channels=32)
+    return hf.Speech2TextForConditionalGeneration(config), lambda batch, length: torch.randn(batch, length, 80)
+
+
+def moonshine():
+    """Its decoder takes the mask from the encoder's result."""
+    sides = {"num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sides.items()}
+    config = hf.MoonshineConfig(**COMMON, **sizes, hidden_size=32, intermediate_size=32, initializer_range=0.3)
+    return hf.MoonshineForConditionalGeneration(config), lambda batch, length: torch.randn(batch, 160 * length)
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+@pytest.mark.parametrize("make", [speech_to_text, moonshine])
+def test_speech_of_any_length_generates_on_engines_and_loads(make, is_masked, tmp_path):
+    model, sound = make()
+    original = copy.deepcopy(model.eval().to(DEVICE))
+
+    def listen(model, audio, **options):
+        mask = torch.ones(audio.shape[:2], dtype=torch.int64)
+        mask[-1, audio.shape[1] // 2 :] = 0
+        options.update({"attention_mask": mask.to(DEVICE)} if is_masked else {})
+        return model.generate(audio.to(DEVICE), max_new_tokens=12, min_new_tokens=12, **options)
+
+    engines = t2e.accelerate(model, lambda: [listen(model, sound(*n)) for n in ((1, 20), (3, 100))], precision="fp32")
+    assert not engines.report.left_in_torch and all(part.calls for part in engines.report.parts)
+    engines.save(tmp_path / "model.t2e")
+    engines.remove()
+    t2e.load(tmp_path / "model.t2e", model=model)
+    for audio, options in ((sound(2, 57), {}), (sound(1, 99), {"num_beams": 3})):
+        actual, layers = counted(lambda audio=audio, options=options: listen(model, audio, **options))
+        assert_same(listen(original, audio, **options), actual)
+        assert layers == 0
+
+
+@pytest.mark.filterwarnings("ignore::torch2engine.ConversionWarning")
+def test_a_mask_that_run_did_not_show_is_never_dropped():
+    model, sound = speech_to_text()
+    original, audio = copy.deepcopy(model.eval().to(DEVICE)), sound(2, 40).to(DEVICE)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    t2e.accelerate(model, lambda: model.generate(audio, max_new_tokens=4), precision="fp32", **QUICK)
+    mask = (torch.arange(40) < torch.tensor([[40], [8]])).long().to(DEVICE)
+    assert_same(*(each.generate(audio, attention_mask=mask, **options).logits for each in (original, model)))
 
 
 def test_whispers_timestamps_and_long_audio():

@@ -43,8 +43,9 @@ class Buffers:
         mask = F.pad(inputs["mask"], (0, self._layout.length - inputs["mask"].shape[1]), value=1)
         index = torch.full((), self.length, device=mask.device)
         found = {**inputs, "mask": mask, "index": index, "cache": self.cache, "cross": self.cross}
-        for name in ("encoded", "source_mask") if self._layout.source_length else ():
-            found[name] = _padded(inputs[name], 1, self._layout.source_length)
+        if length := self._layout.source_length:
+            found["encoded"] = _padded(inputs["encoded"], 1, length)
+            found["source_mask"] = _padded(inputs["source_mask"], 1, self._layout.mask_length or length)
         return found
 
     def append(self, new: Sequence[Tensor], cache: Any) -> None:

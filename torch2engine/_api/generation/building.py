@@ -74,7 +74,7 @@ class Watcher:
         try:
             self.length = max(self.length, halves(cache)[0].get_seq_length())
             if is_prompt:
-                layout = self.layout or self._layout(name, arguments, result)
+                layout = self.layout or self._layout(name, arguments, result, empty, own_call)
                 inputs = _copied(layout.inputs(arguments, 0))
                 self.prompts.setdefault(tuple(each.shape for each in inputs.values()), inputs)
                 self.layout, self.empty_cache = layout, empty
@@ -82,7 +82,7 @@ class Watcher:
             self.refusal = str(reason)
         return result
 
-    def _layout(self, name: str, arguments: Mapping[str, Any], result: Any) -> Layout:
+    def _layout(self, name: str, arguments: Mapping[str, Any], result: Any, empty: Any, forward: Any) -> Layout:
         own, cross = halves(arguments[name])
         fields = dict(result) if isinstance(result, Mapping) else {}
         returned = cache_name(fields)
@@ -95,10 +95,30 @@ class Watcher:
         if cross is None:
             return layout
         layout = replace(layout, cross_groups=groups_of(cross), encoder_input=str(self.model.main_input_name))
+        outputs, mask = arguments.get("encoder_outputs"), arguments.get("attention_mask")
+        if hasattr(outputs, "attention_mask"):
+            return replace(layout, encoder_result=structure.class_name(type(outputs)))
+        if (
+            not layout.reads_text
+            and outputs
+            and _reads_mask(forward, {**arguments, name: copy.deepcopy(empty)}, result)
+        ):
+            return replace(layout, refuses_mask=True) if mask is None else replace(layout, mask_length=mask.shape[-1])
         if self._encoder is None or not self.sources:
             return layout
         constants = constants_in(list(self.sources.values())[-1])
         return replace(layout, encoder=path_of(self._encoder, self.model), encoder_constants=constants)
+
+
+def _reads_mask(forward: Any, arguments: Mapping[str, Any], result: Any) -> bool:
+    """Whether the decoder's result changes with the mask of the encoder's input. Whisper's does not."""
+    encoded = arguments["encoder_outputs"][0]
+    mask = torch.zeros(encoded.shape[:2], dtype=torch.int64, device=encoded.device)
+    mask[:, 0] = 1
+    try:
+        return not torch.equal(forward(**{**arguments, "attention_mask": mask})["logits"], result["logits"])
+    except Exception:  # It wants a mask of another length.
+        return True
 
 
 def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,24 +138,28 @@ def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Optio
     """Raises `ExportError` where the model's decoding cannot take a cache of fixed length."""
     if watcher.layout is None:
         raise ExportError(f"It cannot generate on engines, as {watcher.refusal}.")
-    layout, model = replace(watcher.layout, length=max(watcher.length, max_tokens or 0, 3)), watcher.model
-    bounds = _bounds(watcher.prompts.values())
-    layout = replace(layout, source_length=bounds["source"] * layout.masks_source)
-    generation, prompts = Generation(site, model, layout), _extremes(list(watcher.prompts.values()))
+    layout = replace(watcher.layout, length=max(watcher.length, max_tokens or 0, 3))
+    bounds, prompts = _bounds(watcher.prompts.values(), layout), _extremes(list(watcher.prompts.values()))
+    layout = replace(layout, source_length=bounds["source"] * layout.masks_source, mask_length=bounds["frames"])
+    if not layout.reads_text and len({shape[1:] for shape in watcher.sources}) > 1:  # type: ignore[index]
+        layout = replace(layout, encoder=None)  # It is converted as any other part, with the axes that vary.
     if max_tokens and not layout.cross_groups:
         bounds["tokens"] = layout.length
-    source = ("source",) if layout.masks_source else ()
+    varies = len({each["encoded"].shape[1] for each in watcher.prompts.values() if "encoded" in each}) > 1
+    source = ("source", "frames") if layout.masks_source or varies else ()
     longest = _resized(prompts[0], layout.length - 1, 0)
     padded = _resized(prompts[-1], bounds["tokens"], min(bounds["tokens"] - 1, 2) * (not layout.cross_groups))
     if layout.masks_source:  # So that the step is seen to ignore the padding of its source.
-        longest.update({name: longest[name][:, : (bounds["source"] + 1) // 2] for name in ("encoded", "source_mask")})
-    with preserve_state(model):
-        steps = [_step_after(each, watcher.empty_cache, generation) for each in (*prompts, padded, longest)]
-    samples = {"prompt": ([*prompts, padded], ("batch", "tokens", *source)), "step": (steps, ("batch",))}
+        longest.update(_with_shorter_source(longest, bounds["source"], layout))
+    generation, steps = _stepping(site, watcher, layout, [*prompts, padded, longest])
+    samples = {
+        "prompt": ([*prompts, padded], ("batch", "tokens", *source)),
+        "step": (steps, ("batch", *(() if layout.masks_source else source))),
+    }
     if layout.encoder is not None:
         with contextlib.suppress(NotCoveredError):
             sources = _extremes([layout.encoder_inputs(each) for each in watcher.sources.values()])
-            samples["encoder"] = sources, ("batch", *source)
+            samples["encoder"] = sources, ("batch", *["source"] * layout.reads_text)
 
     def job(role: str) -> Error | None:
         (module, dispatcher), (inputs, axes) = generation.roles[role], samples[role]
@@ -160,11 +184,38 @@ def _extremes(calls: Sequence[Inputs]) -> list[Inputs]:
     return ordered[:1] + ordered[1:][-1:]
 
 
-def _bounds(prompts: Any) -> dict[str, int]:
-    found = {"batch": 1, "tokens": 1, "source": 1}
+def _axes(layout: Layout) -> dict[str, Sequence[str]]:
+    return {**_AXES, **({"source_mask": ("batch", "frames")} if layout.mask_length else {})}
+
+
+def _bounds(prompts: Any, layout: Layout) -> dict[str, int]:
+    found, axes = {"batch": 1, "tokens": 1, "source": 1, "frames": 0}, _axes(layout)
     for name, tensor in (item for inputs in prompts for item in inputs.items()):
-        found.update({axis: max(found[axis], size) for axis, size in zip(_AXES[name], tensor.shape, strict=False)})
+        found.update({axis: max(found[axis], size) for axis, size in zip(axes[name], tensor.shape, strict=False)})
     return found
+
+
+def _with_shorter_source(prompt: Inputs, longest: int, layout: Layout) -> Inputs:
+    """At most half the longest. A mask for frames is cut a little more, so that it fits however the model rounds."""
+    encoded, mask = prompt["encoded"], prompt["source_mask"]
+    kept = min((longest + 1) // 2, encoded.shape[1])
+    flags = max(mask.shape[1] * (kept - 1) // encoded.shape[1], 1) if layout.mask_length else kept
+    return {"encoded": encoded[:, :kept], "source_mask": mask[:, :flags]}
+
+
+def _stepping(
+    site: Site, watcher: Watcher, layout: Layout, prompts: Sequence[Inputs]
+) -> tuple[Generation, list[Inputs]]:
+    """The step after each prompt. Some models take the last key for the newest, and need the past moved up to it."""
+    failures = []
+    for aligns_right in (False, True):
+        generation = Generation(site, watcher.model, replace(layout, aligns_right=aligns_right))
+        try:
+            with preserve_state(watcher.model):
+                return generation, [_step_after(each, watcher.empty_cache, generation) for each in prompts]
+        except ExportError as failure:
+            failures.append(failure)
+    raise failures[0]
 
 
 def _resized(prompt: Inputs, length: int, padding: int) -> Inputs:
@@ -200,7 +251,7 @@ def _step_after(prompt: Inputs, empty_cache: Any, generation: Generation) -> Inp
 def _shapes(role: str, samples: Sequence[Inputs], bounds: Mapping[str, int], layout: Layout) -> dict[str, Any]:
     """Each axis reaches from 1 to its bound, and is tuned for the smallest sample."""
     first = samples[0]
-    names: dict[str, Sequence[str]] = {name: _AXES[name] for name in first if name in _AXES}
+    names: dict[str, Sequence[str]] = {name: axes for name, axes in _axes(layout).items() if name in first}
     if role == "encoder":
         names = dict.fromkeys(names, _AXES["source"])
     tensors = dict(first)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -21,7 +20,7 @@ from ..programs.part import Part
 from ..programs.target import why_not_an_engine
 from .buffers import Buffers
 from .functions import Encoder, Prompt, Step
-from .layout import Layout, NotCoveredError, arguments_of, cache_name, halves, unstacked
+from .layout import Layout, NotCoveredError, arguments_of, cache_name, class_named, halves, unstacked
 from .loop import HandOver, generate
 from .steps import Steps
 
@@ -40,8 +39,7 @@ class Generation(Part):
             encoder = model.get_submodule(layout.encoder)
             function = Encoder(layout, function_of(encoder, underneath(encoder.forward)))
             self.roles["encoder"] = encoder, Dispatcher(function, f"The encoder of {name}")
-        home, _, result = layout.result.rpartition(".")
-        self._result = vars(sys.modules[home])[result]
+        self._result = class_named(layout.result)
         self._buffers: weakref.WeakKeyDictionary[Any, Buffers] = weakref.WeakKeyDictionary()
         self.pool = Pool[Steps]()
         self.hand_over, self.vocabulary = HandOver(), 0

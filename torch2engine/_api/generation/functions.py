@@ -47,6 +47,22 @@ class _Layer(cache_utils.DynamicLayer):
         return self.keys.shape[2] if self.is_initialized else count, 0  # type: ignore[union-attr]
 
 
+class _AppendingLayer(_Layer):
+    """The past is all of `past`, and the new entry goes after it, as in transformers' own cache."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        assert self.keys is not None and self.values is not None
+        self.new = key_states, value_states
+        self.keys, self.values = torch.cat([self.keys, key_states], 2), torch.cat([self.values, value_states], 2)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return int(self.keys.shape[2])  # type: ignore[union-attr]
+
+    def get_mask_sizes(self, query: Any) -> tuple[Any, int]:
+        return self.get_seq_length() + 1, 0
+
+
 def _count(groups: Groups) -> int:
     return sum(map(len, groups)) // 2
 
@@ -106,10 +122,16 @@ class Step(_Decoder):
         source_mask: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits of one token at `index`, and its keys and values."""
-        own = [_Layer(past, index) for past in unstacked(self.layout.groups, cache)]
+        groups, length = self.layout.groups, self.layout.length
+        own = [_Layer(past, index) for past in unstacked(groups, cache)]
+        if self.layout.aligns_right:  # To the model it looks like padding on the left.
+            places = torch.arange(1 - length, 1, device=ids.device) + index
+            taken = places.clamp(min=0)
+            mask = mask[:, taken] * (places >= 0)
+            own = [_AppendingLayer(past) for past in unstacked(groups, [each[:, :, :, taken[:-1]] for each in cache])]
         others = [_Layer(past) for past in unstacked(self.layout.cross_groups, cross)]
         inputs = {"ids": ids, "mask": mask, "positions": positions, "encoded": encoded, "source_mask": source_mask}
-        return self.logits(model, inputs, own, others), _stacked(self.layout.groups, own)
+        return self.logits(model, inputs, own, others), _stacked(groups, own)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,12 @@ class Layout:
 
     `length` is the most tokens that the cache holds. `encoder` is the encoder's path inside the model, if it has one.
     `source_length` is what the step pads the encoder's outputs to, where a mask can hide the padding.
+
+    A speech model's decoder may take that mask in two other forms. With `mask_length`, it has a flag for each of the
+    encoder's input frames, and the step pads it to that length. With `encoder_result`, it is a field of the encoder's
+    result, which has that class. `refuses_mask` is set if the decoder would read a mask that the engines do not take.
+
+    With `aligns_right`, the step shows the model its past at the end of the cache, and not at the start.
     """
 
     cache: str
@@ -82,15 +89,23 @@ class Layout:
     encoder_input: str = ""
     encoder_constants: Mapping[str, Any] | None = None
     source_length: int = 0
+    mask_length: int = 0
+    encoder_result: str = ""
+    refuses_mask: bool = False
+    aligns_right: bool = False
 
     @property
     def prefix(self) -> str:
         return "decoder_" * bool(self.cross_groups)
 
     @property
-    def masks_source(self) -> bool:
+    def reads_text(self) -> bool:
         """Whether the encoder's input is text, whose mask the decoder needs too."""
         return self.encoder_input == "input_ids"
+
+    @property
+    def masks_source(self) -> bool:
+        return self.reads_text or bool(self.mask_length or self.encoder_result)
 
     def inputs(self, arguments: Mapping[str, Any], past: int) -> dict[str, Tensor]:
         """The tensors of a call, under the engines' names, with full masks in place of missing ones."""
@@ -109,23 +124,32 @@ class Layout:
         if self.cross_groups:
             if "encoder_outputs" not in rest:
                 raise NotCoveredError("some calls have no encoder outputs")
-            found["encoded"], source_mask = rest.pop("encoder_outputs")[0], rest.pop("attention_mask", None)
-            if self.masks_source:
-                found["source_mask"] = _mask(source_mask, ids, found["encoded"].shape[1])
-            elif source_mask is not None and source_mask.shape[1] == found["encoded"].shape[1]:
-                raise NotCoveredError("some calls mask the encoder's outputs")
+            found.update(self._source(rest.pop("encoder_outputs"), rest.pop("attention_mask", None)))
         _require_same(rest, self.constants)
         return found
+
+    def _source(self, outputs: Any, mask: Any) -> dict[str, Tensor]:
+        encoded = outputs[0]
+        length = encoded.shape[1]
+        if self.encoder_result:
+            mask = getattr(outputs, "attention_mask", None)
+        elif self.mask_length:
+            if mask is None:
+                raise NotCoveredError("some calls have no mask for the encoder's input")
+            length = mask.shape[-1]
+        elif self.refuses_mask and mask is not None:
+            raise NotCoveredError("some calls have a mask for the encoder's input")
+        return {"encoded": encoded, **({"source_mask": _mask(mask, encoded, length)} if self.masks_source else {})}
 
     def encoder_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
         rest = dict(arguments)
         source, mask = rest.pop(self.encoder_input, None), rest.pop("attention_mask", None)
         if not isinstance(source, Tensor):
             raise NotCoveredError(f"some calls have no {self.encoder_input}")
-        if not self.masks_source and mask is not None and not mask.all():
+        if not self.reads_text and mask is not None and not mask.all():
             raise NotCoveredError("some calls mask the encoder's input")
         _require_same(rest, self.encoder_constants or {})
-        return {"source": source, **({"mask": _mask(mask, source, source.shape[1])} if self.masks_source else {})}
+        return {"source": source, **({"mask": _mask(mask, source, source.shape[1])} if self.reads_text else {})}
 
     def arguments(self, inputs: Mapping[str, Tensor | None], cache: Any) -> dict[str, Any]:
         """The inverse of `inputs`."""
@@ -133,9 +157,18 @@ class Layout:
 
         names = {"ids": "input_ids", "mask": "attention_mask", "positions": "position_ids"}
         found: dict[str, Any] = {self.prefix + name: inputs.get(key) for key, name in names.items()}
-        if (encoded := inputs.get("encoded")) is not None:
-            found.update(encoder_outputs=BaseModelOutput(encoded), attention_mask=inputs.get("source_mask"))  # type: ignore[arg-type]
+        encoded, mask = inputs.get("encoded"), inputs.get("source_mask")
+        if self.encoder_result:
+            found["encoder_outputs"] = class_named(self.encoder_result)(encoded, attention_mask=mask)
+        elif encoded is not None:
+            found.update(encoder_outputs=BaseModelOutput(encoded), attention_mask=mask)  # type: ignore[arg-type]
         return {**{k: v for k, v in found.items() if v is not None}, self.cache: cache, **self.constants}
+
+
+def class_named(name: str) -> Any:
+    """One from a module that is imported already, as the model's own are."""
+    home, _, last = name.rpartition(".")
+    return vars(sys.modules[home])[last]
 
 
 def _mask(given: Any, like: Tensor, length: int) -> Tensor:

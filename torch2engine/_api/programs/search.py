@@ -59,6 +59,8 @@ class ProgramSearch(PartSearch[Part]):
                 stack.enter_context(watcher.watching())
             self._run()
         for path, watcher in ((path, each) for path, each in watchers.items() if each.layout or each.refusal):
+            if any(watcher.model in outer.modules() for outer in self._decoders if watcher.layout is None):
+                continue  # It is the decoder inside a model that generates.
             site = Site(path, "generate")
             self._opened.update(each for each in self._sites if each.path == path)
             try:
@@ -115,6 +117,8 @@ class ProgramSearch(PartSearch[Part]):
                 self._loops.append(loop)
                 self._opened.add(site)  # The search goes on among the calls before and after the loop.
                 return loop
+        if recording.counts_steps and site.method != "forward":
+            raise ExportError("An argument says how often it repeats a step, so that step is converted by itself.")
         part = Part(site, module)
         dispatcher = part.dispatchers[0]
         view = view_of(module, dispatcher.function)

@@ -42,14 +42,16 @@ def _watched(run: Callable[[], Any], sites: Mapping[Site, nn.Module]) -> tuple[f
     spent, calls, inside = dict.fromkeys(sites, 0.0), Counter[Site](), list[Site]()
 
     def handler(site: Site, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if inside:
+        if inside and (inside[-1].method != "generate" or site in inside):  # Its encoder may be a part of its own.
             return own_call(*args, **kwargs)
         inside.append(site)
         start = now()
         try:
             return own_call(*args, **kwargs)
         finally:
-            spent[inside.pop()] += now() - start
+            spent[inside.pop()] += (taken := now() - start)
+            if inside:
+                spent[inside[-1]] -= taken
             calls[site] += 1
 
     with contextlib.ExitStack() as stack:
