@@ -61,6 +61,7 @@ def test_detection(tmp_path, model, width, height):
     assert Image.open(tmp_path / "out.png").size == (width, height)
 
 
+@pytest.mark.slow
 def test_speech_at_a_small_size(tmp_path):
     output = run("tts.py", "One sentence. And a second.", tmp_path / "out.wav", "--tiny", "--longest", 16)
     assert float(re.search(r"output.waveform: (\S+)", output)[1]) < 5e-3

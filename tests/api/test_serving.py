@@ -127,6 +127,7 @@ def test_the_server_refuses_numbers_that_do_not_fit_and_bad_ids_alone(tmp_path, 
             as_array(numbers, dtype)
 
 
+@pytest.mark.slow
 def test_two_replicas_give_each_client_its_own_answer_and_a_bad_request_fails_alone(tmp_path):
     pytest.importorskip("ray.serve")
     model, rows = linear(), torch.randn(120, 4)
