@@ -35,8 +35,8 @@ def guard_indices(writer: GuardWriter) -> None:
             holds = ops.Less(maximum(ops, ops.cast(outside, FLOAT), index), 1)
         shape = static_shape(node.inputs[0]) if node.inputs[0] and node.op_type in _ALONG_ONE_AXIS else None
         axis = f" for an axis of size {shape[node.attributes.get_int('axis', 0)]}" if shape else ""
-        place = place_of(node, "A scatter" if wraps else None)
-        writer.add(holds, "bound", f"{place} has an index that is out of range{axis}.")
+        subject = place_of(node, "A scatter" if wraps else None)
+        writer.add(holds, "bound", f"{subject} has an index that is out of range{axis}.")
 
 
 def _index_of(node: ir.Node) -> ir.Value | None:

@@ -37,4 +37,5 @@ def rounds_differently(scale: float, sizes: range) -> bool:
     """Whether Resize may give another length than PyTorch for one of these sizes."""
     given = np.array(sizes, np.float64)
     wanted = np.floor(given * float(as_written(scale)))
-    return any((np.floor(given.astype(kind) * kind(scale)) != wanted).any() for kind in (np.float32, np.float64))
+    exact = given * scale
+    return any((np.floor(product) != wanted).any() for product in (exact, exact.astype(np.float32)))
