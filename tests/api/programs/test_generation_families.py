@@ -125,3 +125,40 @@ def test_whispers_timestamps_and_long_audio():
         actual, layers = counted(lambda part=part: model.generate(part, return_timestamps=True))
         assert_same(original.generate(part, return_timestamps=True), actual)
         assert layers == 0 and (actual > 60).any() and not engines.report.missed
+
+
+def decoder_of_given_features():
+    def call():
+        return {"input_ids": torch.tensor([[1, 7]]), "encoder_hidden_states": torch.randn(1, 5, 32)}
+
+    return made("gpt2", {**PLAIN, "add_cross_attention": True}), call, 0
+
+
+def with_an_image_in_the_prompt():
+    vision = hf.CLIPVisionConfig(**PLAIN, image_size=16, patch_size=8)
+    config = hf.LlavaConfig(vision_config=vision, text_config=hf.LlamaConfig(**PLAIN), image_token_index=95)
+
+    def call():
+        return {"input_ids": torch.tensor([[95] * 4 + [7, 8]]), "pixel_values": torch.randn(1, 3, 16, 16)}
+
+    return hf.LlavaForConditionalGeneration(config), call, 1
+
+
+def with_embeddings_for_a_prompt():
+    return made("llama", PLAIN), lambda: {"inputs_embeds": torch.randn(2, 6, 32)}, 1
+
+
+@pytest.mark.filterwarnings("ignore::torch2engine.ConversionWarning")
+@pytest.mark.parametrize("make", [decoder_of_given_features, with_an_image_in_the_prompt, with_embeddings_for_a_prompt])
+def test_the_steps_after_an_image_or_embeddings_run_on_an_engine(make):
+    model, call, missed = make()
+    original, unseen = copy.deepcopy(model.eval().to(DEVICE)), call()
+
+    def write(model, call, new):
+        call = {name: tensor.to(DEVICE) for name, tensor in call.items()}
+        return model.generate(**call, max_new_tokens=new, min_new_tokens=new, suppress_tokens=[95])
+
+    engines = t2e.accelerate(model, lambda: write(model, call(), 16), precision="fp32", **QUICK)
+    actual, layers = counted(lambda: write(model, unseen, 12))
+    assert_same(write(original, unseen, 12), actual)
+    assert layers <= missed * counted(lambda: write(original, unseen, 1))[1], engines.report

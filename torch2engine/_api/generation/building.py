@@ -1,129 +1,37 @@
-"""Watching a model generate, and converting its encoder, its prompt and its step for the sizes that were seen."""
+"""Converting a generating model's encoder, prompt and step, for the sizes that were seen."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from ..._core.calls import structure
 from ..._core.calls.call import Call
 from ..._core.comparison import compare_arrays
 from ..._core.options import Options
 from ..._core.retry import Budget
 from ..._pipeline.convert import convert_kind
-from ..._runtime.pytorch.interception import Site, intercept, underneath
+from ..._runtime.pytorch.interception import Site, underneath
 from ..._runtime.pytorch.memory import dtype_name, to_numpy
 from ..._runtime.pytorch.model_state import preserve_state
 from ..._runtime.pytorch.view import view_of
 from ..._verify.tolerances import tolerance_of
 from ...errors import Error, ExportError, brief
 from ..dispatch.tracked_engine import Reading, TrackedEngine
-from ..programs.target import why_not_an_engine
 from .buffers import Buffers
 from .dispatch import Generation
-from .layout import Layout, NotCoveredError, arguments_of, cache_name, constants_in, groups_of, halves, path_of
+from .layout import Layout, NotCoveredError
+from .watcher import Inputs, Watcher
 
-Inputs = dict[str, Any]
 _AXES = {
     **dict.fromkeys(("ids", "mask", "positions"), ("batch", "tokens")),
     **dict.fromkeys(("encoded", "source_mask", "source"), ("batch", "source")),
 }
-
-
-class Watcher:
-    """Keeps the prompts and encoder calls of one model that have new shapes, and notes the longest generation."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.length, self.refusal = model, 0, ""
-        self.layout: Layout | None = None
-        self.empty_cache: Any = None
-        self.prompts: dict[object, Inputs] = {}
-        self.sources: dict[object, dict[str, Any]] = {}
-        self._encoder = model.get_encoder() if model.config.is_encoder_decoder else None  # type: ignore[operator,union-attr]
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(intercept(self.model, "forward", self._forward))
-            if self._encoder is not None:
-                stack.callback(intercept(self._encoder, "forward", self._encode))
-            yield
-
-    def _encode(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = arguments_of(own_call, Call(*args, **kwargs))
-        if isinstance(source := arguments.get(str(self.model.main_input_name)), Tensor):
-            self.sources[source.shape] = _copied(arguments)
-        return own_call(*args, **kwargs)
-
-    def _forward(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(*args, **kwargs)
-        arguments = arguments_of(own_call, call)
-        if (name := cache_name(arguments)) is None or why_not_an_engine(self.model, call):
-            return own_call(*args, **kwargs)
-        cache = arguments[name]
-        is_prompt = not int(cache.get_seq_length())
-        empty = copy.deepcopy(cache) if is_prompt else None
-        result = own_call(*args, **kwargs)
-        try:
-            self.length = max(self.length, halves(cache)[0].get_seq_length())
-            if is_prompt:
-                layout = self.layout or self._layout(name, arguments, result, empty, own_call)
-                inputs = _copied(layout.inputs(arguments, 0))
-                self.prompts.setdefault(tuple(each.shape for each in inputs.values()), inputs)
-                self.layout, self.empty_cache = layout, empty
-        except NotCoveredError as reason:
-            self.refusal = str(reason)
-        return result
-
-    def _layout(self, name: str, arguments: Mapping[str, Any], result: Any, empty: Any, forward: Any) -> Layout:
-        own, cross = halves(arguments[name])
-        fields = dict(result) if isinstance(result, Mapping) else {}
-        returned = cache_name(fields)
-        if returned is None or fields.keys() - {"encoder_last_hidden_state"} != {"logits", returned}:
-            raise NotCoveredError("it returns more than logits and a cache")
-        has_positions = "decoder_" * (cross is not None) + "position_ids" in arguments
-        layout = Layout(
-            name, constants_in(arguments), has_positions, structure.class_name(type(result)), returned, groups_of(own)
-        )
-        if cross is None:
-            return layout
-        layout = replace(layout, cross_groups=groups_of(cross), encoder_input=str(self.model.main_input_name))
-        outputs, mask = arguments.get("encoder_outputs"), arguments.get("attention_mask")
-        if hasattr(outputs, "attention_mask"):
-            return replace(layout, encoder_result=structure.class_name(type(outputs)))
-        if (
-            not layout.reads_text
-            and outputs
-            and _reads_mask(forward, {**arguments, name: copy.deepcopy(empty)}, result)
-        ):
-            return replace(layout, refuses_mask=True) if mask is None else replace(layout, mask_length=mask.shape[-1])
-        if self._encoder is None or not self.sources:
-            return layout
-        constants = constants_in(list(self.sources.values())[-1])
-        return replace(layout, encoder=path_of(self._encoder, self.model), encoder_constants=constants)
-
-
-def _reads_mask(forward: Any, arguments: Mapping[str, Any], result: Any) -> bool:
-    """Whether the decoder's result changes with the mask of the encoder's input. Whisper's does not."""
-    encoded = arguments["encoder_outputs"][0]
-    mask = torch.zeros(encoded.shape[:2], dtype=torch.int64, device=encoded.device)
-    mask[:, 0] = 1
-    try:
-        return not torch.equal(forward(**{**arguments, "attention_mask": mask})["logits"], result["logits"])
-    except Exception:  # It wants a mask of another length.
-        return True
-
-
-def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
-    with torch.inference_mode(False):
-        return {name: value.detach().clone() if isinstance(value, Tensor) else value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -136,7 +44,7 @@ class Plan:
 
 def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Options, budget: Budget) -> Plan:
     """Raises `ExportError` where the model's decoding cannot take a cache of fixed length."""
-    if watcher.layout is None:
+    if watcher.layout is None or (watcher.needs_a_step and watcher.refusal):
         raise ExportError(f"It cannot generate on engines, as {watcher.refusal}.")
     layout = replace(watcher.layout, length=max(watcher.length, max_tokens or 0, 3))
     bounds, prompts = _bounds(watcher.prompts.values(), layout), _extremes(list(watcher.prompts.values()))

@@ -115,5 +115,5 @@ class Generation(Part):
             cross.update(*entry, number)
             cache.is_updated[number] = True
         self.vocabulary = result[0].shape[-1]
-        passed_on = {"encoder_last_hidden_state": inputs["encoded"]} if layout.cross_groups else {}
+        passed_on = {"encoder_last_hidden_state": inputs["encoded"]} if layout.prefix else {}
         return self._result(logits=result[0], **{layout.result_cache: cache}, **passed_on)

@@ -74,6 +74,7 @@ class Layout:
     encoder's input frames, and the step pads it to that length. With `encoder_result`, it is a field of the encoder's
     result, which has that class. `refuses_mask` is set if the decoder would read a mask that the engines do not take.
 
+    With `is_bare_decoder`, the model is the decoder alone, and gets the encoder's outputs as `encoder_hidden_states`.
     With `aligns_right`, the step shows the model its past at the end of the cache, and not at the start.
     """
 
@@ -92,11 +93,12 @@ class Layout:
     mask_length: int = 0
     encoder_result: str = ""
     refuses_mask: bool = False
+    is_bare_decoder: bool = False
     aligns_right: bool = False
 
     @property
     def prefix(self) -> str:
-        return "decoder_" * bool(self.cross_groups)
+        return "decoder_" * (bool(self.cross_groups) and not self.is_bare_decoder)
 
     @property
     def reads_text(self) -> bool:
@@ -105,7 +107,7 @@ class Layout:
 
     @property
     def masks_source(self) -> bool:
-        return self.reads_text or bool(self.mask_length or self.encoder_result)
+        return self.reads_text or self.is_bare_decoder or bool(self.mask_length or self.encoder_result)
 
     def inputs(self, arguments: Mapping[str, Any], past: int) -> dict[str, Tensor]:
         """The tensors of a call, under the engines' names, with full masks in place of missing ones."""
@@ -121,15 +123,16 @@ class Layout:
             if positions.dim() != 2:
                 raise NotCoveredError("its positions have several axes")
             found["positions"] = positions.expand(batch, -1)
-        if self.cross_groups:
-            if "encoder_outputs" not in rest:
+        if self.cross_groups or self.is_bare_decoder:
+            outputs = rest.pop("encoder_hidden_states" if self.is_bare_decoder else "encoder_outputs", None)
+            if outputs is None:
                 raise NotCoveredError("some calls have no encoder outputs")
-            found.update(self._source(rest.pop("encoder_outputs"), rest.pop("attention_mask", None)))
+            found.update(self._source(outputs, rest.pop("encoder_" * self.is_bare_decoder + "attention_mask", None)))
         _require_same(rest, self.constants)
         return found
 
     def _source(self, outputs: Any, mask: Any) -> dict[str, Tensor]:
-        encoded = outputs[0]
+        encoded = outputs if self.is_bare_decoder else outputs[0]
         length = encoded.shape[1]
         if self.encoder_result:
             mask = getattr(outputs, "attention_mask", None)
@@ -158,7 +161,9 @@ class Layout:
         names = {"ids": "input_ids", "mask": "attention_mask", "positions": "position_ids"}
         found: dict[str, Any] = {self.prefix + name: inputs.get(key) for key, name in names.items()}
         encoded, mask = inputs.get("encoded"), inputs.get("source_mask")
-        if self.encoder_result:
+        if self.is_bare_decoder:
+            found.update(encoder_hidden_states=encoded, encoder_attention_mask=mask)
+        elif self.encoder_result:
             found["encoder_outputs"] = class_named(self.encoder_result)(encoded, attention_mask=mask)
         elif encoded is not None:
             found.update(encoder_outputs=BaseModelOutput(encoded), attention_mask=mask)  # type: ignore[arg-type]

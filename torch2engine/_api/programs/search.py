@@ -51,7 +51,8 @@ class ProgramSearch(PartSearch[Part]):
         mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
         if not (models := {path: module for path, module in self.modules.items() if isinstance(module, mixin)}):
             return
-        from ..generation.building import Watcher, planned
+        from ..generation.building import planned
+        from ..generation.watcher import Watcher
 
         watchers = {path: Watcher(model) for path, model in models.items()}
         with self._display.showing(stage="Recording calls"), undecorated(), contextlib.ExitStack() as stack:
@@ -59,7 +60,7 @@ class ProgramSearch(PartSearch[Part]):
                 stack.enter_context(watcher.watching())
             self._run()
         for path, watcher in ((path, each) for path, each in watchers.items() if each.layout or each.refusal):
-            if any(watcher.model in outer.modules() for outer in self._decoders if watcher.layout is None):
+            if any(watcher.model in part.module.modules() for part in self.parts.values()):
                 continue  # It is the decoder inside a model that generates.
             site = Site(path, "generate")
             self._opened.update(each for each in self._sites if each.path == path)
