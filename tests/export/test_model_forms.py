@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from tests.helpers import QUICK, assert_same, module, small_cnn
+from tests.helpers import QUICK, assert_same, module, randomize, small_cnn
 from torch2engine._cli.main import main
 from torch2engine._pipeline.stages import Stages
 from torch2engine._verify.watching import IndexGuard
@@ -137,6 +137,20 @@ def test_command_line_with_samples_and_check(form, tmp_path):
 def test_command_line_asks_for_the_shapes_of_a_script(tmp_path, capsys):
     assert main(["build", str(saved("pt", small_cnn(), tmp_path))]) == 2
     assert "['input']. Give --shapes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("compiled", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.ones(2, 8))])
+def test_a_torchscript_module_inside_a_python_one(compiled):
+    def forward(self, x):
+        return self.inner(self.first(x)) if x.shape[0] < 9 else x
+
+    model = module(forward, first=nn.Linear(8, 8), inner=compiled(nn.Linear(8, 4).eval()))
+    fast, x = check(model, model, [torch.randn(2, 8), torch.randn(6, 8)], refittable=True), torch.randn(4, 8)
+    with torch.no_grad():
+        fast.refit(randomize(model))
+        assert_same(expected := model(x), fast(x))
+        with pytest.warns(t2e.ConversionWarning, match="'inner' is TorchScript"):
+            assert_same(expected, t2e.convert(model, **QUICK)(x))
 
 
 @slow

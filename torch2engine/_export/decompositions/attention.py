@@ -52,7 +52,8 @@ def dot_product_attention(
 
 def encoder_patches(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
     """Gives each `nn.TransformerEncoder` the results of its fast path, which an exporter's hook turns off."""
-    encoders = (each for each in model.modules() if type(each).forward is nn.TransformerEncoder.forward)
+    of_that_class = (each for each in model.modules() if isinstance(each, nn.TransformerEncoder))
+    encoders = (each for each in of_that_class if type(each).forward is nn.TransformerEncoder.forward)
     return [
         (vars(encoder), "forward", functools.partial(_encode, encoder, encoder.forward))
         for encoder in encoders

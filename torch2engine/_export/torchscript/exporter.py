@@ -92,6 +92,7 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
         floats = {name for name, each in module._buffers.items() if each is not None and each.is_floating_point()}
         module._non_persistent_buffers_set.difference_update(floats)
     is_quantized = any(type(module).__module__.startswith(_QUANTIZED_LAYERS) for module in job.model.modules())
+    has_scripts = any(isinstance(module, torch.jit.ScriptModule) for module in job.model.modules())
     # The exporter's passes fail under a dispatch mode, so those are active only while the model runs.
     with captured_warnings() as log, _disable_current_modes() as dispatch_modes:
         recorder = GuardRecorder(job.model, log)
@@ -116,7 +117,7 @@ def _trace(job: ExportJob, readers: Scopes) -> tuple[ir.Model, Flat, ExportJob, 
         flat = Flat(job.model, job.signature, around)
         flat.fixed = {at: job.tensors[at].clone() for at in job.fixed}
         with safe_reshapes(), single_trace():
-            model = _run(flat, job, verbose=True)
+            model = _run(_as_one_script(flat, job) if has_scripts else flat, job, verbose=not has_scripts)
     for number, at in enumerate(job.fixed):  # These come first, and from no line of the model.
         message = f"{job.engine_spec.inputs[at].name!r} was {job.tensors[at].tolist()} when it was traced."
         recorder.guards[number] = replace(recorder.guards[number], message=message)
@@ -145,8 +146,12 @@ def export_compiled(job: ExportJob) -> Graph:
     assert isinstance(job.model, Scripted)
     flat = Flat(job.model._script, job.signature, lambda _: nullcontext(()))
     with _disable_current_modes(), safe_reshapes():
-        traced = torch.jit.trace(flat, tuple(job.tensors), check_trace=False)
-        return _finish(_run(traced, job, verbose=False), flat, job)
+        return _finish(_run(_as_one_script(flat, job), job, verbose=False), flat, job)
+
+
+def _as_one_script(flat: Flat, job: ExportJob) -> torch.nn.Module:
+    """The exporter's own trace cannot call a TorchScript module, but this one can."""
+    return torch.jit.trace(flat, tuple(job.tensors), check_trace=False)  # type: ignore[no-any-return]
 
 
 def _input_names(job: ExportJob) -> list[str]:

@@ -54,6 +54,8 @@ def attribute_reads(model: nn.Module) -> Iterator[set[Attribute]]:
 def obstacle(model: nn.Module) -> str | None:
     """What an engine would pass over, if anything."""
     for path, module in itertools.islice(model.named_modules(), 1, None):
+        if isinstance(module, torch.jit.ScriptModule):
+            return f"its submodule {path!r} is TorchScript, whose attributes cannot be watched"
         if module.training:
             return f"its submodule {path!r} is in training mode"
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
@@ -72,7 +74,7 @@ class AttributeSnapshot:
 
     def __init__(self, model: nn.Module, reads: Collection[Attribute], function: Callable[..., Any]) -> None:
         """`function` is the method that has made the `reads`."""
-        modules = dict(model.named_modules())
+        modules = {path: each for path, each in model.named_modules() if not isinstance(each, torch.jit.ScriptModule)}
         inner = [vars(module) for module in modules.values()][1:]
         self._reads = sorted(each for each in reads if each.path in modules and each != ("", "forward"))
         self._own_names = [each.name for each in self._reads if not each.path]

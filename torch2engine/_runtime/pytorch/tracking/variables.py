@@ -80,7 +80,7 @@ def _code_in(value: Any, names: frozenset[str]) -> Iterable[Any]:
     if isinstance(value, (list, tuple, dict)):
         return [] if len(value) > 100 else list(dict.values(value) if isinstance(value, dict) else value)
     if isinstance(value, nn.Module):
-        return [type(each).forward for each in value.modules()]
+        return [inspect.getattr_static(type(each), "forward") for each in value.modules()]
     if (fields := fields_of(value)) is not None:
         return [*fields.values(), *(inspect.getattr_static(type(value), name, None) for name in ("__call__", *names))]
     return [getattr(value, "__wrapped__", None)] if isinstance(value, type(_names)) else []
