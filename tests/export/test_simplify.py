@@ -24,7 +24,9 @@ def plant(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     monkeypatch.syspath_prepend(tmp_path)
     before = psutil.Process().children()
-    yield lambda line: (tmp_path / "onnxsim.py").write_text(f"import os, time\ndef simplify(*_, **__): {line}")
+    (package := tmp_path / "onnxsim").mkdir()
+    (package / "__init__.py").touch()
+    yield lambda line: (package / "onnx_simplifier.py").write_text(f"import os, time\ndef simplify(*_, **__): {line}")
     assert not list((tmp_path / "temporary").iterdir())
     assert set(psutil.Process().children()) <= set(before)
 
