@@ -134,14 +134,14 @@ class Layout:
     def _source(self, outputs: Any, mask: Any) -> dict[str, Tensor]:
         encoded = outputs if self.is_bare_decoder else outputs[0]
         length = encoded.shape[1]
+        if self.refuses_mask and mask is not None:
+            raise NotCoveredError("some calls have a mask for the encoder's input")
         if self.encoder_result:
             mask = getattr(outputs, "attention_mask", None)
         elif self.mask_length:
             if mask is None:
                 raise NotCoveredError("some calls have no mask for the encoder's input")
             length = mask.shape[-1]
-        elif self.refuses_mask and mask is not None:
-            raise NotCoveredError("some calls have a mask for the encoder's input")
         return {"encoded": encoded, **({"source_mask": _mask(mask, encoded, length)} if self.masks_source else {})}
 
     def encoder_inputs(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:

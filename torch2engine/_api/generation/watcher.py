@@ -101,13 +101,11 @@ class Watcher:
             return layout
         layout = replace(layout, cross_groups=groups_of(cross), encoder_input=str(self.model.main_input_name))
         outputs, mask = arguments.get("encoder_outputs"), arguments.get("attention_mask")
+        again = {**arguments, name: copy.deepcopy(empty)}
+        reads_mask = not layout.reads_text and outputs is not None and _reads_mask(forward, again, result)
         if hasattr(outputs, "attention_mask"):
-            return replace(layout, encoder_result=structure.class_name(type(outputs)))
-        if (
-            not layout.reads_text
-            and outputs
-            and _reads_mask(forward, {**arguments, name: copy.deepcopy(empty)}, result)
-        ):
+            return replace(layout, encoder_result=structure.class_name(type(outputs)), refuses_mask=reads_mask)
+        if reads_mask:
             return replace(layout, refuses_mask=True) if mask is None else replace(layout, mask_length=mask.shape[-1])
         if self._encoder is None or not self.sources:
             return layout
