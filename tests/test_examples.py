@@ -21,6 +21,7 @@ def test_demo(tmp_path):
     assert "<h1>ResNet</h1>" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_training():
     output = run("training.py", "--epochs", 3)
     accuracies = [float(value) for value in re.findall(r"accuracy (\S+)", output)]
@@ -28,6 +29,7 @@ def test_training():
     assert "after a refit" in output
 
 
+@pytest.mark.slow
 def test_decoder_loop():
     output = run("decoder_loop.py", "--longest", 12)
     assert "Loops in the graph: 1" in output
@@ -43,15 +45,9 @@ def test_tacotron():
     assert theirs / 3 < ours < 3 * theirs
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        "detr",
-        pytest.param("fasterrcnn-mobilenet", marks=pytest.mark.slow),
-        pytest.param("fasterrcnn-resnet50", marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.parametrize(("width", "height"), [(130, 83), pytest.param(650, 417, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["detr", "fasterrcnn-mobilenet", "fasterrcnn-resnet50"])
+@pytest.mark.parametrize(("width", "height"), [(130, 83), (650, 417)])
 def test_detection(tmp_path, model, width, height):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)).save(tmp_path / "in.png")
     options = ["--model", model, "--tiny", "--sides", 64, width + 30, "--threshold", 0]

@@ -289,6 +289,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_distributed_processes(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         done = list(pool.map(lambda rank: python("-c", DISTRIBUTED, (tmp_path / "meeting").as_uri(), rank), (0, 1)))

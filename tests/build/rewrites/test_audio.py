@@ -36,6 +36,7 @@ def test_a_transform_past_the_limit_is_refused():
         assert_converts(lambda x: torch.fft.rfft(x, 2**22).abs(), torch.randn(50))
 
 
+@pytest.mark.slow
 @given(st.integers(4097, 30000), st.booleans())
 @example(16000, False)
 @example(8209, False)  # A prime.
@@ -193,6 +194,7 @@ def test_zeros_added_after_a_one_dimensional_convolution():
     assert_converts(model, torch.randn(1, 32, 20), torch.randn(1, 32, 30), rewrite="add_of_filled_tensor")
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([torch.nn.LSTM, torch.nn.GRU]),
     st.sampled_from([{"scale_factor": 3}, {"scale_factor": 0.5}, {"scale_factor": 1.5}, {"size": 7}, {"size": 46}]),

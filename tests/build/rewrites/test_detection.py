@@ -148,6 +148,7 @@ def test_roi_pool_refuses_a_bin_past_its_limit():
         fast(x, rois * 4)
 
 
+@pytest.mark.slow
 @given(st.integers(1, 3), st.sampled_from([-1, 2]))
 @example(3, -1)
 def test_position_sensitive_pooling(bins, ratio):

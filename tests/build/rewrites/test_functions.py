@@ -102,6 +102,7 @@ def test_rearranging(rows, dim, offset):
     assert_converts(function, torch.randn(rows + 3, 5), torch.randn(rows + 1, 12))
 
 
+@pytest.mark.slow
 @given(ROWS, DIMS, st.integers(1, 30))
 def test_finding_and_counting(rows, dim, size):
     def function(x):

@@ -32,6 +32,7 @@ for _ in range(30):
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_reuses_the_engine():
     assert [python("-c", JOB).stdout.split() for _ in range(2)] == [["False", "True"], ["True", "True"]]
 

@@ -33,6 +33,7 @@ WRITES = [
 CHAINS = st.lists(st.sampled_from(VIEWS), max_size=2)
 
 
+@pytest.mark.slow
 @settings(max_examples=max(12, settings().max_examples))
 @given(st.lists(st.tuples(CHAINS, st.sampled_from(WRITES)), min_size=2, max_size=4))
 def test_a_write_reaches_every_view_of_the_tensor(steps):
