@@ -122,6 +122,7 @@ def test_a_convolutional_network():
     assert_exact("pooled_product", model, torch.randn(2, 3, 32, 32), torch.randn(3, 3, 37, 40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [[2], [2, 3]])
 def test_a_vision_transformer(batches):
     model = randomize(torchvision.models.VisionTransformer(16, 4, 2, 2, 32, 64, num_classes=5))

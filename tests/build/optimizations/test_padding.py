@@ -100,6 +100,7 @@ def test_long_masks(length, rows):
     assert_padded(torch.nonzero, *calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("images", [1, 2])
 @given(st.integers(20, 150), st.integers(3, 30))
 def test_a_second_stage_behind_nms(images, count, most):

@@ -131,6 +131,7 @@ def test_roi_pool(height, width):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bins", [3, 7])
 def test_boxes_of_every_whole_size(bins):
     def function(x, rois):

@@ -192,6 +192,7 @@ def test_max_norm_shortens_rows_that_no_sample_looked_up(look_up, exporter):
     assert_same(model(ids), fast(ids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @given(st.sampled_from([None, 2, -1]), st.booleans(), st.integers(1, 5))
 def test_bags_of_embeddings(mode, padding, ends_at_last, width):

@@ -109,6 +109,7 @@ def test_paddings_that_depend_on_the_size_do_not_pile_up():
     assert_same([model(x)], run_onnx(graph.model, {"x": x.numpy()})[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_packed_sequences_in_any_order(kind):
     def forward(self, x, lengths):
