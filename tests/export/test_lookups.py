@@ -73,6 +73,12 @@ def test_a_size_that_is_looked_up_is_never_frozen(forward, exporter):
         assert_same(model(x), t2e.convert(model, x[:4], exporter=exporter, **SIZES, **QUICK)(x))
 
 
+def test_the_stride_of_the_last_axis_freezes_nothing():
+    model, x = net(lambda self, x: x * 2 if x.stride(-1) == 1 else x), torch.randn(2, 7, 4)
+    samples = [torch.randn(2, 5, 4), torch.randn(3, 9, 4)]
+    assert_same(model(x), t2e.convert(model, samples=samples, exporter="torchscript", fallback="error", **QUICK)(x))
+
+
 def test_messages_and_caches_freeze_nothing():
     model, x = net(with_messages_and_a_cache, cache={}), torch.randn(9, 4)
     fast = t2e.convert(model, x[:4], fallback="error", exporter="torchscript", **SIZES, **QUICK)

@@ -83,7 +83,7 @@ class GuardRecorder(TorchFunctionMode):
         elif name == "__len__":
             self._guard_value(args[0].size(0))
         elif (name == "stride" or func == Tensor.nbytes.__get__) and is_users(_caller()):  # type: ignore[attr-defined]
-            for axis in range(name == "stride" and args[0].is_contiguous(), args[0].dim()):
+            for axis in _axes_in_stride(*args, **kwargs) if name == "stride" else range(args[0].dim()):
                 self._guard_value(args[0].size(axis))
         elif name in _COUNTING:
             self._count_parts(name, args, kwargs, result)
@@ -182,6 +182,13 @@ class GuardRecorder(TorchFunctionMode):
     def _add(self, flag: Tensor, kind: str, outcome: str, origin: Origin | None = None) -> None:
         self.flags.append(flag.reshape(1))
         self.guards.append(guard_at(origin or self._origin(), len(self.guards), kind, outcome))
+
+
+def _axes_in_stride(tensor: Tensor, dim: int | None = None) -> list[int]:
+    """The axes whose sizes decide this axis's stride, or any axis's: those that lie inside it in memory."""
+    with untraced():
+        inner_first = sorted(range(tensor.dim()), key=lambda axis: (tensor.stride(axis), -axis))
+        return inner_first[: -1 if dim is None else inner_first.index(dim % tensor.dim())]
 
 
 def _caller() -> FrameType:
