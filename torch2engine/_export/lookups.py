@@ -60,6 +60,7 @@ class Lookup:
         return any(len(each) > _LONGEST_TABLE and type(next(iter(each))) is int for each in self.tables)
 
 
+@functools.lru_cache(maxsize=1024)
 def _written_out(code: CodeType, line: int) -> frozenset[Any] | None:
     """The constants that may be keys of a dict or a set that this line builds, as in `{8: 3.0}.get(size)`."""
     steps = list(dis.get_instructions(code))

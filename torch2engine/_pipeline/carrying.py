@@ -62,7 +62,7 @@ def _advance(model: nn.Module, values: Values, call: Call, fill: Callable[[str, 
 
 
 def _copy(_name: str, leaf: Any) -> Any:
-    return leaf.clone() if is_tensor(leaf) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+    return leaf.clone() if is_tensor(leaf) else leaf
 
 
 class _Carrier:

@@ -124,13 +124,11 @@ class Experiment:
 
 
 def _cloned(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return leaf.copy()
     return leaf.clone() if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter) else leaf
 
 
 def _plain(_name: str, leaf: Any) -> Any:
-    return int(leaf) if isinstance(leaf, _Counter) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+    return int(leaf) if isinstance(leaf, _Counter) else leaf
 
 
 def _outputs(result: Any) -> list[Any]:

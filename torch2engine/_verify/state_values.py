@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ def mapped(value: Any, name: str, change: Callable[[str, Any], Any], depth: int 
     """A copy of the containers and objects in a value, with `change(name, leaf)` in place of each leaf."""
     items = _items(value) if depth else None
     if items is None:
-        return change(name, set(value) if type(value) is set else value)
+        return change(name, value.copy() if isinstance(value, np.ndarray) or type(value) is set else value)
     new = {key: mapped(item, f"{name}.{key}", change, depth - 1) for key, item in list(items.items())}
     if isinstance(value, tuple):
         return getattr(value, "_make", type(value))(new.values())

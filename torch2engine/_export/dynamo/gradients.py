@@ -39,9 +39,8 @@ def _convolution_backward(
     nothing = [0] * len(stride)
     # How many of the input's last elements a stride passes over depends on its size. So all are computed, and then cut.
     spare = nothing if transposed else [step - 1 for step in stride]
-    # A view would leave strides on which torch.export guards.
     result = aten.convolution(gradient, weight, None, stride, padding, dilation, not transposed, spare, groups)
-    for axis in range(2, input.dim()):
+    for axis in range(2, input.dim()):  # A view would leave strides on which torch.export guards.
         result = result.index_select(axis, torch.arange(input.shape[axis], device=input.device))
     return result, *others
 

@@ -6,14 +6,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from ..ops import FLOAT, INT32
 from .form import Expanding, Expansion, Results
 
-_LSTM_ATTRIBUTES = (
-    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget"),
-)
 _POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 
 
@@ -82,7 +80,9 @@ def _dynamic_lstm(ops: Expanding) -> Results:
         return ops.Transpose(ops.Mul(ops.Sub(ops.cast(codes, FLOAT), zero_point), scale), perm=[0, 2, 1])
 
     weights = floats(w, w_scale, w_zero), floats(r, r_scale, r_zero)
-    return ops.LSTM(x, *weights, *usual, results=[FLOAT] * 3, **ops.attributes(*_LSTM_ATTRIBUTES))
+    return ops.LSTM(
+        x, *weights, *usual, results=[FLOAT] * 3, **ops.attributes(*onnx.defs.get_schema("LSTM").attributes)
+    )
 
 
 def _nbits_matmul(ops: Expanding) -> Results:
