@@ -10,25 +10,22 @@ The exit status is 1 if a program fails, or its result is wrong.
 
 import argparse
 import copy
-import cProfile
 import functools
-import io
 import json
 import logging
 import os
-import pstats
 import statistics
 import sys
 import tempfile
 import time
 import traceback
-from collections import Counter
 from pathlib import Path
 
 import torch
 
 import torch2engine as t2e
 from benchmarks.processes import in_turn
+from benchmarks.profiling import profile
 from benchmarks.program_cases import NEW_TOKENS, PROGRAMS, TOLERANCE
 from benchmarks.programs_page import page, table
 from benchmarks.speed import setting
@@ -68,29 +65,6 @@ def peak_mebibytes(call):
 def free_mebibytes():
     """Of the whole GPU, so differences count only while no other process works."""
     return torch.cuda.mem_get_info()[0] / 2**20 if torch.cuda.is_available() else 0.0
-
-
-def profile(call):
-    """Logs where the host's time goes and which kernels run, and gives the time that those take."""
-    with cProfile.Profile() as host:
-        call()
-    pstats.Stats(host, stream=(text := io.StringIO())).strip_dirs().sort_stats("cumulative").print_stats(70)
-    log.info("%s", text.getvalue())
-    if not torch.cuda.is_available():
-        return {}
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-        call()
-        now()
-    spent, counts, timeline = Counter(), Counter(), []
-    for event in sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.device_type() == torch.autograd.DeviceType.CUDA:
-            name = event.name().split("_0x")[0][:110]
-            spent[name] += event.duration_ns() / 1e6
-            counts[name] += 1
-            timeline.append(f"{event.start_ns() % 10**9 / 1e3:10.1f} {event.duration_ns() / 1e3:7.1f} {name}")
-    log.info("The last kernels, with their starts and durations in microseconds:\n%s", "\n".join(timeline[-600:]))
-    log.info("Kernels:\n%s", "\n".join(f"{ms:8.3f} ms {counts[name]:6} {name}" for name, ms in spent.most_common(30)))
-    return {"profiled kernels ms": sum(spent.values()), "profiled kernels": sum(counts.values())}
 
 
 def recorded(row, *parts):
@@ -150,7 +124,11 @@ def on_engines(program, options):
             program.short()
             return {"load s": now() - start}
 
-    parts = [speed, memory, eager, functools.partial(profile, program.profiled)]
+    def profiled():
+        log.info("%s", profile(program.profiled))
+        return {}
+
+    parts = [speed, memory, eager, profiled]
     parts += [growth, reload] if program.name == options.longer else []
     return lambda: recorded(row, *parts)
 

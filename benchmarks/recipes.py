@@ -8,12 +8,9 @@ time. `--small` runs tiny models, which needs no GPU. The exit status is 1 if a 
 
 import argparse
 import contextlib
-import cProfile
-import io
 import json
 import logging
 import os
-import pstats
 import statistics
 import sys
 import textwrap
@@ -26,6 +23,7 @@ import torch
 
 import torch2engine as t2e
 from benchmarks.processes import in_turn
+from benchmarks.profiling import profile
 from benchmarks.recipe_programs import DEVICE, RECIPES
 
 NAMES = {make.__name__: make for make in RECIPES}
@@ -77,14 +75,6 @@ def peak_gpu_memory(row):
     row["torch's peak GB"] = torch.cuda.max_memory_reserved() / 1e9
 
 
-def slowest_functions(call):
-    text = io.StringIO()
-    with cProfile.Profile() as profile:
-        call()
-    pstats.Stats(profile, stream=text).strip_dirs().sort_stats("cumulative").print_stats(70)
-    return text.getvalue()
-
-
 def prepare(name, contender, arguments):
     log = logging.getLogger("torch2engine")
     if arguments.verbose:
@@ -118,7 +108,7 @@ def prepare(name, contender, arguments):
     def measure():
         row["ms"] = milliseconds(call)
         if contender == OURS:
-            row.update({"profile": slowest_functions(call)} if arguments.verbose else {})
+            row.update({"profile": profile(call)} if arguments.verbose else {})
             row.update(report=engines.report.to_dict(), text=str(engines.report))
             engines.remove()
             row["eager ms"] = milliseconds(call)

@@ -120,16 +120,20 @@ def test_an_axis_named_by_a_formula(exporter):
         fast(*call[:2], randn(20))
 
 
+def thrice_as_long():
+    return [(randn(n), randn(3 * n)) for n in (2, 20)]
+
+
 @pytest.mark.parametrize(
     ("model", "calls", "formula"),
     [
-        (attend(), [step(2, 9), step(5, 30), step(3, 4)], "batch + past_0"),
-        (net(lambda self, a, b: a.repeat_interleave(3) + b), [(randn(n), randn(3 * n)) for n in (2, 20)], "3*batch"),
-        (net(lambda self, a, b: a.sum() + b), [(randn(n), randn(3 * n)) for n in (2, 20)], "b_0"),
+        (attend(), lambda: [step(2, 9), step(5, 30), step(3, 4)], "batch + past_0"),
+        (net(lambda self, a, b: a.repeat_interleave(3) + b), thrice_as_long, "3*batch"),
+        (net(lambda self, a, b: a.sum() + b), thrice_as_long, "b_0"),
     ],
 )
 def test_related_axes_are_found_only_where_the_model_needs_them(model, calls, formula):
-    fast = t2e.convert(model, samples=calls, **WHOLE)
+    fast = t2e.convert(model, samples=calls(), **WHOLE)
     assert fast.inputs[-1].shape == (formula,)
     assert not fast.report.unchecked
 
