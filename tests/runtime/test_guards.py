@@ -74,6 +74,8 @@ def test_token_ids_outside_the_vocabulary_are_refused(exporter):
         (lambda self, x, i: x.index_put((torch.arange(2), i), x[0, :2], accumulate=True), -5),
         (lambda self, x, i: x.index_add(0, i, x[:2]), 0),
         (lambda self, x, i: x.scatter_reduce(1, i[None], x, "amax"), 0),
+        (lambda self, x, i: x.scatter(1, i[None], 7.0), 0),
+        (lambda self, x, i: (x * 2).scatter_(1, index=i[None], src=x[:1, :2]), 0),
         (lambda self, x, i: x.index_select(1, i), 0),
         (lambda self, x, i: x.gather(0, i[None]), 0),
         (lambda self, x, i: nn.functional.one_hot(i, 5) * x[0], 0),
@@ -86,6 +88,13 @@ def test_negative_indices_are_legal_where_pytorch_takes_them(forward, lowest):
     for bad in (lowest - 1, 5):
         assert_trips(fast, x, torch.tensor([1, bad]), match="index that is out of range")
     assert_right(model, fast, x, torch.tensor([lowest, 4]))
+
+
+def test_index_add_refuses_a_negative_index_with_the_dynamo_exporter():
+    model, x = module(lambda self, x, i: x.index_add(0, i, x[:2])), torch.randn(5, 5)
+    fast = t2e.convert(model, (x, torch.tensor([1, 2])), exporter="dynamo", **QUICK)
+    assert_trips(fast, x, torch.tensor([1, -1]), match="index that is out of range")
+    assert_right(model, fast, x, torch.tensor([4, 4]))
 
 
 def test_an_index_is_held_to_the_size_that_its_axis_has_in_this_call():

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .form import replaces
+from .form import Decomposition, both, replaces
 
 _BEYOND_ANY_TENSOR = 2**31
 
@@ -43,6 +43,18 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     if not input.dim():
         return NotImplemented
     return torch.gather(input, dim, _never_from_the_end(index, input.shape[dim]))
+
+
+def _scattering(function: Any) -> Decomposition:
+    def apply(input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not input.dim():
+            return NotImplemented
+        return function(input, dim, _never_from_the_end(index, input.shape[dim]), *args, **kwargs)
+
+    return replaces(function)(apply)
+
+
+SCATTERS = list(map(_scattering, both("scatter", "scatter_", "index_add", "index_add_")))
 
 
 @replaces(F.one_hot)
