@@ -177,9 +177,19 @@ def test_both_branches_are_computed_if_an_engine_with_an_if_cannot_run(monkeypat
 
     monkeypatch.setattr(Stages, "_executor", executor)
     model = module(forward, one=nn.Linear(8, 4), other=nn.Linear(8, 4))
-    samples = [torch.randn(size, 8) + 2 for size in (2, 6)]
+    samples = [torch.randn(4, 8) + 2]
     fast = check(model, model, samples, torch.randn(4, 8) - 2, torch.randn(4, 8) + 2, backend="auto", simplify=True)
     assert (len(fast.engines), "both_branches" in fast.report.rewrites) == (1, True)
+
+
+def test_a_matmul_of_varying_size_does_not_stay_in_a_branch():
+    def forward(self, x):
+        return torch.cond(x.mean() > 0, lambda x: self.one(x), lambda x: self.other(x).relu(), (x,))
+
+    model = module(forward, one=nn.Linear(8, 4), other=nn.Linear(8, 4))
+    samples = [torch.randn(size, 8) + 2 for size in (2, 6)]
+    fast = check(model, model, samples, torch.randn(4, 8) + 2, torch.randn(5, 8) - 2)
+    assert "If" not in fast._program.parts[0].graph.operators
 
 
 @slow

@@ -12,7 +12,7 @@ from .._build.optimizations.static_profiles import static_sizes
 from .._build.precision.mixed import TYPES, MixedPrecision, Reduced, in_float32
 from .._build.precision.ranges import match_ranges
 from .._build.rewrites.apply import apply_rewrites
-from .._build.rewrites.control_flow import both_branches, computes_in_a_branch
+from .._build.rewrites.control_flow import both_branches, layers_in_branches
 from .._build.rewrites.form import Rewrite, Rewriting
 from .._core.graph.analysis import typed
 from .._core.graph.element_types import precision_of, reduced_type
@@ -198,7 +198,7 @@ class Stages(ExportStages):
             reduced=is_mixed or precision_of(graph) in ("float16", "bfloat16"),
             mixed=is_mixed,
             tf32=candidate.tf32 and on_gpu,
-            branches="If" in graph.operators and any(map(computes_in_a_branch, typed(graph).graph)),
+            branches="If" in graph.operators and any(map(layers_in_branches, typed(graph).graph)),
         )
         steps = {**rewritten.simplified.steps, REWRITE: replace(rewritten.graph, engine_spec=graph.engine_spec)}
         steps.update({PRECISION: graph} if is_mixed else {})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import ancestors, constant, producer
+from ..._core.graph.analysis import ancestors, constant, producer, static_shape
 from ..._core.graph.graph import bodies
 from ..._core.graph.operators import COMPUTE_OPS
 from ..._core.graph.ops import BOOL, INT64, SETTLED
@@ -51,22 +51,30 @@ def if_of_two_ranks(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return _inline(yes if taken else no, ctx)
 
 
-def computes_in_a_branch(node: ir.Node) -> bool:
+def layers_in_branches(node: ir.Node) -> list[ir.Node]:
+    """The matmuls and convolutions inside an If."""
     inner = (each for body in bodies(node) for each in body.all_nodes())
-    return node.op_type == "If" and any(each.op_type in COMPUTE_OPS for each in inner)
+    return [each for each in inner if each.op_type in COMPUTE_OPS] if node.op_type == "If" else []
 
 
 @rewrite("If", name="both_branches")
 def both_branches(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Computes both branches, and picks one's results. TensorRT-RTX can lack a kernel for a matmul inside a branch."""
     branches = [ctx.attribute(name) for name in ("then_branch", "else_branch")]
-    if not (computes_in_a_branch(node) and ctx.can_check) or _ranks_differ(*branches):
+    if not (layers_in_branches(node) and ctx.can_check) or _ranks_differ(*branches):
         return None
     pairs = list(zip(*(_inline(branch, ctx) for branch in branches), strict=True))
     for yes, no in pairs:  # Where would broadcast them.
         differs = ctx.Not(ctx.Equal(*(ctx.vector(1, ctx.Shape(each)) for each in (yes, no))))
         ctx.check(ctx.Not(ctx.any(differs)), "bound", "has branches that give different shapes")
     return [ctx.Where(ctx.scalar(ctx.operand(0)), yes, no) for yes, no in pairs]
+
+
+@rewrite("If", name="branches_of_varying_size")
+def branches_of_varying_size(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Computes both branches if a matmul in one varies in size. TensorRT-RTX can run it at an earlier call's size."""
+    varies = any(static_shape(layer.outputs[0]) is None for layer in layers_in_branches(node))
+    return both_branches.apply(node, ctx) if varies else None
 
 
 @rewrite("Squeeze", name="squeeze_without_axes")
