@@ -104,16 +104,18 @@ def _product(node: ir.Node, ctx: RewriteContext) -> Replacement:
         )
         steps = ctx.Mul(total, ctx.Div(ctx.Mul(a_scale, b_scale), scale))
         return _coded(ctx, steps, zero_point, node.outputs[0].dtype)
+
+    def as_integers(value: ir.Value) -> ir.Value:
+        """The sums are stored first. TensorRT-RTX gets a cast to integers wrong if it fuses it into the matmul."""
+        return ctx.cast(ctx.apart(times_right(value)), INT32)
+
     if _ends_as_float(node.outputs[0]):
-        return ctx.cast(times_right(left), INT32)
+        return as_integers(left)
     axes = range(1, ctx.rank(b)) if is_conv else [max(ctx.rank(b) - 2, 0)]
     if math.prod(ctx.fixed_size(b, axis) for axis in axes) > _MOST_EXACT_TERMS:
         raise NotHereError
     high = ctx.Floor(ctx.Mul(left, 1 / 16))
-    halves = high, ctx.Sub(left, ctx.Mul(high, 16))
-    # They are stored, as a step that is fused into a matmul's kernel may be computed in float32.
-    upper, lower = (ctx.apart(ctx.cast(times_right(each), INT32)) for each in halves)
-    return ctx.Add(ctx.Mul(upper, 16), lower)
+    return ctx.Add(ctx.Mul(as_integers(high), 16), as_integers(ctx.Sub(left, ctx.Mul(high, 16))))
 
 
 def _ends_as_float(total: ir.Value) -> bool:
