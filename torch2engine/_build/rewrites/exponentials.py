@@ -11,6 +11,8 @@ from ..._core.graph.ops import FLOAT
 from .form import Replacement, RewriteContext, rewrite
 
 _SOFTMAX_OF_ONE_AXIS = 13  # Before this opset, a softmax took every axis from `axis` on.
+_FUSED = ("Add", "Sub", "Mul", "Div", "Neg", "Where", "Cast")
+_MOST_STEPS = 6
 
 
 def log_probabilities_of(ctx: RewriteContext, logits: ir.Value, axes: Sequence[int]) -> ir.Value:
@@ -50,3 +52,20 @@ def stable_softplus(node: ir.Node, ctx: RewriteContext) -> Replacement:
     if (negation := producer(data, "Neg")) and producer(negation.inputs[0], "Abs"):
         return None
     return ctx.Add(ctx.Relu(data), ctx.Softplus(ctx.Neg(ctx.Abs(data))))
+
+
+def _is_behind_row_sums(value: ir.Value | None, steps: int = _MOST_STEPS) -> bool:
+    """Whether it comes from the logarithm of a sum, by a few steps that TensorRT would fuse."""
+    if (node := producer(value, "Log")) and producer(node.inputs[0], "ReduceSum"):
+        return True
+    node = producer(value, *_FUSED)
+    return bool(node and steps) and any(_is_behind_row_sums(each, steps - 1) for each in node.inputs)  # type: ignore[union-attr]
+
+
+@rewrite("ReduceSum", "ReduceMean", name="stored_losses")
+def stored_losses(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Stores the terms of a loss before they are added up. Fused with a log-softmax, their total can be wrong."""
+    data = ctx.operand(0)
+    if not _is_behind_row_sums(data) or len(ctx.reduced_axes()) < max(ctx.rank(data), 2):
+        return None
+    return ctx.again(ctx.apart(data), *node.inputs[1:])
