@@ -14,15 +14,14 @@ import onnx_ir as ir
 from ..._core.arrays import Calls
 from ..._core.graph.analysis import Source, ancestors, constant
 from ..._core.graph.graph import bodies, operands
-from ..._core.graph.operators import COMPUTE_OPS
+from ..._core.graph.operators import COMPUTE_OPS, RECURRENT
 from ..precision.measuring import absolute_maximum
 from ..precision.operators import MOVES, NORMS, SATURATING, SEEN_MAXIMUM, STEEP
 from .magnitudes import FINITE, MOST_INNER_GUARDS, MagnitudeGuards
 from .writer import GuardWriter, is_float, place_of
 
 _LARGEST = float(np.finfo(np.float16).max)
-_RECURRENT = {"LSTM", "GRU", "RNN"}
-_MATMULS = COMPUTE_OPS - _RECURRENT
+_MATMULS = COMPUTE_OPS - RECURRENT
 _COPIES = (MOVES - {"MaxPool"}) | {"Cast"}
 # An operand that is not finite gives a result that is not. Not Relu or MaxPool, which skip NaN on a GPU.
 _PASSING = {
@@ -32,7 +31,7 @@ _PASSING = {
 # These are right for an operand that has only just overflowed, as its sign is right.
 _MONOTONIC = {"Tanh", "Sigmoid", "HardSigmoid", "Erf", "Clip", "Relu"}
 # The size of their results does not depend on that of their operands.
-_BOUNDED = {*NORMS, *_RECURRENT, *(SATURATING - {"Exp", "Attention"}), "HardSigmoid", "Erf", "Sin", "Cos"}
+_BOUNDED = {*NORMS, *RECURRENT, *(SATURATING - {"Exp", "Attention"}), "HardSigmoid", "Erf", "Sin", "Cos"}
 _WITH_POLES = {*STEEP, "LogSoftmax", "Atanh", "Asin", "Acos", "Acosh"}  # Not finite for some finite operands.
 _REMEDY = "Convert with samples like this input, or with precision='bf16'."
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..._core.graph.analysis import constant, producer, static_shape, static_values
 from ..._core.graph.graph import Graph, bodies, operands
-from ..._core.graph.operators import COMPUTE_OPS
+from ..._core.graph.operators import COMPUTE_OPS, RECURRENT
 from ..._core.graph.ops import BOOL, FLOAT
 from ..._core.graph.ranges import Magnitude
 from .flops import layer_name
@@ -160,6 +160,8 @@ class Chooser:
         if self._is_steep(node) or (kind not in COMPUTE_OPS and self._steep.intersection(node.inputs)):
             return "a power or a quotient"
         if node.domain or kind not in COMPUTE_OPS | FOLLOWERS or not self._is_allowed(node):
+            return _NO_FORM
+        if kind in RECURRENT and any(node.inputs[4:5]):  # TensorRT's parser masks the padding with float32 zeros.
             return _NO_FORM
         if any(producer(value, "DequantizeLinear") for value in node.inputs):
             return "quantized"
