@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
+from ..._core.graph.analysis import static_shape
 from ..._core.graph.ops import FLOAT, SETTLED
 from .form import Replacement, RewriteContext, rewrite
 
@@ -22,6 +25,9 @@ def split_products(node: ir.Node, ctx: RewriteContext) -> Replacement:
     left, right, *rest = node.inputs
     if left is None or right is None or left.dtype != FLOAT or SETTLED in node.metadata_props:
         return None
+    result = static_shape(node.outputs[0])
+    if node.op_type in ("Gemm", "MatMul") and result and math.prod(result[:-1]) == 1:
+        return None  # The kernel for a single row does not use tensor cores, and so has no TF32.
     axes = {
         "Conv": (1, 1),
         "ConvTranspose": (1, 0),
@@ -34,6 +40,6 @@ def split_products(node: ir.Node, ctx: RewriteContext) -> Replacement:
         factors = [_interleaved(ctx, *each) for each in zip((left, right), sides, axes, strict=True)]
     else:
         factors = [ctx.Concat(*parts, axis=axis) for parts, axis in zip(sides, axes, strict=True)]
-    result = getattr(ctx, node.op_type)(*factors, *rest, **node.attributes)
+    total = getattr(ctx, node.op_type)(*factors, *rest, **node.attributes)
     ctx.nodes[-1].metadata_props[SETTLED] = "yes"
-    return result
+    return total
