@@ -30,6 +30,7 @@ _NEAR_MISS = 10  # Tolerances. A wrong graph is as a rule off by far more.
 _MARGIN = 0.85  # Of the tolerance. The engine has other inputs to pass too.
 _CLEAR_MISS = 1.5  # Tolerances. Below that, a simulation is too rough to save a build.
 _GROUPS, _GROUPS_ON_A_GPU = 12, 48  # Each takes one run.
+_LEAST_SHARE = 0.02  # Of the FLOPs. Reducing less gains less than its casts and guards cost.
 _REASON = "verification failed without it"
 
 
@@ -86,7 +87,7 @@ class Rounding:
         return Failure.COMPUTE_ROUNDING if selects and not is_small else None
 
     def least_accurate(self, misses: Sequence[MismatchError]) -> dict[str, str] | None:
-        """The fewest layers to keep in float32 for the last miss to pass, with the reason. None if it takes all.
+        """The fewest layers to keep in float32 for the last miss to pass, with the reason. None if it takes about all.
 
         All layers before a selection stay, because a part of them would pass these inputs only by chance. Of the
         others, those with the highest error per FLOP go first, as they gain the most accuracy for the least time.
@@ -99,7 +100,7 @@ class Rounding:
         rest = [name for name in self._layers if name not in selecting]
         always = {name: "its rounding changes what the model selects" for name in self._layers if name in selecting}
         count = min(len(rest), _GROUPS_ON_A_GPU if is_fast and not always else _GROUPS)
-        if not count:
+        if not count or sum(flops[name] for name in rest) < _LEAST_SHARE * total:
             return None
         groups = [group.tolist() for group in np.array_split(rest, count)]
 
