@@ -29,6 +29,7 @@ _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
 _KERNEL_TOLERANCE = 1e-2
 _CAPTURES: ContextVar[bool | None] = ContextVar("CAPTURES", default=None)
+_SPECIALIZES: ContextVar[bool] = ContextVar("SPECIALIZES", default=True)
 
 
 @contextmanager
@@ -39,6 +40,16 @@ def capturing(captures: bool) -> Iterator[None]:
         yield
     finally:
         _CAPTURES.reset(token)
+
+
+@contextmanager
+def specializing(specializes: bool) -> Iterator[None]:
+    """Whether a capture inside compiles kernels for its shape. The general ones are slower, but cost no wait."""
+    token = _SPECIALIZES.set(specializes)
+    try:
+        yield
+    finally:
+        _SPECIALIZES.reset(token)
 
 
 def is_worth_capturing(uses: int, shapes: int, is_compiled: bool) -> bool:
@@ -189,7 +200,9 @@ class StreamState:
         return True
 
     def _new_capture(self, shape_key: ShapeKey, tensors: Sequence[Tensor]) -> CapturedGraph | None:
-        if any(0 in shape for shape in shape_key.shapes) or not self._evict_for(shape_key, 0):
+        # An engine for one shape may have an input that is always empty, such as a part of a stream's state.
+        is_empty = shape_key.profile not in self._static_profiles and any(0 in shape for shape in shape_key.shapes)
+        if is_empty or not self._evict_for(shape_key, 0):
             return None
         for _ in range(2):  # If the first try compiles kernels, its replay goes with the cache that they went into.
             with self._compiling():
@@ -211,7 +224,7 @@ class StreamState:
         for binding, buffer in zip(loaded.inputs, inputs, strict=True):
             if buffer is not None:
                 memory.copy_into(buffer, tensors[binding.index])
-        for one_shape in (True, False):
+        for one_shape in (True, False) if _SPECIALIZES.get() else (False,):
             context = self.new_context(shape_key, one_shape)
             outputs = context.bind(inputs, memory.buffer)
             self._enqueue(context)  # The first run at a shape does set-up work that must not be captured.

@@ -14,7 +14,9 @@ from torch.utils.flop_counter import flop_registry
 
 import torch2engine as t2e
 from torch2engine._api.generation.steps import Steps
+from torch2engine._build.precision.flops import compute_layers
 from torch2engine._core.gpu import cuda
+from torch2engine._core.graph.analysis import typed
 from torch2engine._core.options import Options
 from torch2engine._pipeline.parts.recording import Meter
 from torch2engine._verify.new_shapes import ShapeChecks
@@ -103,8 +105,8 @@ def test_other_families_generate_and_load(make, tmp_path, monkeypatch):
     model, original, engines = accelerated(make)
     assert_generates(model, original)
     engines.save(tmp_path / "model.t2e")
-    prompt, step = (set(module._program.parts[0].graph.weights) for module in engines._converted[:2])
-    assert bool(prompt - step) == model.config.is_encoder_decoder  # Cross-attention's keys and values are made once.
+    prompt, step = (len(compute_layers(typed(module._program.parts[0].graph))) for module in engines._converted[:2])
+    assert (prompt > step) == model.config.is_encoder_decoder  # Cross-attention's keys and values are made once.
     monkeypatch.setattr("torch2engine._core.child.subprocess.Popen", None)  # A build would need a process.
     t2e.load(tmp_path / "model.t2e", model=(other := copy.deepcopy(original)))
     assert_generates(other, original)

@@ -20,11 +20,12 @@ from ..._runtime.pytorch.interception import Site, underneath
 from ..._runtime.pytorch.memory import dtype_name, to_numpy
 from ..._runtime.pytorch.model_state import preserve_state
 from ..._runtime.pytorch.view import view_of
+from ..._runtime.stream_state import specializing
 from ..._verify.tolerances import tolerance_of
 from ...errors import Error, ExportError, brief
 from ..dispatch.tracked_engine import Reading, TrackedEngine
 from .buffers import Buffers
-from .dispatch import Generation
+from .dispatch import Generation, has_few_shapes
 from .layout import Layout, NotCoveredError
 from .watcher import Inputs, Watcher
 
@@ -72,11 +73,11 @@ def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Optio
     def job(role: str) -> Error | None:
         (module, dispatcher), (inputs, axes) = generation.roles[role], samples[role]
         shapes = _shapes(role, inputs, {axis: bounds[axis] for axis in axes if bounds[axis] > 1}, layout)
-        if shapes["profiles"].keys() & {"tokens", "source"}:  # Lengths vary, and kernels for one take seconds.
-            shapes.update(cuda_graphs=False, _pins_sizes=False)
-        calls = [Call(**each) for each in inputs]
+        specializes = has_few_shapes(shapes["profiles"])
+        calls, chosen = [Call(**each) for each in inputs], replace(options, **shapes, _pins_sizes=specializes)
         try:
-            made, _ = convert_kind(view_of(module, dispatcher.function), calls, replace(options, **shapes), budget)
+            with specializing(specializes):
+                made, _ = convert_kind(view_of(module, dispatcher.function), calls, chosen, budget)
         except Error as error:
             return error
         dispatcher.tracked.append(TrackedEngine(made, Reading(module, dispatcher.function, calls[:1]), (), None))

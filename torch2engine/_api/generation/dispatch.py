@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ..._core.calls.call import Call
 from ..._runtime.pytorch.interception import Site, intercept, underneath
 from ..._runtime.pytorch.view import function_of
+from ..._runtime.stream_state import specializing
 from ..dispatch.dispatcher import IN_PYTORCH, Dispatcher, is_being_traced
 from ..dispatch.pool import Pool
 from ..programs.part import Part
@@ -23,6 +24,11 @@ from .functions import Encoder, Prompt, Step
 from .layout import Layout, NotCoveredError, arguments_of, cache_name, class_named, halves, unstacked
 from .loop import HandOver, generate
 from .steps import Steps
+
+
+def has_few_shapes(axes: Collection[str]) -> bool:
+    """Not where a length varies. Kernels for each length would take seconds to compile."""
+    return "tokens" not in axes and "source" not in axes
 
 
 class Generation(Part):
@@ -57,7 +63,9 @@ class Generation(Part):
 
     def _run(self, role: str, inputs: Mapping[str, Any]) -> Any:
         module, dispatcher = self.roles[role]
-        return dispatcher(module, Call(**inputs))
+        engine = dispatcher.module
+        with specializing(engine is None or has_few_shapes(engine._program.engine_spec.profiles[0])):
+            return dispatcher(module, Call(**inputs))
 
     def _answer(self, role: str, own_call: Any, call: Call, compute: Callable[[dict[str, Any]], Any]) -> Any:
         module, dispatcher = self.roles[role]
