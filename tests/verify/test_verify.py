@@ -11,7 +11,7 @@ from torch2engine._build.rewrites import catalog
 from torch2engine._export import decomposing
 
 from ..cases import onnx_graphs, small_models
-from ..helpers import DEVICE, assert_same, linear, module
+from ..helpers import DEVICE, QUICK, assert_same, linear, module
 
 LENGTH = {"dynamic_axes": {"x": {0: "n"}}, "profiles": {"n": (2, 4, 40)}, "fallback": "error"}
 
@@ -182,3 +182,24 @@ def test_random_outputs_are_compared_by_distribution_and_stay_random():
     assert fast.report.notes == ["output.0 is random, so only its distribution was compared"]
     draws = [fast(torch.zeros(2000))[0] for _ in range(4)]
     assert 0.12 < (draws[2] - draws[3]).std() < 0.16
+
+
+@pytest.mark.parametrize(
+    ("offset", "factor", "options", "passes"),
+    [(40, 1, {}, True), (40, 1.02, {}, False), (40, 1, {"tolerance": 1e-2}, False), (400, 1, {}, False)],
+)
+def test_a_16_bit_original_may_be_a_little_less_exact_than_its_engine(offset, factor, options, passes, monkeypatch):
+    """The model's sum rounds its input by about 1.5%, or 12% with the larger offset. The rewrite does not round."""
+    monkeypatch.setattr(catalog, "_registered", [])
+    t2e.register_rewrite("Sub")(lambda node, ops: ops.Mul(node.inputs[0].producer().inputs[0], factor))
+    model = module(lambda self, x: (x + offset - offset) * self.gain)
+    model.gain = nn.Parameter(torch.full((256,), 2.0).half())
+    x, options = (0.6 * torch.randn(4, 256)).half(), {**QUICK, "exporter": "torchscript", "fallback": "error", **options}
+    monkeypatch.setattr("torch2engine._pipeline.results.synthetic_call", lambda *_, **__: [x.numpy()])
+    if not passes:
+        with pytest.raises(t2e.VerificationError, match="relative L2 error"):
+            t2e.convert(model, x, **options)
+        return
+    fast = t2e.convert(model, x, **options)
+    assert "the original in float32" in str(fast.report)
+    assert_same(2 * x, fast._program.parts[0].test_case.outputs[0].read().copy(), 1e-3)

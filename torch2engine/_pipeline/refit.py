@@ -182,7 +182,7 @@ def _renewed(part: Part, reference: TorchReference) -> StoredTestCase | None:
     if part.test_case is None:
         return None
     try:
-        outputs = reference.run([stored.read() for stored in part.test_case.inputs])
+        outputs = reference.run_as_verified([stored.read() for stored in part.test_case.inputs])
     except ReferenceFailedError:
         return None
     spool = Spool()

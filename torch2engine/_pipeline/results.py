@@ -86,7 +86,7 @@ def stored_test_case(verifier: Verifier, graph: Graph) -> StoredTestCase | None:
     if verifier.reference.is_random:
         return None
     try:
-        outputs = verifier.reference.run(inputs)
+        outputs = verifier.reference.run_as_verified(inputs)
     except ReferenceFailedError:
         return None
     spool = Spool()

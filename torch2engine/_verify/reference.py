@@ -29,6 +29,7 @@ class Reference(abc.ABC):
     name: str
     on_gpu = False
     is_random = False
+    is_too_coarse = False  # Whether an engine has passed only against `run_in_float32`.
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -61,6 +62,14 @@ class Reference(abc.ABC):
     def run_rounded(self, arrays: Sequence[Array], dtype: str) -> list[Array]:
         """The result with the matmuls and convolutions in reduced precision."""
         raise ReferenceFailedError(f"{self.name} cannot round its layers to {dtype}")
+
+    def run_in_float32(self, arrays: Sequence[Array]) -> list[Array]:
+        """The result of a 16-bit model without its own rounding, in the usual types."""
+        raise ReferenceFailedError(f"{self.name} has no other result in float32")
+
+    def run_as_verified(self, arrays: Sequence[Array]) -> list[Array]:
+        """The result that a verified engine is known to be near."""
+        return self.run_in_float32(arrays) if self.is_too_coarse else self.run(arrays)
 
     @abc.abstractmethod
     def run(self, arrays: Sequence[Array]) -> list[Array]: ...

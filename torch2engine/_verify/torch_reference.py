@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .._core.arrays import DTYPES, Array, Calls, StoredArray
+from .._core.arrays import DTYPES, Array, Calls, StoredArray, numpy_dtype
 from .._core.calls import structure
 from .._core.calls.call import Call, list_hint
 from .._core.calls.signature import Signature
@@ -40,6 +40,7 @@ from .torch_ties import TieTurner, TieWatch
 _Result = TypeVar("_Result")
 
 _REPEAT_TOLERANCE = 1e-5
+_HALVES = ("float16", "bfloat16")
 _COPY_TOLERANCES = {"float16": 5e-3, "bfloat16": 2.5e-2}  # Half of verification's. For other types, 5e-4.
 _MEMORY_FOR_A_COPY = 6  # Times the weights. The builder and the engine need their share of the GPU too.
 
@@ -89,7 +90,7 @@ class TorchReference(Reference):
         cpu = torch.device("cpu")
         devices = [cpu if spec.name in on_cpu else home_of(model) or cpu for spec in engine_spec.inputs]
         self = cls(model, signature, engine_spec.inputs, devices)
-        self.is_random = is_random
+        self.is_random, self.outputs = is_random, tuple(engine_spec.outputs)
         return self
 
     def _to_store(self, call: Call, number: int) -> list[Array | StoredArray]:
@@ -270,6 +271,27 @@ class TorchReference(Reference):
         return self._on_fastest(
             lambda runner: self._arrays(runner.call(arrays, RoundingSimulator(runner.model, dtype, only).watching()))
         )
+
+    def run_in_float32(self, arrays: Sequence[Array]) -> list[Array]:
+        if self._float32_copy is None:
+            return super().run_in_float32(arrays)
+        wide = [array.astype(np.float32) if array.dtype.name in _HALVES else array for array in arrays]
+        try:
+            outputs = self._once(self._float32_copy, lambda runner: self._arrays(runner.call(wide)))
+        except ExportError as error:
+            raise ReferenceFailedError(brief(error)) from error
+        return [each.astype(numpy_dtype(spec.dtype)) for each, spec in zip(outputs, self.outputs, strict=True)]
+
+    @functools.cached_property
+    def _float32_copy(self) -> ModelRunner | None:
+        if self.is_random or not any(dtype_name(each) in _HALVES for each in self.model.parameters()):
+            return None
+        runner = self.gpu_copy or self.own
+        try:
+            return ModelRunner(private_copy(self.model, runner.device).float(), self.signature, runner.devices, True)
+        except (Error, RuntimeError) as error:
+            log.info("The model cannot be copied to float32: %s", brief(error))
+            return None
 
     def ties(self, arrays: Sequence[Array], tolerance: float) -> Ties:
         def replay(runner: ModelRunner, key: Key, result: Array) -> Sequence[Array]:

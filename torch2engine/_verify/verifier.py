@@ -36,6 +36,8 @@ Accept = Callable[[Sequence[Array], Sequence[Array]], bool]
 
 LARGEST_PROBE = 1 << 28
 _DRAWS = 6
+_OWN_ROUNDING = 3  # Tolerances. The most by which an engine may differ from a 16-bit original.
+_IN_FLOAT32 = "was compared with the original in float32, as the original's own rounding is too coarse"
 _MOST_TRIED = 4  # Samples to look through for ids or a mask that can be changed.
 
 
@@ -187,12 +189,33 @@ class Verifier:
                 varies = (compare_arrays(own[0], draw, tolerances[index] / 4).problem for draw in own)
                 if comparisons[index].problem and any(varies):
                     comparisons[index] = compare_draws(own, actual[index])
+        if self.tolerance is None:
+            comparisons = self._excusing_own_rounding(test_input.arrays, actual, tolerances, comparisons)
         if wrong := [index for index, comparison in enumerate(comparisons) if comparison.problem]:
             problem = f"{engine_spec.outputs[wrong[0]].name!r} {comparisons[wrong[0]].problem}."
             mismatch = _mismatch(test_input, problem, tolerances, comparisons, actual)
             mismatch.is_behind_ties = all(any(each.is_close for each in found[0].of(index)) for index in wrong)
             raise mismatch
         return comparisons
+
+    def _excusing_own_rounding(
+        self, arrays: Sequence[Array], actual: Sequence[Array], tolerances: Sequence[float], found: list[Comparison]
+    ) -> list[Comparison]:
+        """A 16-bit original has an error of its own. So a near miss is compared with its result in float32 too."""
+        failed = [index for index, comparison in enumerate(found) if comparison.problem]
+        if not failed or not all(
+            tolerances[index] < found[index].error <= _OWN_ROUNDING * tolerances[index] for index in failed
+        ):
+            return found
+        try:
+            exact = self.reference.run_in_float32(arrays)
+        except ReferenceFailedError:
+            return found
+        again = {index: compare_arrays(exact[index], actual[index], tolerances[index]) for index in failed}
+        if any(comparison.problem for comparison in again.values()):
+            return found
+        self.reference.is_too_coarse = True
+        return [replace(again[n], note=_IN_FLOAT32) if n in again else each for n, each in enumerate(found)]
 
     def probe(self, engine_spec: EngineSpec, options: Sequence[Sizes], what: str, seed: int = 0) -> TestInput | str:
         """A test input at the first of these sizes that the reference takes, or why there is none."""
