@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers as hf
+from torch import nn
 from torch.utils.flop_counter import flop_registry
 
 import torch2engine as t2e
@@ -164,6 +165,27 @@ def test_padding_on_the_left_in_float16():
     ours, layers = counted(lambda: write(model, prompt, 2, **options))
     assert_same(write(original, prompt, 2, **options).logits[0], ours.logits[0], 1e-2)
     assert layers == 0
+
+
+@pytest.mark.parametrize("make", [t5, pytest.param(with_a_sliding_window, marks=pytest.mark.slow)])
+def test_a_cache_with_transposed_values_in_float16(make, lean_steps):
+    torch.manual_seed(0)
+    model, prompt = make().eval().to(DEVICE), ids(1, 5)
+    for weight in model.parameters():  # So that the layers do not amplify rounding.
+        nn.init.normal_(weight, 1.0 * (weight.dim() == 1), 0.15)
+    original = copy.deepcopy(model.half())
+    engines = t2e.accelerate(model, lambda: write(model, prompt, 3, min_new_tokens=3), max_tokens=16, **QUICK)
+    assert next(iter(engines._parts.values())).layout.transposes_values
+    options = {"min_new_tokens": 9, "repetition_penalty": 9.0}
+    whole, layers = counted(
+        lambda: write(model, prompt, 9, return_dict_in_generate=True, output_logits=True, **options)
+    )
+    tokens = whole.sequences[:, :-1]
+    expected = original(prompt, decoder_input_ids=tokens) if make is t5 else original(tokens)
+    assert_same(expected.logits[:, -9:].float(), torch.stack(whole.logits, 1), 1e-2)
+    lean_steps.clear()
+    assert_same(whole.sequences, write(model, prompt, 9, **options))
+    assert (layers, len(lean_steps)) == (0, 8)
 
 
 def test_a_cache_of_the_users_own_is_filled(windowed):

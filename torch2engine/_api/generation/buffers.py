@@ -22,15 +22,17 @@ class Buffers:
     def __init__(self, layout: Layout, cache: Any) -> None:
         own, cross = halves(cache)
         self._layout, self.length, slots = layout, own.get_seq_length(), slots_of(own)
-        self.cache = []
+        stacks = []
         for group in layout.groups:
             batch, heads, _, size = slots[group[0]].shape
-            self.cache.append(stack := slots[group[0]].new_zeros(len(group), batch, heads, layout.length, size))
+            stacks.append(stack := slots[group[0]].new_zeros(len(group), batch, heads, layout.length, size))
             kept = (slots[slot] for slot in group)  # A sliding window has kept only its last entries.
             stack[:, :, :, : self.length] = torch.stack([_padded(each, 2, self.length, before=True) for each in kept])
+        self.cache = [stack.contiguous() for stack in layout.swapped(layout.groups, stacks)]
         slots = [] if cross is None else slots_of(cross)
-        stacks = (torch.stack([slots[slot] for slot in group]) for group in layout.cross_groups)
-        self.cross = [_padded(stack, 3, layout.source_length) for stack in stacks]
+        stacks = [torch.stack([slots[slot] for slot in group]) for group in layout.cross_groups]
+        stacks = [_padded(stack, 3, layout.source_length) for stack in stacks]
+        self.cross = [stack.contiguous() for stack in layout.swapped(layout.cross_groups, stacks)]
         self._mirrored: list[Tensor] = []
 
     def mirrors(self, cache: Any) -> bool:
@@ -50,7 +52,7 @@ class Buffers:
 
     def append(self, new: Sequence[Tensor], cache: Any) -> None:
         """`cache` is the transformers cache, which has just got the same entries."""
-        for stack, entry in zip(self.cache, new, strict=True):
+        for stack, entry in zip(self._layout.swapped(self._layout.groups, self.cache), new, strict=True):
             stack[:, :, :, self.length : self.length + 1] = entry
         self.length += 1
         self._mirrored = _all_slots(cache)

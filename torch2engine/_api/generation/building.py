@@ -58,6 +58,8 @@ def planned(site: Site, watcher: Watcher, max_tokens: int | None, options: Optio
     source = ("source", "frames") if layout.masks_source or varies else ()
     longest = _resized(prompts[0], layout.length - 1, 0)
     padded = _resized(prompts[-1], bounds["tokens"], min(bounds["tokens"] - 1, 2) * (not layout.cross_groups))
+    if bounds["batch"] == 1 and (layout.masks_source or not varies) and watcher.model.dtype == torch.half:
+        layout = replace(layout, transposes_values=True)  # `one_query_as_sums` is fastest along the last axis.
     if layout.masks_source:  # So that the step is seen to ignore the padding of its source.
         longest.update(_with_shorter_source(longest, bounds["source"], layout))
     generation, steps = _stepping(site, watcher, layout, [*prompts, padded, longest])

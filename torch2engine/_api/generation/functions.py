@@ -123,15 +123,21 @@ class Step(_Decoder):
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits of one token at `index`, and its keys and values."""
         groups, length = self.layout.groups, self.layout.length
-        own = [_Layer(past, index) for past in unstacked(groups, cache)]
+        pasts = self._pasts(groups, cache)
+        own = [_Layer(past, index) for past in pasts]
         if self.layout.aligns_right:  # To the model it looks like padding on the left.
             places = torch.arange(1 - length, 1, device=ids.device) + index
             taken = places.clamp(min=0)
             mask = mask[:, taken] * (places >= 0)
-            own = [_AppendingLayer(past) for past in unstacked(groups, [each[:, :, :, taken[:-1]] for each in cache])]
-        others = [_Layer(past) for past in unstacked(self.layout.cross_groups, cross)]
+            own = [_AppendingLayer((keys[:, :, taken[:-1]], values[:, :, taken[:-1]])) for keys, values in pasts]
+        others = [_Layer(past) for past in self._pasts(self.layout.cross_groups, cross)]
         inputs = {"ids": ids, "mask": mask, "positions": positions, "encoded": encoded, "source_mask": source_mask}
         return self.logits(model, inputs, own, others), _stacked(groups, own)
+
+    def _pasts(self, groups: Groups, stacks: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's values are transposed on their own, which TensorRT fuses into the kernel that reads them."""
+        pairs = unstacked(groups, stacks)
+        return [(keys, values.transpose(2, 3)) for keys, values in pairs] if self.layout.transposes_values else pairs
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,12 +48,12 @@ def slots_of(cache: Any) -> list[Tensor]:
 
 
 def groups_of(cache: Any) -> list[list[int]]:
-    """The slots, grouped by their heads and head size. Each group is one tensor to the engines."""
+    """The keys and the values, grouped by their heads and head size. Each group is one tensor to the engines."""
     found: dict[object, list[int]] = {}
     for slot, tensor in enumerate(slots_of(cache)):
         if not isinstance(tensor, Tensor) or tensor.dim() != 4:
             raise NotCoveredError(f"layer {slot // 2} of its cache is not filled with keys and values")
-        found.setdefault((tensor.shape[1], tensor.shape[3], tensor.dtype), []).append(slot)
+        found.setdefault((slot % 2, tensor.shape[1], tensor.shape[3], tensor.dtype), []).append(slot)
     return list(found.values())
 
 
@@ -76,6 +76,7 @@ class Layout:
 
     With `is_bare_decoder`, the model is the decoder alone, and gets the encoder's outputs as `encoder_hidden_states`.
     With `aligns_right`, the step shows the model its past at the end of the cache, and not at the start.
+    With `transposes_values`, the step's cache holds the values with their positions on the last axis.
     """
 
     cache: str
@@ -95,6 +96,7 @@ class Layout:
     refuses_mask: bool = False
     is_bare_decoder: bool = False
     aligns_right: bool = False
+    transposes_values: bool = False
 
     @property
     def prefix(self) -> str:
@@ -108,6 +110,11 @@ class Layout:
     @property
     def masks_source(self) -> bool:
         return self.reads_text or self.is_bare_decoder or bool(self.mask_length or self.encoder_result)
+
+    def swapped(self, groups: Groups, stacks: Sequence[Tensor]) -> list[Tensor]:
+        """Views that turn the step's cache into transformers' order of axes, or back."""
+        pairs = zip(groups, stacks, strict=True)
+        return [stack.transpose(3, 4) if self.transposes_values and group[0] % 2 else stack for group, stack in pairs]
 
     def inputs(self, arguments: Mapping[str, Any], past: int) -> dict[str, Tensor]:
         """The tensors of a call, under the engines' names, with full masks in place of missing ones."""

@@ -7,6 +7,7 @@ processors that transformers has made from the options, so it needs to know no o
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -94,8 +95,9 @@ def _decode(generation: Generation, ids: Tensor, processors: Any, criteria: Any,
     finally:
         generation.hand_over.tokens = None
     tensors = step._tensors((), inputs)
+    make = functools.partial(Steps, step, inputs, generation.layout, generation.vocabulary)
     try:
-        with generation.pool.lending(step, tensors, lambda: Steps(step, inputs, generation.vocabulary)) as steps:
+        with generation.pool.lending(step, tensors, make) as steps:
             steps.begin(tensors, begun)
             tokens = _go_on(steps, begun, ids.shape[1], Processors(processors), criteria, config)
     except (InputError, VerificationError):  # transformers' loop then runs the steps at fault in PyTorch.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ...runtime import EngineModule
+from .layout import Layout
 
 
 class Steps:
@@ -18,13 +19,14 @@ class Steps:
     `tokens` has the tokens that the steps have read. `bias` is added to the logits.
     """
 
-    def __init__(self, module: EngineModule, inputs: Mapping[str, Any], vocabulary: int) -> None:
+    def __init__(self, module: EngineModule, inputs: Mapping[str, Any], layout: Layout, vocabulary: int) -> None:
         batch, length = inputs["mask"].shape
         with torch.inference_mode(False):  # A later generation may write them outside that mode.
             self._inputs = tree_map(lambda each: each.new_empty(each.shape), dict(inputs))
             self.ids: Tensor = self._inputs["ids"]
             self.tokens = self.ids.new_empty(batch, length + 1)
             self.bias, self.scores = (self.ids.new_empty(batch, vocabulary, dtype=torch.float32) for _ in range(2))
+        self._cache = layout.swapped(layout.groups, self._inputs["cache"])
         self._tensors = module._tensors((), self._inputs)
         self.replay = module._replay(self._tensors)
 
@@ -39,7 +41,7 @@ class Steps:
 
     def _advance(self, outputs: Sequence[Tensor]) -> None:
         (logits, *new), index = outputs, self._inputs["index"].view(1)
-        for stack, entry in zip(self._inputs["cache"], new, strict=True):
+        for stack, entry in zip(self._cache, new, strict=True):
             stack.index_copy_(3, index, entry)
         self.tokens.index_copy_(1, index, self.ids)
         torch.add(logits[:, -1], self.bias, out=self.scores)

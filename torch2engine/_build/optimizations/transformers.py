@@ -16,29 +16,40 @@ from ..rewrites.form import Replacement, RewriteContext, rewrite
 from .matching import Linear, length, weight_shape
 
 _FEW_ROWS = 256
-_FEW_HEADS, _MANY_KEYS = 32, 512
+_FEW_HEADS, _LARGEST_GROUP, _LARGEST_HEAD = 32, 8, 256
 _MANY_ROWS = 2048
 _PARTS = 4
 _ARITHMETIC: dict[str, Callable[..., Array]] = {"Add": np.add, "Mul": np.multiply, "Pow": np.power, "Tanh": np.tanh}
 _POINTS = np.linspace(-6, 6, 49)
 
 
+def _is_stored_transposed(value: ir.Value | None) -> bool:
+    """Whether its last two axes were swapped, before some steps that only select or repeat."""
+    while node := producer(value, "Where", "Unsqueeze", "Expand", "Reshape"):
+        value = node.inputs[2 if node.op_type == "Where" else 0]
+    node = producer(value, "Transpose")
+    return node is not None and list(node.attributes.get_ints("perm", ()))[-1:] == [2]
+
+
 @rewrite("MatMul", name="one_query_as_sums")
 def one_query_as_sums(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Attention from one query to many keys, as products and sums. The fused kernel uses one GPU core for each head."""
+    """Attention from one query, as products and sums. The fused kernel uses one GPU core for each head.
+
+    Query heads that share their keys come as rows of one head.
+    """
     left, right = ctx.operand(0), ctx.operand(1)
     rows, matrix = static_shape(left), static_shape(right)
-    if rows is None or matrix is None or len(rows) != 4 or len(matrix) != 4 or rows[:3] != (*matrix[:2], 1):
+    if rows is None or matrix is None or len(rows) != 4 or len(matrix) != 4 or rows[:2] != matrix[:2]:
         return None
-    if rows[0] * rows[1] > _FEW_HEADS or max(matrix[2:]) < _MANY_KEYS or left.dtype != ir.DataType.FLOAT16:
+    is_small = math.prod(rows[:3]) <= _FEW_HEADS and rows[2] <= _LARGEST_GROUP and min(matrix[2:]) <= _LARGEST_HEAD
+    if not is_small or left.dtype != ir.DataType.FLOAT16:
         return None
-    transpose = producer(right, "Transpose")
-    if transpose is not None and list(transpose.attributes.get_ints("perm", [])) == [0, 1, 3, 2]:
-        one, other, axis = left, transpose.inputs[0] or right, 3
+    if _is_stored_transposed(right):
+        one, other, axis = ctx.Unsqueeze(left, axes=[3]), ctx.Transpose(right, perm=[0, 1, 3, 2]), 4
     else:
-        one, other, axis = ctx.reshape(left, *rows[:2], rows[3], 1), right, 2
-    total = ctx.ReduceSum(ctx.Mul(ctx.cast(one, FLOAT), ctx.cast(other, FLOAT)), axes=[axis], keepdims=1)
-    return ctx.cast(ctx.reshape(total, *rows[:3], matrix[3]), left.dtype)
+        one, other, axis = ctx.Unsqueeze(left, axes=[4]), right, 3
+    terms = ctx.Mul(ctx.cast(one, FLOAT), ctx.cast(ctx.Unsqueeze(other, axes=[2]), FLOAT))
+    return ctx.cast(ctx.ReduceSum(terms, axes=[axis], keepdims=0), left.dtype)
 
 
 @rewrite("MatMul", "Gemm", name="split_depth")
