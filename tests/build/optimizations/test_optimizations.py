@@ -249,9 +249,23 @@ def test_tuning_times_both_forms_and_the_report_has_the_speed_up():
     assert_same(model(x), fast(x), 1e-2)
 
 
-def test_one_query_against_many_keys():
-    model = module(lambda self, q, k, v: nn.functional.scaled_dot_product_attention(q, k, v))
-    call = tuple(torch.randn(1, 3, rows, 16) for rows in (1, 600, 600))
+@pytest.mark.parametrize(("rows", "keys", "is_transposed"), [(1, 600, False), (3, 16, True)])
+def test_attention_from_one_query(rows, keys, is_transposed):
+    attention = nn.functional.scaled_dot_product_attention
+    model = module(lambda self, q, k, v: attention(q, k, v.transpose(2, 3) if is_transposed else v))
+    call = tuple(torch.randn(1, 3, count, 16) for count in (rows, keys, keys))
     fast = t2e.convert(model, tuple(each.half() for each in call), fallback="error")
     assert fast.report.rewrites["one_query_as_sums"] == 2
     assert_same(model(*call), fast(*(each.half() for each in call)).float(), 5e-3)
+
+
+@pytest.mark.parametrize("pool", [nn.AdaptiveAvgPool2d(1), lambda x: x.mean((-2, -1))], ids=["pool", "mean"])
+def test_the_mean_of_a_large_image(pool):
+    model = module(lambda self, x: pool(self.conv(x).relu()), conv=nn.Conv2d(2, 96, 1))
+    assert_exact("mean_as_matmul", model, torch.randn(4, 2, 55, 57))
+    assert "mean_as_matmul" not in assert_exact(None, model, torch.randn(4, 2, 7, 7)).rewrites
+
+
+@pytest.mark.gpu
+def test_the_mean_of_a_large_image_stays_in_float16():
+    assert_used("mean_as_matmul", nn.Sequential(nn.Conv2d(8, 96, 1), nn.AdaptiveAvgPool2d(1)), torch.rand(4, 8, 55, 57))

@@ -31,6 +31,7 @@ HALF_TYPES: list[Rewrite] = [
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,
     projections.fused_projections,
+    reductions.mean_as_matmul,
     reductions.partial_sums,
     transformers.gelu_apart,
     transformers.one_query_as_sums,

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import static_shape
+from ..._core.graph.analysis import producer, static_shape
 from ..._core.graph.ops import FLOAT
 from ..rewrites.form import Replacement, RewriteContext, rewrite
 
 _PARTS = range(16, 3, -1)
 _MANY_ROWS = 512
 _MANY_ELEMENTS = 1 << 20
+_MANY_PIXELS = range(196, 1 << 14)  # Beyond that, a pixel's share is subnormal in float16.
+_TENSOR_CORE_ROWS = 8
 
 
 @rewrite("ReduceL2", name="partial_sums")
@@ -36,3 +39,21 @@ def partial_sums(node: ir.Node, ctx: RewriteContext) -> Replacement:
     partial = functools.reduce(ctx.Add, (ctx.cut(squares, 1, n * each, (n + 1) * each) for n in range(parts)))
     total = ctx.ReduceSum(ctx.reshape(ctx.apart(partial), outer, each, width), axes=[1])
     return ctx.cast(ctx.reshape(ctx.Sqrt(total), *result), data.dtype)
+
+
+@rewrite("ReduceMean", "GlobalAveragePool", name="mean_as_matmul")
+def mean_as_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Takes the mean over a large image's pixels by a matmul, which reads channels-last data much faster."""
+    data = ctx.operand(0)
+    shape, result = static_shape(data), static_shape(node.outputs[0])
+    if shape is None or result is None or len(shape) != 4 or math.prod(shape) < _MANY_ELEMENTS:
+        return None
+    if node.op_type == "ReduceMean" and ctx.reduced_axes() != [2, 3]:
+        return None
+    is_float = data.dtype is not None and data.dtype.is_floating_point()
+    if (pixels := shape[2] * shape[3]) not in _MANY_PIXELS or not is_float or producer(data, "Cast"):
+        return None
+    share = 2.0 ** -math.ceil(math.log2(pixels))  # A power of two is exact in every type.
+    rows = ctx.reshape(ctx.Transpose(data, perm=[0, 2, 3, 1]), shape[0], pixels, shape[1])
+    sums = ctx.MatMul(ctx.constant(np.full((_TENSOR_CORE_ROWS, pixels), share), data.dtype), rows)
+    return ctx.reshape(ctx.Mul(ctx.cut(sums, 1, 0, 1), 1 / (share * pixels)), *result)
