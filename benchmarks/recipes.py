@@ -94,7 +94,7 @@ def prepare(name, contender, arguments):
 
     if contender == OURS:
         with peak_gpu_memory(row) if DEVICE == "cuda" else contextlib.nullcontext():
-            engines = t2e.accelerate(recipe.target, recipe.run, cache=False)
+            engines = t2e.accelerate(recipe.target, recipe.run, cache=False, refittable=False)
     else:
         torch._inductor.config.compile_threads = arguments.threads
         recipe.compile()
@@ -184,6 +184,7 @@ def page(setting, results):
         "`python -m benchmarks.recipes --page docs/recipe-speed.md` times the whole call of each "
         "[recipe](recipes.md), with its tokenizer, image processing and Python code, and writes this page. "
         f"The models are {'tiny' if setting['small'] else 'at full size'}, in float16, with seeded random weights. "
+        "`accelerate` gets `refittable=False`, which shortens its builds. "
         "The timed input is one that `run` did not show. `torch.compile` compiles for just that input, with "
         f'`mode="reduce-overhead"` except for Emformer. A time is the median of {SECONDS:g} s of calls, after a '
         f"warm-up. The error is the relative L2 distance from eager's result. It must be under {TOLERANCE:g}, and "
