@@ -194,7 +194,10 @@ def test_a_16_bit_original_may_be_a_little_less_exact_than_its_engine(offset, fa
     t2e.register_rewrite("Sub")(lambda node, ops: ops.Mul(node.inputs[0].producer().inputs[0], factor))
     model = module(lambda self, x: (x + offset - offset) * self.gain)
     model.gain = nn.Parameter(torch.full((256,), 2.0).half())
-    x, options = (0.6 * torch.randn(4, 256)).half(), {**QUICK, "exporter": "torchscript", "fallback": "error", **options}
+    x, options = (
+        (0.6 * torch.randn(4, 256)).half(),
+        {**QUICK, "exporter": "torchscript", "fallback": "error", **options},
+    )
     monkeypatch.setattr("torch2engine._pipeline.results.synthetic_call", lambda *_, **__: [x.numpy()])
     if not passes:
         with pytest.raises(t2e.VerificationError, match="relative L2 error"):

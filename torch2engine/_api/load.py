@@ -19,7 +19,6 @@ from .._core.options import Options
 from .._core.program import Basis, Host, Program
 from .._core.storage.files import PathLike
 from .._pipeline.kinds_module import KindsModule
-from .._pipeline.known_faults import must_check_shapes
 from .._pipeline.loading import Starter, read_program, with_imported_classes
 from .._runtime.pytorch.executors import executor_for, on_arrays, torch_device
 from .._runtime.pytorch.hybrid import private_copy
@@ -96,11 +95,8 @@ def load_module(path: PathLike, model: Any, options: Options, known: dict[str, A
         host = _restored(model, program.host, torch_device(gpu)) if program.host and model is not None else None
         module = EngineModule(program, executors, gpu, host)
         module._basis = Basis(on_cpu=program.host.on_cpu if program.host else (), plugins=options.plugin_paths)
-        # Unasked, only the graph is compared with: `model` need not have the file's weights.
-        if options.check_new_shapes or must_check_shapes(program, gpu):
-            original = (
-                None if model is None or not options.check_new_shapes else _restored(model, program.host, module.device)
-            )
+        if options.check_new_shapes:
+            original = None if model is None else _restored(model, program.host, module.device)
             module._check_new_shapes(options, original, module._basis.on_cpu)
         return module
 

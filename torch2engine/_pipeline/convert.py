@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable
@@ -32,7 +31,6 @@ from ..runtime import EngineModule
 from .caching import EngineCache, graph_digest
 from .constants import constants_of
 from .failures import reporting_failure
-from .known_faults import NOTE, must_check_shapes
 from .parts.fallback import convert_in_parts
 from .raw_plans import with_raw_plan
 from .results import Converted, Target
@@ -79,7 +77,7 @@ def convert_kind(
         if source.gpu is not None:
             with clock("measure"):
                 shortfalls += filter(None, [measure(module, source, options)])
-        if options.check_new_shapes or must_check_shapes(module._program, source.gpu):
+        if options.check_new_shapes:
             _check_new_shapes(module, source, options)
         _add_to_report(module, seconds=clock.seconds, attempts=clock.attempts)
     return module, shortfalls
@@ -137,12 +135,7 @@ def _as_module(whole: Converted, source: Source, options: Options) -> EngineModu
 
 
 def _check_new_shapes(module: EngineModule, source: Source, options: Options) -> None:
-    original = None
-    # Unasked, a model that cannot be copied is compared with its graph.
-    with contextlib.suppress(*() if options.check_new_shapes else (ExportError,)):
-        original = None if source.model is None else private_copy(source.model, module.device)
-    if not options.check_new_shapes:
-        _add_to_report(module, notes=[*module.report.notes, NOTE])
+    original = None if source.model is None else private_copy(source.model, module.device)
     module._check_new_shapes(options, original, () if original is None else source.torch_reference.inputs_on_cpu)
 
 

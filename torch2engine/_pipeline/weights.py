@@ -24,7 +24,7 @@ def _reshape(data: Tensor, shape: Tensor, allowzero: int = 0) -> Tensor:
 
 
 def _pad(data: Tensor, pads: Tensor) -> Tensor:
-    return F.pad(data, pads.reshape(2, -1).T.flip(0).flatten().tolist())
+    return F.pad(data, torch.as_tensor(pads).reshape(2, -1).T.flip(0).flatten().tolist())
 
 
 # What most derivations are made of. Any other node, or other form of these, is computed on the host.

@@ -9,6 +9,7 @@ from ...errors import InputError
 from . import (
     arithmetic,
     batch_norm,
+    confusable_matmuls,
     control_flow,
     exponentials,
     full_precision,
@@ -33,7 +34,6 @@ from . import (
     selection,
     sequences,
     signal,
-    strided_matmul,
     suppression,
     top_k,
     unsigned,
@@ -174,12 +174,12 @@ def rewrites_for(variant: TensorRTVariant | None, refittable: bool) -> tuple[lis
 
 
 def last_rewrites_for(variant: TensorRTVariant | None, tf32: bool) -> list[list[Rewrite]]:
-    """Those for what is still in float32 once the precision is settled, in phases."""
+    """Those that must wait until the precision is settled, in phases."""
     splits = variant and "TF32 switch" in variant.lacks and not tf32
     return [
         [function_bodies.attention_in_float32],
-        [strided_matmul.matmul_of_flat_rows],
         [full_precision.split_products] if splits else [],
+        [confusable_matmuls.distinct_matmul_sizes],
     ]
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from ..._core.arrays import Array, Shape
 from ..._core.calls.spec import SEED, SEED_SHAPE, Guard
-from ..._core.graph.analysis import Dependence, Source, constant
+from ..._core.graph.analysis import Dependence, Source, constant, static_shape
 from ..._core.graph.graph import Graph
 from ..._core.graph.ops import NodeOps
 from ..._core.graph.origin import Origin
@@ -21,6 +21,7 @@ from ..._runtime.observation import Shapes
 ANY_OPERATOR = "*"
 PAIRWISE_ITEMS = 16384
 
+_Answer = TypeVar("_Answer")
 Replacement = ir.Value | Sequence[ir.Value | None] | None
 Apply = Callable[[ir.Node, "RewriteContext"], Replacement]
 
@@ -76,7 +77,7 @@ class ShapeInfo:
     rewriting: Rewriting
     sources: Mapping[str | None, Dependence]
     checks: list[tuple[Guard, ir.Value]] = field(default_factory=list)
-    answers: dict[object, bool] = field(default_factory=dict)
+    answers: dict[object, Any] = field(default_factory=dict)
 
     @cached_property
     def races(self) -> dict[str | None, list[int]]:
@@ -100,7 +101,7 @@ class RewriteContext(NodeOps):
         doc = self._node.doc_string
         return doc == Origin.parse(doc).doc and not str(self._node.name).startswith("t2e.")
 
-    def again(self, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+    def again(self, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """The node itself, with other inputs and attributes. Its name and its marks stay, as later steps read them."""
         result: ir.Value = self.add(self._node.op_type, *inputs, **{**self._node.attributes, **attributes})
         self.nodes[-1].name = self._node.name
@@ -147,11 +148,19 @@ class RewriteContext(NodeOps):
         found = self._info.sources.get(value.name)
         return found is not None and found.shape > Source.INPUT_SHAPES
 
+    def may_vary_in_size(self, value: ir.Value) -> bool:
+        has_dynamic_axes = bool(self._info.graph.engine_spec.profiles[0])
+        return static_shape(value) is None and (has_dynamic_axes or self.is_sized_by_data(value))
+
+    def once(self, key: object, question: Callable[[RewriteContext, ir.Graph], _Answer]) -> _Answer:
+        """Asks about the whole graph. The first answer under this key stands for the rest of the pass."""
+        if key not in self._info.answers:
+            self._info.answers[key] = question(self, self._root)
+        answer: _Answer = self._info.answers[key]
+        return answer
+
     def holds_for_any_node(self, test: Callable[[RewriteContext, ir.Node], bool]) -> bool:
-        """Of the whole graph. The first answer stands for the rest of the pass."""
-        if test not in self._info.answers:
-            self._info.answers[test] = any(test(self, node) for node in self._root.all_nodes())
-        return self._info.answers[test]
+        return self.once(test, lambda ctx, graph: any(test(ctx, node) for node in graph.all_nodes()))
 
     def racing_operands(self) -> list[int]:
         return self._info.races.get(self._node.outputs[0].name, [])
