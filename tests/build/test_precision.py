@@ -115,7 +115,7 @@ def test_subgraphs_are_reduced_too():
                                              => (bool d, float[2,8] n, float[2,8] s) {
                 d = Identity(c)  p = MatMul(h, w)  n = Tanh(p)  s = Identity(n)
             }>
-            y = If(flag) <then_branch = t () => (float[2,8] a) { a = MatMul(z, w) },
+            y = If(flag) <then_branch = t () => (float[2,8] a) { a = MatMul(x, w) },
                           else_branch = e () => (float[2,8] b) { b = MatMul(x, w) }>
         }""")
     random = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
-from tests.helpers import QUICK, assert_same, module, randomize, small_cnn
+from tests.helpers import QUICK, assert_same, graph, module, randomize, run_onnx, small_cnn
 from torch2engine._cli.main import main
 from torch2engine._pipeline.stages import Stages
 from torch2engine._verify.watching import IndexGuard
@@ -190,6 +190,19 @@ def test_a_matmul_of_varying_size_does_not_stay_in_a_branch():
     samples = [torch.randn(size, 8) + 2 for size in (2, 6)]
     fast = check(model, model, samples, torch.randn(4, 8) + 2, torch.randn(5, 8) - 2)
     assert "If" not in fast._program.parts[0].graph.operators
+
+
+def test_two_branches_of_a_file_may_use_the_same_names():
+    model = graph("""
+        g (float[n,2] x, bool flag) => (float[n,2] y) <float[2,2] w = {1, 2, 3, 4}> {
+            y = If(flag) <then_branch = t () => (float[n,2] a) { p = MatMul(x, w)  a = Neg(p) },
+                          else_branch = e () => (float[n,2] a) { p = Abs(x)  a = MatMul(p, w) }>
+        }""")
+    feeds = [{"x": torch.randn(n, 2).numpy(), "flag": torch.tensor(n > 2).numpy()} for n in (2, 5)]
+    fast = t2e.convert(model, samples=feeds, **QUICK)
+    assert "branches_of_varying_size" in fast.report.rewrites
+    for feed in feeds:
+        assert_same(run_onnx(model, feed), fast(**feed))
 
 
 @slow

@@ -21,7 +21,7 @@ def _inline(branch: ir.Graph, ctx: RewriteContext) -> list[ir.Value]:
         results = [copy if result is value else result for result in results]
     nodes = list(branch)
     branch.remove(nodes)
-    ctx.nodes += nodes
+    ctx.adopt(nodes)
     return [ctx.Identity(result) for result in results]
 
 

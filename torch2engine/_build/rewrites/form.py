@@ -84,6 +84,10 @@ class ShapeInfo:
         return racing_operands(self.graph)
 
 
+def _with_results(nodes: Sequence[ir.Node]) -> list[ir.Node | ir.Value]:
+    return [*nodes, *(value for node in nodes for value in node.outputs)]
+
+
 class RewriteContext(NodeOps):
     """Writes the nodes that replace one node, and answers questions about the values around it."""
 
@@ -107,6 +111,14 @@ class RewriteContext(NodeOps):
         self.nodes[-1].name = self._node.name
         self.nodes[-1].metadata_props.update(self._node.metadata_props)
         return result
+
+    def adopt(self, nodes: Sequence[ir.Node]) -> None:
+        """Takes over nodes from a subgraph, where their names had to be unique only among themselves."""
+        taken = {each.name for each in _with_results([*self._root.all_nodes(), *self.nodes])}
+        for each in _with_results(nodes):
+            if each.name and each.name in taken:
+                each.name = next(self._names)
+        self.nodes += nodes
 
     def reduced_axes(self) -> list[int]:
         """The axes of a reduction, from 0 up, at any opset."""
