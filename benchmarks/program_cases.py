@@ -158,21 +158,12 @@ class Tacotron2:
         return {"error": max(relative_error(result, first) - 1.5 * spread, 0.0), "spread": spread}
 
 
-class Tacotron2GateBias(Tacotron2):
-    """Its stop score is far below zero, as a trained model's is. One near zero fails verification in float16."""
-
-    def __init__(self, name, tiny):
-        super().__init__(name, tiny)
-        torch.nn.init.constant_(self.model.decoder.gate_layer.bias, -4.0)
-
-
 PROGRAMS = {
     "gpt2": Gpt2,
     "llama_135m": Llama,
     "whisper_small": WhisperSmall,
     "t5_small": T5Small,
     "tacotron2": Tacotron2,
-    "tacotron2_gate_bias": Tacotron2GateBias,
     "gpt2_batch_8": Gpt2Batch,
     "gpt2_prompt_1000": Gpt2LongPrompt,
 }

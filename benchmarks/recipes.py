@@ -159,8 +159,8 @@ def summary(results):
 
 
 def table(results):
-    def shown(row, key, form=".3g"):
-        return format(row[key], form) if key in row else ""
+    def shown(row, key, form=None):
+        return format(row[key], form or (".0f" if row[key] >= 100 else ".3g")) if key in row else ""
 
     def outcome(row):
         if "failed" in row:

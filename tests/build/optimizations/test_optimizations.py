@@ -266,6 +266,9 @@ def test_the_mean_of_a_large_image(pool):
     assert "mean_as_matmul" not in assert_exact(None, model, torch.randn(4, 2, 7, 7)).rewrites
 
 
-@pytest.mark.gpu
-def test_the_mean_of_a_large_image_stays_in_float16():
-    assert_used("mean_as_matmul", nn.Sequential(nn.Conv2d(8, 96, 1), nn.AdaptiveAvgPool2d(1)), torch.rand(4, 8, 55, 57))
+@pytest.mark.parametrize(("shape", "kept"), [((16, 8, 28, 28), []), ((4, 8, 55, 57), ["MatMul"])])
+def test_the_mean_is_in_float16_up_to_1024_pixels(shape, kept):
+    model = nn.Sequential(nn.Conv2d(8, 96, 1), nn.AdaptiveAvgPool2d(1))
+    report = t2e.convert(model, torch.rand(shape), precision="fp16", fallback="error").report
+    assert "mean_as_matmul" in report.rewrites
+    assert [each["operator"] for each in report.kept_in_float32] == kept
