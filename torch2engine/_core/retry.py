@@ -47,6 +47,7 @@ class Strategy:
     reduce: Reduce = Reduce.DEFAULT
     tf32: bool = True
     both_branches: bool = False  # Whether an If with a matmul or convolution computes both of its branches.
+    attention_in_float32: bool = False  # Whether float16 attention over many keys adds up in float32.
     is_inexact: bool = False  # Whether an attempt so far has failed verification.
     misses: tuple[MismatchError, ...] = ()  # Those by which layers are ranked for ACCURATE_OPS.
     notes: tuple[str, ...] = ()
@@ -75,6 +76,7 @@ class InUse:
     mixed: bool = False  # Reduced by `precision=`, layer by layer, and not by the model's own types.
     tf32: bool = False
     branches: bool = False
+    long_attention: bool = False
     lowered: frozenset[str] = frozenset()  # The axes whose minimum to raise next.
 
 
@@ -128,6 +130,12 @@ def _both_branches(strategy: Strategy, failure: AttemptFailed) -> Strategy | Non
     return _changed(strategy, failure, note, both_branches=True) if applies else None
 
 
+def _attention_in_float32(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
+    applies = failure.in_use.long_attention and not strategy.attention_in_float32
+    note = "Attention adds up in float32, as the previous attempt did not verify."
+    return _changed(strategy, failure, note, attention_in_float32=True) if applies else None
+
+
 def _raise_minimum(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
     axes = failure.in_use.lowered - strategy.raised
     note = (
@@ -165,14 +173,16 @@ def _accurate_ops(strategy: Strategy, failure: AttemptFailed) -> Strategy | None
     return changed and replace(changed, misses=(miss,))
 
 
+_Remedies = Sequence[Callable[[Strategy, AttemptFailed], Strategy | None]]
+_FOR_ROUNDING: _Remedies = [_accurate_ops, _all_float32, _without_tf32, _without_optimizations]
 # The first remedy that applies is tried. When none is left, the next exporter is.
-_REMEDIES: dict[Failure, Sequence[Callable[[Strategy, AttemptFailed], Strategy | None]]] = {
+_REMEDIES: dict[Failure, _Remedies] = {
     Failure.ONNXSIM: [_without_onnxsim],
     Failure.PARSE: [_without_optimizations, _plain_ops, _without_onnxsim, _all_float32],
     Failure.BUILD: [_without_optimizations, _raise_minimum, _plain_ops, _both_branches, _without_onnxsim, _all_float32],
     Failure.SMALL_SIZE: [_raise_minimum, _without_optimizations, _without_onnxsim],
-    Failure.ROUNDING: [_compute_ops, _accurate_ops, _all_float32, _without_tf32, _without_optimizations],
-    Failure.COMPUTE_ROUNDING: [_accurate_ops, _all_float32, _without_tf32, _without_optimizations],
+    Failure.ROUNDING: [_attention_in_float32, _compute_ops, *_FOR_ROUNDING],
+    Failure.COMPUTE_ROUNDING: _FOR_ROUNDING,
     Failure.WRONG: [_both_branches, _without_optimizations, _without_onnxsim, _all_float32, _without_tf32],
 }
 

@@ -12,6 +12,7 @@ from .._build.optimizations.static_profiles import static_sizes
 from .._build.precision.mixed import TYPES, MixedPrecision, Reduced, in_float32
 from .._build.precision.ranges import match_ranges
 from .._build.rewrites.apply import apply_rewrites
+from .._build.rewrites.attention_sums import attends_to_many_keys, attention_sums_in_float32
 from .._build.rewrites.control_flow import both_branches, layers_in_branches
 from .._build.rewrites.form import Rewrite, Rewriting
 from .._core.graph.analysis import typed
@@ -151,7 +152,10 @@ class Stages(ExportStages):
     def set_profiles(self, rewritten: Rewritten, reduced: Reduced, strategy: Strategy) -> Candidate:
         """Lowers the minimums to 1, and adds the static profiles."""
         options, variant, lowered = self.options, self.target.variant, self._lowered(rewritten, strategy.raised)
-        graph = replace(reduced.graph, engine_spec=lowered.after)
+        graph = reduced.graph
+        if strategy.attention_in_float32:
+            graph = apply_rewrites(graph, [attention_sums_in_float32], rewritten.rewriting)
+        graph = replace(graph, engine_spec=lowered.after)
         # Where TensorRT times its kernels, each profile makes the build much longer.
         is_cheap = variant is not None and "timed kernels" in variant.lacks
         if strategy.optimize and variant is not None and (options.tune or (is_cheap and options._pins_sizes)):
@@ -199,6 +203,9 @@ class Stages(ExportStages):
             mixed=is_mixed,
             tf32=candidate.tf32 and on_gpu,
             branches="If" in graph.operators and any(map(layers_in_branches, typed(graph).graph)),
+            long_attention=on_gpu
+            and "Softmax" in graph.operators
+            and any(map(attends_to_many_keys, typed(graph).graph)),
         )
         steps = {**rewritten.simplified.steps, REWRITE: replace(rewritten.graph, engine_spec=graph.engine_spec)}
         steps.update({PRECISION: graph} if is_mixed else {})
