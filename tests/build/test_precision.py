@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._build.rewrites import catalog
 
 from ..cases import small_models
 from ..helpers import assert_same, graph, module, randomize, relative_error, run_onnx, small_cnn
@@ -216,6 +217,23 @@ def test_weight_norm_in_a_half_model():
     model, x = conv.eval().half(), torch.randn(1, 256, 20).half()
     fast = t2e.convert(model, x, fallback="error")
     assert (len(fast.report.attempts), fast.report.precision) == (1, "float16")
+    assert_same(model(x), fast(x), 1e-2)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_half_model_with_an_inexact_activation_keeps_its_matmuls_in_float16(precision, monkeypatch):
+    def inexact(node, ops):
+        return ops.Tanh(ops.Mul(node.inputs[0], 1.05)) if is_original(node) else None
+
+    def is_original(node):
+        return node.inputs[0].dtype.bitwidth == 16 and not node.name.startswith("t2e.")
+
+    monkeypatch.setattr(catalog, "_registered", [])
+    t2e.register_rewrite("Tanh")(inexact)
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).half(), torch.randn(4, 32).half()
+    fast = t2e.convert(model, x, precision=precision, fallback="error", refittable=True)
+    assert (len(fast.report.attempts), fast.report.reduced_share, weight_types(fast)) == (2, 1, {"float16"})
+    fast.refit(randomize(model))
     assert_same(model(x), fast(x), 1e-2)
 
 

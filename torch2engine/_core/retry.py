@@ -73,7 +73,7 @@ class InUse:
 
     optimizations: bool = False
     reduced: bool = False
-    mixed: bool = False  # Reduced by `precision=`, layer by layer, and not by the model's own types.
+    mixed: bool = False  # Whether layers can go to float32 one by one. Not so if the model mixes types itself.
     tf32: bool = False
     branches: bool = False
     long_attention: bool = False

@@ -177,7 +177,7 @@ def _shortfalls(module: EngineModule, target: Target, options: Options) -> list[
     if target.gpu is None and options.tune:
         sentences.append("Nothing was tuned, as timing takes a GPU.")
     if report.reduced_share == 0:
-        narrowest = str(options.precision).partition("+")[0]
+        narrowest = (options.precision or "16 bits").partition("+")[0]
         sentences.append(f"No matmul or convolution could run in {narrowest}. Print the module's report to see why.")
     if left := report.left_in_torch:
         names = ", ".join(dict.fromkeys(repr(part["submodule"]) if part["submodule"] else "forward" for part in left))

@@ -9,7 +9,7 @@ import torch
 
 from .._build.optimizations.catalog import OPTIMIZATIONS, optimizations_for
 from .._build.optimizations.static_profiles import static_sizes
-from .._build.precision.mixed import TYPES, MixedPrecision, Reduced, in_float32
+from .._build.precision.mixed import TYPES, MixedPrecision, Reduced, in_float32, own_precision
 from .._build.precision.ranges import match_ranges
 from .._build.rewrites.apply import apply_rewrites
 from .._build.rewrites.attention_sums import attends_to_many_keys, attention_sums_in_float32
@@ -45,11 +45,12 @@ _WITHOUT_TF32 = "TF32 is off, as its rounding changes what NMS keeps."
 
 @dataclass(frozen=True, eq=False)
 class Rewritten:
-    """A graph that TensorRT can take, and what it was made from."""
+    """A graph that TensorRT can take, and what it was made from. `precision` is the one still to be set."""
 
     graph: Graph
     simplified: Simplified
     rewriting: Rewriting
+    precision: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,21 +75,32 @@ class Stages(ExportStages):
         self._more_sizes = None if target.gpu is None else MoreSizes()
 
     def rewrite(self, simplified: Simplified, strategy: Strategy) -> Rewritten:
-        precision = "fp32" if strategy.reduce is Reduce.NOTHING else self.options.precision
-        default = optimizations_for(self.target.variant, precision or precision_of(simplified.graph))
+        """A 16-bit model that has failed as it is goes to float32, and its layers are then reduced again."""
+        precision = through = self.options.precision
+        if strategy.reduce is Reduce.NOTHING:
+            through = "fp32"
+        elif strategy.reduce is not Reduce.DEFAULT and (own := own_precision(simplified.graph)):
+            precision, through = precision or own, "fp32"
+        final = "fp32" if strategy.reduce is Reduce.NOTHING else precision or precision_of(simplified.graph)
+        default = optimizations_for(self.target.variant, final)
         chosen = [
             each
             for each in OPTIMIZATIONS
             if (strategy.optimize and each in default) != (each.name in strategy.switched)
         ]
-        return self._rewrite(simplified, precision, tuple(chosen), strategy.both_branches)
+        return self._rewrite(simplified, through, precision, tuple(chosen), strategy.both_branches)
 
     @memoised
     def _rewrite(
-        self, simplified: Simplified, precision: str | None, optimizations: tuple[Rewrite, ...], branchless: bool
+        self,
+        simplified: Simplified,
+        through: str | None,
+        precision: str | None,
+        optimizations: tuple[Rewrite, ...],
+        branchless: bool,
     ) -> Rewritten:
         with self.clock("rewrite"):
-            graph = in_float32(simplified.graph, precision)
+            graph = in_float32(simplified.graph, through)
             rewriting = rewriting_for(graph, self.source.verifier.calls, self.options)
             try:
                 graph = apply_rewrites(graph, [both_branches], rewriting) if branchless else graph
@@ -96,10 +108,10 @@ class Stages(ExportStages):
             except AttemptFailed as failure:
                 failure.in_use = InUse(optimizations=bool(optimizations))
                 raise
-            return Rewritten(graph, simplified, rewriting)
+            return Rewritten(graph, simplified, rewriting, precision)
 
     def set_precision(self, rewritten: Rewritten, strategy: Strategy) -> Reduced:
-        if self.options.precision not in TYPES:
+        if rewritten.precision not in TYPES:
             return Reduced(rewritten.graph)
         misses = strategy.misses if strategy.reduce is Reduce.ACCURATE_OPS else ()
         is_inexact = strategy.reduce is Reduce.NOTHING and strategy.is_inexact
@@ -132,7 +144,7 @@ class Stages(ExportStages):
 
     @memoised
     def _mixed(self, rewritten: Rewritten) -> MixedPrecision | None:
-        source, precision = self.source, self.options.precision
+        source, precision = self.source, rewritten.precision
         if precision not in TYPES:
             return None
         recorded = None if source.model is None else source.torch_reference.ranges
@@ -197,10 +209,11 @@ class Stages(ExportStages):
     def _verifier(self, candidate: Candidate) -> AttemptVerifier:
         graph, rewritten, lowered = candidate.graph, candidate.rewritten, candidate.lowered
         on_gpu, is_mixed = self.target.gpu is not None, reduced_type(graph) is not None
+        is_half = not is_mixed and precision_of(graph) in ("float16", "bfloat16")
         in_use = InUse(
             optimizations=bool(graph.engine_spec.pinned) or any(each.name in graph.rewrites for each in OPTIMIZATIONS),
-            reduced=is_mixed or precision_of(graph) in ("float16", "bfloat16"),
-            mixed=is_mixed,
+            reduced=is_mixed or is_half,
+            mixed=is_mixed or (is_half and own_precision(rewritten.simplified.graph) is not None),
             tf32=candidate.tf32 and on_gpu,
             branches="If" in graph.operators and any(map(layers_in_branches, typed(graph).graph)),
             long_attention=on_gpu

@@ -67,6 +67,14 @@ def in_float32(graph: Graph, precision: str | None) -> Graph:
     return graph
 
 
+def own_precision(graph: Graph) -> str | None:
+    """The 16-bit type that all its layers are in, as after `model.half()`, by its name for `precision=`."""
+    for name in (name for name, dtype in _OWN_TYPES.items() if mentions(graph, dtype)):
+        if {node.outputs[0].dtype for node in compute_layers(typed(graph))} == {TYPES[name]}:
+            return name
+    return None
+
+
 class MixedPrecision:
     """Makes versions of the float32 `graph` with more or fewer of its layers in a reduced precision.
 
