@@ -34,11 +34,11 @@ def _receive(pipe, seconds):
         return {"failed": "its process crashed"}
 
 
-def in_turn(jobs, limit, since=None, after=None):
+def in_turn(jobs, limit, since=None):
     """Each job, a function and its arguments, prepares in a process of its own and returns a function that measures.
 
     All prepare at once, for at most `limit` seconds from their start, or from the monotonic time `since`. Then they
-    measure one at a time. With `after`, they have at least until that file exists. Yields each key and result.
+    measure one at a time. Yields each key and result.
     """
     workers = {}
     for key, (job, *arguments) in jobs.items():
@@ -47,8 +47,6 @@ def in_turn(jobs, limit, since=None, after=None):
         workers[key][0].start()
         theirs.close()
     deadline = (since or time.monotonic()) + limit
-    while after and not os.path.exists(after):
-        time.sleep(0.2)
     states = {key: _receive(pipe, deadline - time.monotonic()) for key, (_, pipe) in workers.items()}
     for key in (key for key, state in states.items() if "failed" in state):
         workers[key][0].kill()

@@ -169,9 +169,7 @@ def measure(options):
     jobs = [(job, name) for name in names for job in (compiled, on_engines) if job is on_engines or name in compared]
     results = {name: {} for name in names}
     run = {"results": results, "new tokens": NEW_TOKENS, "jobs": len(jobs), "cores": os.cpu_count()}
-    for (job, name), row in in_turn(
-        {each: (prepare, *each, options) for each in jobs}, options.limit, after=options.after
-    ):
+    for (job, name), row in in_turn({each: (prepare, *each, options) for each in jobs}, options.limit):
         if failure := row.pop("failed", None):
             row[f"{job.__name__} failed"] = failure
         figures = (f"{key} {value:.4g}" for key, value in row.items() if isinstance(value, float))
@@ -190,7 +188,6 @@ def main():
     parser.add_argument("--longer", default="gpt2", help="the program that also repeats, and is saved and loaded")
     parser.add_argument("--generations", type=int, default=GENERATIONS, help="how often it repeats")
     parser.add_argument("--limit", type=int, default=900, help="seconds for the conversions")
-    parser.add_argument("--after", metavar="FILE", help="time only once this exists, to share a machine meanwhile")
     parser.add_argument("--json", default="programs.json", help="where to write the results")
     parser.add_argument("--from-json", help="earlier results to use instead of running")
     parser.add_argument("--page", help="where to write the Markdown page")

@@ -128,7 +128,7 @@ def setting():
 def measure(arguments, start):
     names, run = arguments.names or NAMES, {"results": {}}
     jobs = {(name, each): (prepare, name, each, arguments) for name in names for each in arguments.contenders}
-    for (name, contender), row in in_turn(jobs, arguments.limit, since=start, after=arguments.after):
+    for (name, contender), row in in_turn(jobs, arguments.limit, since=start):
         run["setting"] = run.get("setting") or {**setting(), "small": arguments.small}
         run["results"].setdefault(name, {})[contender] = row
         Path(arguments.json).write_text(json.dumps(run, indent=1), encoding="utf-8")
@@ -204,7 +204,6 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=[OURS, COMPILED], default=[OURS, COMPILED])
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--limit", type=int, default=1200, help="seconds for preparing")
-    parser.add_argument("--after", metavar="FILE", help="time only once this exists, to share a machine meanwhile")
     parser.add_argument("--threads", type=int, default=4, help="for each process")
     parser.add_argument("--verbose", action="store_true", help="log the stages, and keep a profile of each call")
     parser.add_argument("--json", default="recipes.json", help="where to write the results")

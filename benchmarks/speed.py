@@ -260,7 +260,7 @@ def measure(arguments):
     keys = list(jobs)
     for start in range(0, len(keys), arguments.jobs):
         batch = {key: jobs[key] for key in keys[start : start + arguments.jobs]}
-        for (case, contender), result in in_turn(batch, arguments.limit, after=arguments.after):
+        for (case, contender), result in in_turn(batch, arguments.limit):
             run["results"].setdefault(case, {})[contender] = result
             shown = {key: value for key, value in result.items() if key not in ("rewrites", "layers")}
             print(f"{case:28}{contender:24}{shown}", flush=True)
@@ -302,7 +302,6 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), help="default: those of the group")
     parser.add_argument("--jobs", type=int, default=40, help="how many to prepare at once")
     parser.add_argument("--limit", type=int, default=1800, help="seconds for preparing them")
-    parser.add_argument("--after", metavar="FILE", help="time only once this exists, to share a machine meanwhile")
     parser.add_argument("--profile", action="store_true", help="add the time of each layer to the results")
     tables.add_options(parser, "speed.json")
     arguments = parser.parse_args()
