@@ -54,6 +54,18 @@ def test_matmuls_of_the_same_data_count_as_one_too():
     ]
 
 
+def test_matmuls_of_the_same_data_share_its_padded_copy():
+    def forward(self, x):
+        return self.last(self.middle(self.first(x.relu()))), self.one(x) * self.other(x)
+
+    widths = {"first": 16, "middle": 16, "last": 16, "one": 48, "other": 48}
+    model = module(forward, **{name: nn.Linear(16, width, bias=False) for name, width in widths.items()})
+    fast = t2e.convert(model, torch.randn(2, 16), **BATCH, **QUICK)
+    layers = compute_layers(typed(fast._program.parts[0].graph))
+    assert layers[-1].inputs[0] is layers[-2].inputs[0] and layers[-1].inputs[0].producer().op_type == "Pad"
+    assert_same(model(x := torch.randn(3, 16)), fast(x))
+
+
 @pytest.mark.parametrize("opset", [9, None])
 def test_a_padded_gemm_can_be_refitted(opset):
     model, x = side_by_side((16, 8), (16, 24), bias=True), torch.randn(3, 40)

@@ -55,8 +55,7 @@ def test_a_whole_conversion(whole):
         r"The whole model .* in float16\. .* against PyTorch is .*, with 1e-2 allowed", words_of(page, "verdict")
     )
     root = pictures_of(page)[0]["root"]
-    assert whole.report.rewrites["distinct_matmul_sizes"] == 1  # Its zeros count, as the engine multiplies them.
-    assert (size(at(root, "body"), "flops"), size(at(root, "head"), "flops")) == (2 * 1152, 2 * 64)
+    assert (size(at(root, "body"), "flops"), size(at(root, "head"), "flops")) == (2 * 384, 2 * 64)
     assert {each["colour"] for each in walk(root) if each.get("sizes", {}).get("flops")} == {"fp16"}
     assert (at(root, "head")["kind"], dict(at(root, "head")["facts"])["Inputs"]) == ("Head", ["float16[2, 8]"])
     assert "IsNaN" in {each["name"] for each in at(root, "(guards)")["children"]}

@@ -1,4 +1,4 @@
-"""TensorRT's fused float16 attention adds up in float16, which loses about 1% over a few thousand keys."""
+"""TensorRT's fused float16 attention can add up in float16, which loses about 1% over a few thousand keys."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Keeps TensorRT-RTX from running one matmul with the sizes of another.
 
-It does that at about one in a hundred numbers of rows, if the two weights have the same size on one axis and differ by
-a power of two on the other. Zeros added to the inner axis of one of them change no result, and end that likeness.
+It does that at about one in a hundred numbers of rows, if the two weights have the same inner size, and widths that
+differ by a power of two. The reverse is avoided too. Zeros added to one's inner axis change no result, and end it.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ..._core.graph.analysis import Source, ancestors, producer, static_shape
+from ..._core.graph.flops import ZEROS
 from .form import Replacement, RewriteContext, rewrite
 
 _STEP = 24  # A multiple of 8, for the tensor cores, and not a power of two.
 _PADS_AS_INPUT = 11  # From this opset on.
-_ZEROS = "t2e.zeros"
 
 
 class _Sizes(NamedTuple):
@@ -76,13 +76,12 @@ def _with_zeros(ctx: RewriteContext, value: ir.Value, axis: int, count: int) -> 
 @rewrite("MatMul", "Gemm", name="distinct_matmul_sizes")
 def distinct_matmul_sizes(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Adds zeros to the inner axis of a matmul whose sizes resemble another's."""
-    if not (count := ctx.once(_ZEROS, _paddings).get(node)):
+    if not (count := ctx.once(_paddings, _paddings).get(node)):
         return None
-    given, mark = ctx.operand(0), {_ZEROS: str(count)}
-    # Matmuls of the same data share its padded copy.
-    copies = (each for each in given.consumers() if each.graph is node.graph and each.metadata_props == mark)
-    if (copy := next(copies, None)) is None:
-        _with_zeros(ctx, given, -1, count)
-        (copy := ctx.nodes[-1]).metadata_props.update(mark)
+    copies: dict[object, ir.Value] = ctx.once(_with_zeros, lambda *_: {})  # Matmuls of the same data share one.
+    if (key := (ctx.operand(0), count, node.graph)) not in copies:
+        copies[key] = _with_zeros(ctx, ctx.operand(0), -1, count)
     weight = _with_zeros(ctx, ctx.operand(1), -1 if ctx.attribute("transB") else -2, count)
-    return ctx.again(copy.outputs[0], weight, *node.inputs[2:])
+    result = ctx.again(copies[key], weight, *node.inputs[2:])
+    ctx.nodes[-1].metadata_props[ZEROS] = str(count + int(node.metadata_props.get(ZEROS, 0)))
+    return result

@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from ..arrays import Shape
 
+ZEROS = "t2e.zeros"  # In a matmul's metadata, how much of its inner axis is padding. That does not count.
+
 
 def flops_of(node: ir.Node, shape_of: Callable[[ir.Value], Shape | None]) -> int:
     """Where the shapes are unknown, as in a loop's body, each weight counts once."""
@@ -26,4 +28,5 @@ def flops_of(node: ir.Node, shape_of: Callable[[ir.Value], Shape | None]) -> int
         return 4 * math.prod(left) * right[-2]
     if node.op_type == "Einsum":  # Exact where every index is in two of the three tensors.
         return 2 * math.isqrt(math.prod(left) * weights * math.prod(result))
-    return 2 * math.prod(result) * left[0 if node.attributes.get_int("transA") else -1]
+    depth = left[0 if node.attributes.get_int("transA") else -1] - int(node.metadata_props.get(ZEROS, 0))
+    return 2 * math.prod(result) * depth
