@@ -1,4 +1,4 @@
-"""Comparing a graph or an engine with the reference, on the samples and across the profiles."""
+"""Running a graph or an engine on the samples and across the profiles. `judging.py` decides on each result."""
 
 from __future__ import annotations
 
@@ -16,15 +16,13 @@ import numpy as np
 from .._core.arrays import Array, is_float
 from .._core.calls.probes import Sizes, on_grid, padded_calls, permuted_calls, resized_calls, sizes_between
 from .._core.calls.spec import BrokenAssumption, EngineSpec, corner, show_sizes
-from .._core.comparison import FLOOR, Comparison, compare_arrays
+from .._core.comparison import FLOOR, Comparison
 from .._core.graph.graph import Graph
 from ..errors import BuildError, InputError, VerificationError
-from .compare import compare_draws, compare_each
 from .findings import DECLINED, LARGEST, TOO_SMALL, Findings, MismatchError, TestInput
+from .judging import Accept, Judge
 from .more_sizes import MoreSizes
-from .perturbed import perturbed_results
 from .reference import Reference, ReferenceFailedError
-from .ties import Ties
 from .tolerances import default_tolerance, output_tolerances
 
 __all__ = ["Findings", "MismatchError", "Repeat", "Run", "TestInput", "Verifier", "default_tolerance"]
@@ -32,12 +30,8 @@ __all__ = ["Findings", "MismatchError", "Repeat", "Run", "TestInput", "Verifier"
 Run = Callable[[Sequence[Array]], Sequence[Array]]
 # Runs an engine several times, as a CUDA graph too if the flag is set, and yields each result that is new.
 Repeat = Callable[[Sequence[Array], bool], Iterator[Sequence[Array]]]
-Accept = Callable[[Sequence[Array], Sequence[Array]], bool]
 
 LARGEST_PROBE = 1 << 28
-_DRAWS = 6
-_OWN_ROUNDING = 3  # Tolerances. The most by which an engine may differ from a 16-bit original.
-_IN_FLOAT32 = "was compared with the original in float32, as the original's own rounding is too coarse"
 _MOST_TRIED = 4  # Samples to look through for ids or a mask that can be changed.
 
 
@@ -138,84 +132,17 @@ class Verifier:
             results = repeat(arrays, engine_spec.sizes_of(arrays) in (*engine_spec.pinned, self._example(engine_spec)))
         if self.reference.is_random:
             results = _first_and_last(results)
-
-        @functools.cache
-        def find_ties(tolerance: float) -> Ties:
-            if self.accept is not None:
-                return self.reference.ties(arrays, tolerance)
-            nearby = perturbed_results(self.reference, arrays, test_input.expected, tolerance)
-            return replace(self.reference.ties(arrays, tolerance), nearby=nearby)
-
-        @functools.cache
-        def draws() -> list[Sequence[Array]]:
-            return [test_input.expected, *(self.reference.run(arrays) for _ in range(_DRAWS - 1))]
-
+        judge = Judge(self.reference, test_input, engine_spec, tolerances, self.accept, self.tolerance is None)
         comparisons: list[Comparison] = []
         while True:
             with _as_mismatch(test_input, tolerances):
                 actual = next(results, None)
             if actual is None:
                 return comparisons
-            comparisons = self._compare(test_input, actual, engine_spec, tolerances, find_ties, draws)
+            comparisons = judge.compare(actual)
 
     def _example(self, engine_spec: EngineSpec) -> Sizes:
         return engine_spec.sizes_of(self.calls[0])
-
-    def _compare(
-        self,
-        test_input: TestInput,
-        actual: Sequence[Array],
-        engine_spec: EngineSpec,
-        tolerances: Sequence[float],
-        find_ties: Callable[[float], Ties],
-        draws: Callable[[], Sequence[Sequence[Array]]],
-    ) -> list[Comparison]:
-        found: list[Ties] = []
-
-        def ties_at(tolerance: float) -> Ties:
-            found.append(find_ties(tolerance))
-            return found[0]
-
-        comparisons = compare_each(test_input.expected, actual, tolerances, ties_at)
-        if self.accept is not None:
-            if not self.accept(test_input.expected, actual):
-                raise _mismatch(test_input, "the verify function returned False.", tolerances, comparisons, actual)
-            return [
-                Comparison(v.error if math.isfinite(v.error) else 0.0, note="was accepted by the verify function")
-                for v in comparisons
-            ]
-        if self.reference.is_random and any(comparison.problem for comparison in comparisons):
-            for index, own in enumerate(zip(*draws(), strict=True)):
-                varies = (compare_arrays(own[0], draw, tolerances[index] / 4).problem for draw in own)
-                if comparisons[index].problem and any(varies):
-                    comparisons[index] = compare_draws(own, actual[index])
-        if self.tolerance is None:
-            comparisons = self._excusing_own_rounding(test_input.arrays, actual, tolerances, comparisons)
-        if wrong := [index for index, comparison in enumerate(comparisons) if comparison.problem]:
-            problem = f"{engine_spec.outputs[wrong[0]].name!r} {comparisons[wrong[0]].problem}."
-            mismatch = _mismatch(test_input, problem, tolerances, comparisons, actual)
-            mismatch.is_behind_ties = all(any(each.is_close for each in found[0].of(index)) for index in wrong)
-            raise mismatch
-        return comparisons
-
-    def _excusing_own_rounding(
-        self, arrays: Sequence[Array], actual: Sequence[Array], tolerances: Sequence[float], found: list[Comparison]
-    ) -> list[Comparison]:
-        """A 16-bit original has an error of its own. So a near miss is compared with its result in float32 too."""
-        failed = [index for index, comparison in enumerate(found) if comparison.problem]
-        if not failed or not all(
-            tolerances[index] < found[index].error <= _OWN_ROUNDING * tolerances[index] for index in failed
-        ):
-            return found
-        try:
-            exact = self.reference.run_in_float32(arrays)
-        except ReferenceFailedError:
-            return found
-        again = {index: compare_arrays(exact[index], actual[index], tolerances[index]) for index in failed}
-        if any(comparison.problem for comparison in again.values()):
-            return found
-        self.reference.is_too_coarse = True
-        return [replace(again[n], note=_IN_FLOAT32) if n in again else each for n, each in enumerate(found)]
 
     def probe(self, engine_spec: EngineSpec, options: Sequence[Sizes], what: str, seed: int = 0) -> TestInput | str:
         """A test input at the first of these sizes that the reference takes, or why there is none."""
@@ -385,23 +312,6 @@ def _first_and_last(results: Iterator[Sequence[Array]]) -> Iterator[Sequence[Arr
     """The last run is the one that replays a CUDA graph."""
     yield from itertools.islice(results, 1)
     yield from collections.deque(results, maxlen=1)
-
-
-def _mismatch(
-    test_input: TestInput,
-    problem: str,
-    tolerances: Sequence[float],
-    comparisons: Sequence[Comparison],
-    actual: Sequence[Array],
-) -> MismatchError:
-    mismatch, each = MismatchError(test_input, problem, tolerances), list(zip(comparisons, tolerances, strict=True))
-    mismatch.tolerance = next((tolerance for comparison, tolerance in each if comparison.problem), mismatch.tolerance)
-    mismatch.error = max(comparison.error * (mismatch.tolerance / tolerance) for comparison, tolerance in each)
-    pairs = zip(test_input.expected, actual, strict=True)
-    mismatch.overflowed = any(
-        np.isfinite(want).sum() > np.isfinite(got).sum() for want, got in pairs if want.shape == got.shape
-    )
-    return mismatch
 
 
 @contextmanager
