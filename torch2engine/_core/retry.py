@@ -47,7 +47,7 @@ class Strategy:
     reduce: Reduce = Reduce.DEFAULT
     tf32: bool = True
     both_branches: bool = False  # Whether an If with a matmul or convolution computes both of its branches.
-    attention_in_float32: bool = False  # Whether float16 attention over many keys adds up in float32.
+    float32_attention_sums: bool = False  # Whether float16 attention over many keys adds up in float32.
     is_inexact: bool = False  # Whether an attempt so far has failed verification.
     misses: tuple[MismatchError, ...] = ()  # Those by which layers are ranked for ACCURATE_OPS.
     notes: tuple[str, ...] = ()
@@ -130,10 +130,10 @@ def _both_branches(strategy: Strategy, failure: AttemptFailed) -> Strategy | Non
     return _changed(strategy, failure, note, both_branches=True) if applies else None
 
 
-def _attention_in_float32(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
-    applies = failure.in_use.long_attention and not strategy.attention_in_float32
+def _float32_attention_sums(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
+    applies = failure.in_use.long_attention and not strategy.float32_attention_sums
     note = "Attention adds up in float32, as the previous attempt did not verify."
-    return _changed(strategy, failure, note, attention_in_float32=True) if applies else None
+    return _changed(strategy, failure, note, float32_attention_sums=True) if applies else None
 
 
 def _raise_minimum(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
@@ -181,7 +181,7 @@ _REMEDIES: dict[Failure, _Remedies] = {
     Failure.PARSE: [_without_optimizations, _plain_ops, _without_onnxsim, _all_float32],
     Failure.BUILD: [_without_optimizations, _raise_minimum, _plain_ops, _both_branches, _without_onnxsim, _all_float32],
     Failure.SMALL_SIZE: [_raise_minimum, _without_optimizations, _without_onnxsim],
-    Failure.ROUNDING: [_attention_in_float32, _compute_ops, *_FOR_ROUNDING],
+    Failure.ROUNDING: [_float32_attention_sums, _compute_ops, *_FOR_ROUNDING],
     Failure.COMPUTE_ROUNDING: _FOR_ROUNDING,
     Failure.WRONG: [_both_branches, _without_optimizations, _without_onnxsim, _all_float32, _without_tf32],
 }

@@ -165,7 +165,7 @@ class Stages(ExportStages):
         """Lowers the minimums to 1, and adds the static profiles."""
         options, variant, lowered = self.options, self.target.variant, self._lowered(rewritten, strategy.raised)
         graph = reduced.graph
-        if strategy.attention_in_float32:
+        if strategy.float32_attention_sums:
             graph = apply_rewrites(graph, [attention_sums_in_float32], rewritten.rewriting)
         graph = replace(graph, engine_spec=lowered.after)
         # Where TensorRT times its kernels, each profile makes the build much longer.

@@ -23,7 +23,7 @@ def call(keys):
 @pytest.mark.parametrize(("keys", "types"), [(1024, ["FLOAT"] * 2), (64, ["FLOAT16"] * 2)])
 def test_only_attention_over_many_keys_gets_float32_sums(keys, types, monkeypatch):
     monkeypatch.setattr(
-        "torch2engine._pipeline.convert.Strategy", functools.partial(retry.Strategy, attention_in_float32=True)
+        "torch2engine._pipeline.convert.Strategy", functools.partial(retry.Strategy, float32_attention_sums=True)
     )
     fast = t2e.convert(attention(), args := call(keys), fallback="error")
     nodes = typed(fast._program.parts[0].graph).graph
@@ -35,7 +35,7 @@ def test_it_is_tried_once_before_all_layers_go_to_float32():
     in_use = retry.InUse(reduced=True, long_attention=True)
     failure = retry.AttemptFailed.of(retry.Failure.ROUNDING, t2e.VerificationError("It differs."), in_use)
     first = retry.next_strategy(retry.Strategy("torchscript"), failure, 1)
-    assert (first.attention_in_float32, first.reduce) == (True, retry.Reduce.DEFAULT)
+    assert (first.float32_attention_sums, first.reduce) == (True, retry.Reduce.DEFAULT)
     assert retry.next_strategy(first, failure, 2).reduce == retry.Reduce.NOTHING
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ..arrays import Shape
+from .operators import RECURRENT
 
 ZEROS = "t2e.zeros"  # In a matmul's metadata, how much of its inner axis is padding. That does not count.
 
@@ -22,7 +23,7 @@ def flops_of(node: ir.Node, shape_of: Callable[[ir.Value], Shape | None]) -> int
         return 2 * math.prod(result) * math.prod(right[1:])
     if node.op_type == "ConvTranspose":
         return 2 * math.prod(left) * math.prod(right[1:])
-    if node.op_type in ("LSTM", "GRU", "RNN"):
+    if node.op_type in RECURRENT:
         return 2 * math.prod(left[:2]) * math.prod(right[:2]) * (right[2] + result[-1])
     if node.op_type == "Attention":
         return 4 * math.prod(left) * right[-2]

@@ -17,8 +17,8 @@ import onnx_ir as ir
 
 from .analysis import producer, static_values, typed
 from .graph import Graph, bodies, operands
+from .operators import COMPUTE_OPS
 
-_COMPUTE_OPS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"})
 _BIASED = frozenset({"Conv", "ConvTranspose", "Gemm"})
 _JOINS = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Clip", "PRelu", "Where"})
 # These get a kernel of their own. Any other operator may be fused into a compute op, or be a mere view.
@@ -69,7 +69,7 @@ def racing_operands(graph: Graph) -> dict[str | None, list[int]]:
         given = [pasts.get(value, _Past()) for value in (operands(node) if bodies(node) else node.inputs)]
         past = _merged(given)
         racing = []
-        if node.op_type in _COMPUTE_OPS or bodies(node):  # A subgraph may end in a compute op.
+        if node.op_type in COMPUTE_OPS or bodies(node):  # A subgraph may end in a compute op.
             factors, bias = (given[:2], given[2:]) if node.op_type in _BIASED else (given, [])
             done_before.append(_merged(factors).done)
             op = len(done_before) - 1
@@ -95,7 +95,7 @@ def racing_operands(graph: Graph) -> dict[str | None, list[int]]:
 
 def _carried_from_compute_ops(node: ir.Node) -> list[ir.Value]:
     """The inputs of a loop's body that a compute op may have written in the previous iteration."""
-    multiplying = (body for body in bodies(node) if any(each.op_type in _COMPUTE_OPS for each in body.all_nodes()))
+    multiplying = (body for body in bodies(node) if any(each.op_type in COMPUTE_OPS for each in body.all_nodes()))
     return [value for body in multiplying for value in body.inputs]
 
 
