@@ -5,10 +5,13 @@
 Each model is on the CPU, and is converted from its first two calls with the cache off. The third call has new values
 and a new size, and is compared with PyTorch in float32. `--plain` then times the plain pipeline in the same way:
 torch.onnx.export of the model in float16 with static shapes, TensorRT's defaults, and a first run.
+On a GPU, once all have converted, the third call is timed beside eager PyTorch, one model at a time.
 The exit status is 1 if a result is wrong, or a model is refused or unfinished.
 """
 
 import argparse
+import contextlib
+import copy
 import json
 import logging
 import os
@@ -28,8 +31,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch2engine as t2e
+from benchmarks import tables
 from benchmarks.processes import PROCESSES
-from benchmarks.speed import setting
+from benchmarks.speed import milliseconds, setting
 from benchmarks.sweep import leaves
 from tests.cases.full_size import CASES
 from torch2engine._build.builder.choice import choose_variant
@@ -38,6 +42,7 @@ TOLERANCE = 1e-2
 # These return the top k of nearly equal scores, so float32's own rounding changes the rows' order and a few of them.
 RANKED = ("dfine", "grounding_dino", "superpoint")
 MOST_LOST_ROWS = 0.1
+WARM_UP, TIMING_LIMIT = 20, 120
 STAGES = ("describe", "export", "simplify", "rewrite", "precision", "build", "verify", "measure")
 
 
@@ -93,7 +98,23 @@ def ours(name, model, calls):
         return {"outcome": "third call refused", "seconds": seconds, "detail": str(refusal), "report": report.to_dict()}
     is_right = found["error"] <= TOLERANCE and found.get("lost rows", 0) <= MOST_LOST_ROWS
     outcome = "wrong" if not is_right else "partial" if report.left_in_torch else "one engine"
-    return {"outcome": outcome, "seconds": seconds, **found, "report": report.to_dict()}
+    timer = timer_of(model, fast, third) if fast.device.type == "cuda" else None
+    return {"outcome": outcome, "seconds": seconds, **found, "report": report.to_dict(), "timer": timer}
+
+
+def timer_of(model, fast, call):
+    """Warms up the engine and eager PyTorch, which runs in float32 and, if it can, in float16."""
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = True
+    runs = {"torch2engine": (fast, call), "float32": (model, call)}
+    half = copy.deepcopy(model).half(), moved(call, fast.device, torch.half)
+    with contextlib.suppress(RuntimeError):
+        called(*half)
+        runs["float16"] = half
+    called(model, call)
+    for _ in range(WARM_UP):
+        called(fast, call)
+    return lambda: {"ms": {name: milliseconds(called, [run]) for name, run in runs.items()}}
 
 
 class _TensorsOnly(torch.nn.Module):
@@ -147,13 +168,18 @@ def work(pipe, pipeline, name, arguments):
     try:
         model, calls = CASES[name]()
         pipe.send("started")
-        pipe.send(pipeline(name, model, calls))
+        result = pipeline(name, model, calls)
+        timer = result.pop("timer", None)
+        pipe.send({**result, "waits": bool(timer)})
+        if timer and pipe.recv():
+            pipe.send(timer())
     except Exception as error:
         pipe.send({"outcome": "failed", "detail": f"{type(error).__name__}: {error}"})
 
 
 def in_a_process(pipeline, name, arguments):
-    mine, theirs = PROCESSES.Pipe(duplex=False)
+    """The result, and a function that gives the times of its call and ends the process."""
+    mine, theirs = PROCESSES.Pipe()
     process = PROCESSES.Process(target=work, args=(theirs, pipeline, name, arguments))
     process.start()
     theirs.close()
@@ -164,7 +190,18 @@ def in_a_process(pipeline, name, arguments):
             )
     except EOFError:
         result = {"outcome": "failed", "detail": "its process crashed"}
-    process.kill()
+    if not (waits := result.pop("waits", False)):
+        process.kill()
+
+    def times():
+        try:
+            mine.send("go")
+            return mine.recv() if mine.poll(TIMING_LIMIT) else {"outcome": "unfinished"}
+        except (EOFError, OSError):
+            return {"outcome": "failed", "detail": "its process crashed"}
+        finally:
+            process.kill()
+
     report = result.get("report", {})
     stages = " ".join(f"{stage} {seconds:.0f}" for stage, seconds in report.get("seconds", {}).items())
     print(
@@ -174,7 +211,7 @@ def in_a_process(pipeline, name, arguments):
         f"{result.get('detail', ''):.160}".replace("\n", " "),
         flush=True,
     )
-    return name, result
+    return name, result, times if waits else dict
 
 
 def summary(results):
@@ -243,6 +280,19 @@ def table(results):
     return "\n".join(lines)
 
 
+def speed_table(results):
+    rows, ratios = [], []
+    for name in (name for name in CASES if name in results):
+        times = results[name]["ours"].get("ms", {})
+        cells = [f"{times[each]:.2f}" if each in times else "" for each in ("float32", "float16", "torch2engine")]
+        ratios += (
+            [min(ms for each, ms in times.items() if each != "torch2engine") / times["torch2engine"]] if times else []
+        )
+        rows.append([name, *cells, f"{ratios[-1]:.2f}" if times else results[name]["ours"]["outcome"]])
+    rows += [["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}"]] if ratios else []
+    return tables.markdown(["model", "eager, float32", "eager, float16", "torch2engine", "speed-up"], rows)
+
+
 def measure(arguments):
     facts = {**(setting() if torch.cuda.is_available() else {}), "jobs": arguments.jobs, "cores": os.cpu_count()}
     run = {"setting": facts, "results": {}}
@@ -251,9 +301,12 @@ def measure(arguments):
         names = arguments.names or CASES
         jobs = {pool.submit(in_a_process, each, name, arguments): each for each in pipelines for name in names}
         for job in as_completed(jobs):
-            name, result = job.result()
+            name, result, _ = job.result()
             run["results"].setdefault(name, {})[jobs[job].__name__] = result
-            Path(arguments.json).write_text(json.dumps(run, indent=1), encoding="utf-8")
+            tables.save(arguments.json, run)
+    for _, result, times in (job.result() for job in jobs):
+        result.update(times())
+        tables.save(arguments.json, run)
     return run
 
 
@@ -267,6 +320,7 @@ def main():
     parser.add_argument("--json", default="full-size.json", help="where to write the results")
     parser.add_argument("--from-json", nargs="+", help="earlier results to use instead of running; later files win")
     parser.add_argument("--page", help="where to write the Markdown page")
+    parser.add_argument("--speed-page", help="the page whose table of the calls' times to replace")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(CASES):
         parser.error(f"unknown models: {' '.join(unknown)}")
@@ -274,6 +328,8 @@ def main():
     again = {name: row for each in later for name, row in each["results"].items()}
     results = {name: {**row, **again.get(name, {})} for name, row in run["results"].items()}
     print(summary(results))
+    if "gpu" in run["setting"]:
+        tables.show("full-size", speed_table(results), run["setting"], arguments.speed_page)
     if arguments.page:
         Path(arguments.page).write_text(page(run["setting"], results, later), encoding="utf-8")
     return int(any(row["ours"]["outcome"] not in ("one engine", "partial") for row in results.values()))

@@ -86,7 +86,7 @@ GROUPS = {
     "end-to-end": (END_TO_END, ("eager", "torch2engine")),
 }
 EVERY_CASE = {**CASES, **OTHERS, **END_TO_END}
-ROUNDS, CALLS, REPEATS, TOLERANCE = 7, 20, 400, 1e-2
+ROUNDS, CALLS, ROUND_MS, REPEATS, TOLERANCE = 7, 20, 40, 400, 1e-2
 
 
 def ours(model, args, **options):
@@ -205,14 +205,15 @@ def unsteady_calls(call, inputs):
 
 
 def milliseconds(call, inputs):
-    rounds = []
+    rounds, calls = [], len(inputs)
     for _ in range(ROUNDS + 2):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for index in range(CALLS):
+        for index in range(calls):
             call(*inputs[index % len(inputs)])
         torch.cuda.synchronize()
-        rounds.append((time.perf_counter() - start) * 1000 / CALLS)
+        rounds.append((time.perf_counter() - start) * 1000 / calls)
+        calls = max(len(inputs), min(CALLS, int(ROUND_MS / rounds[-1])))
     return statistics.median(rounds[2:])
 
 

@@ -78,7 +78,9 @@ class GuardWriter:
                 outputs.append(report)
             else:
                 self._replace_output(earlier, self.choose(ops, ops.Greater(earlier, 0), earlier, report))
-            all_hold = ops.scalar(ops.Less(report, 1))
+            # Unless it is stored, TensorRT works the report out anew for each element of the outputs.
+            is_small = all(shape is not None and math.prod(shape) <= _SMALL for shape in map(static_shape, results))
+            all_hold = ops.scalar(ops.Less(report if is_small else ops.apart(report), 1))
             for value in results if fills_nan else ():
                 self._replace_output(value, self.choose(ops, all_hold, value, math.nan))
         checks = (*engine_spec.checks, *(guard for guard, _ in self._guards))
