@@ -46,7 +46,7 @@ class EngineCache:
             return None
         with self._clock("cache"):
             key = self._keys[exporter] = _key(graph, self._source, self._target, self._options)
-            program, winner = self._cache.get(key), self._cache.winning_exporter(key)
+            program, winner = self._cache.get(key), self._cache.winner(key, "exporter")
         if program is None and winner != exporter and winner in self._source.exporters:
             error = VerificationError(f"An earlier conversion of this model needed the {winner} exporter.")
             raise AttemptFailed.of(Failure.EXPORT, error, winner=winner)
@@ -65,7 +65,7 @@ class EngineCache:
                 and not callable(self._options.verify)
                 and not any(map(_is_transient, found.failures.values()))
             ):
-                self._cache.put_winning_exporter(self._keys[first], winner)
+                self._cache.put_winner(self._keys[first], "exporter", winner)
 
 
 def _is_transient(failure: AttemptFailed) -> bool:

@@ -37,6 +37,7 @@ from .._verify.more_sizes import MoreSizes
 from .._verify.verifier import Findings, MismatchError, Run
 from ..build import compile_graph, finished, rewriting_for, rewritten, settings_for
 from ..errors import BuildError, EnvironmentProblem, InputError
+from .layer_timing import LayerTimer
 from .results import Converted, Target, report_of, stored_test_case, with_findings
 from .rounding import Rounding
 
@@ -73,6 +74,7 @@ class Stages(ExportStages):
         self.target = target
         self._failed: dict[str, AttemptFailed] = {}
         self._more_sizes = None if target.gpu is None else MoreSizes()
+        self._layer_timer = LayerTimer(target, options)
 
     def rewrite(self, simplified: Simplified, strategy: Strategy) -> Rewritten:
         """A 16-bit model that has failed as it is goes to float32, and its layers are then reduced again."""
@@ -102,6 +104,7 @@ class Stages(ExportStages):
         with self.clock("rewrite"):
             graph = in_float32(simplified.graph, through)
             rewriting = rewriting_for(graph, self.source.verifier.calls, self.options)
+            rewriting = replace(rewriting, is_faster=self._layer_timer.is_faster)
             try:
                 graph = apply_rewrites(graph, [both_branches], rewriting) if branchless else graph
                 graph = rewritten(graph, self.target.variant, rewriting, optimizations, self.options.refittable)

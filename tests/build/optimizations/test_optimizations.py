@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torch2engine as t2e
-from torch2engine._build.optimizations import static_profiles
+from torch2engine._build.optimizations import convolutions, static_profiles
 from torch2engine._build.optimizations.catalog import OPTIMIZATIONS
 from torch2engine._core.options import Options
 from torch2engine._runtime.on_onnxruntime import OnnxRuntimeExecutor
@@ -272,3 +272,20 @@ def test_the_mean_is_in_float16_up_to_1024_pixels(shape, kept):
     report = t2e.convert(model, torch.rand(shape), precision="fp16", fallback="error").report
     assert "mean_as_matmul" in report.rewrites
     assert [each["operator"] for each in report.kept_in_float32] == kept
+
+
+@pytest.mark.parametrize(("dilation", "padding", "bias"), [((17, 17), 17, True), ((2, 20), (0, 21), False)])
+def test_a_widely_dilated_convolution_is_one_matmul(dilation, padding, bias, monkeypatch):
+    monkeypatch.setattr(convolutions, "_MANY_PRODUCTS", 0)
+    model = nn.Conv2d(16, 8, 3, padding=padding, dilation=dilation, bias=bias)
+    assert_exact("matmul_before_shifts", model, torch.randn(2, 16, 23, 29))
+
+
+def test_the_first_layer_on_a_waveform():
+    assert_used("waveform_matmul", nn.Conv1d(1, 256, 10, 5, 2), torch.randn(2, 1, 11_000))
+
+
+def test_a_weights_norm_is_computed_before_the_build():
+    model = nn.utils.parametrizations.weight_norm(nn.Conv1d(128, 64, 128), dim=2)
+    fast = t2e.convert(model, torch.randn(1, 128, 130), precision="fp16", fallback="error")
+    assert "Sqrt" not in fast._program.parts[0].graph.operators

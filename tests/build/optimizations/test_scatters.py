@@ -31,3 +31,16 @@ def test_graph_attention():
     fast = t2e.convert(model, samples=samples, precision="fp16", fallback="error")
     assert "scatter_elements_reduction" not in fast.report.rewrites
     assert_same(model(*call), fast(*call), 1e-2)
+
+
+def test_edges_that_a_filter_has_left_in_a_padded_buffer():
+    def forward(data, index, updates):
+        kept = index > 1
+        rows = index[kept].view(-1, 1).expand(-1, 3)
+        return data.scatter_add(0, rows, updates[kept])
+
+    model = module(lambda self, *args: forward(*args))
+    fast = t2e.convert(model, edges(9, 400), fallback="error")
+    assert {"padded_rows", "scatter_of_rows"} <= set(fast.report.rewrites)
+    for call in (edges(9, 400), edges(9, 400, targets=3), edges(9, 400, targets=2)):
+        assert_same(model(*call), fast(*call), 1e-5)

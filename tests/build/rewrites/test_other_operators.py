@@ -84,6 +84,22 @@ def test_attention_keeps_its_type_and_gives_zeros_for_a_query_that_sees_nothing(
     assert_same(forward(None, *calls[1]), fast(*calls[1]), 1e-2 if dtype == torch.float16 else TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [
+        (nn.Conv2d(4, 4, 5, 2, 2, groups=4), [(1, 4, 9, 12), (2, 4, 14, 7)]),
+        (nn.Conv2d(4, 4, (3, 2), (1, 3), (0, 1), (2, 1), groups=4, bias=False), [(2, 4, 9, 12)]),
+        (nn.Conv1d(4, 4, 3, padding=4, dilation=4, groups=4), [(1, 4, 9), (2, 4, 30)]),
+    ],
+)
+def test_a_depthwise_convolution_without_tf32_is_sums_of_slices(layer, shapes):
+    calls = [torch.randn(shape) for shape in shapes]
+    fast = t2e.convert(layer, samples=calls, precision="fp32", fallback="error")
+    assert "depthwise_as_sums" in fast.report.rewrites
+    for x in calls:
+        assert_same(layer(x), fast(x), 1e-5)
+
+
 def test_split_products_compute_the_same(monkeypatch):
     monkeypatch.setattr(catalog, "REWRITES", [full_precision.split_products])
     layers = {

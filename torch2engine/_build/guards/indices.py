@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..._core.graph.analysis import Source, producer, static_shape
 from ..._core.graph.graph import operands
-from ..._core.graph.ops import BOOL, FLOAT, INT64, WRAPS_INDEX, Ops
+from ..._core.graph.ops import BOOL, FLOAT, GIVES_POSITIONS, INT64, WRAPS_INDEX, Ops
 from .writer import GuardWriter, is_float, maximum, place_of
 
 _ALONG_ONE_AXIS = ("Gather", "GatherElements", "ScatterElements", "Scatter")
@@ -55,7 +55,7 @@ def _indexing_by_data(writer: GuardWriter) -> Iterator[ir.Node]:
     given = {value for value in writer.model.graph.inputs if value.name in names and not is_float(value)}
     computed: set[ir.Value] = set()
     for node in writer.nodes:
-        if node.op_type in _IN_RANGE or node.domain:
+        if node.op_type in _IN_RANGE or node.domain or GIVES_POSITIONS in node.metadata_props:
             continue
         index = _index_of(node)
         if index in given or (index in computed and sources[index].shape <= Source.INPUT_SHAPES):

@@ -103,8 +103,9 @@ def maximum(ops: Ops, values: ir.Value, like: ir.Value) -> ir.Value:
     shape, rank = static_shape(like), len(like.shape or ())
     if shape is not None and (size := math.prod(shape)) > _SMALL:
         # The tensor's own rows come first, as a norm's kernel can then reduce them too.
-        row = next((length for length in (shape[-1], *_ROWS) if length in _ROWS and size % length == 0), size)
-        values = ops.Relu(ops.ReduceMax(ops.reshape(values, size // row, row), axes=[1], keepdims=0))
+        row = next((length for length in (shape[-1], *_ROWS) if length in _ROWS and size % length == 0), None)
+        rows = ops.reshape(values, size // row, row) if row else ops.in_rows(values) if ops.opset > 10 else values
+        values = ops.Relu(ops.ReduceMax(rows, axes=[-1], keepdims=0))
     elif shape is None and rank > 1:
         values = ops.Relu(ops.ReduceMax(values, axes=[rank - 1], keepdims=0))
     elif not rank:  # TensorRT cannot reduce a scalar.

@@ -27,7 +27,9 @@ ANY_TYPE: list[Rewrite] = [
 HALF_TYPES: list[Rewrite] = [
     convolutions.data_dependent_conv_as_matmul,
     varying_length.any_length_matmul,
+    varying_length.waveform_matmul,
     convolutions.dilation_as_rows,
+    convolutions.matmul_before_shifts,
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,
     projections.fused_projections,

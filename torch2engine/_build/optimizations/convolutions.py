@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..rewrites.form import NotHereError, Replacement, RewriteContext, rewrite
 from .matching import divided, length, padded_to_multiple, weight_shape
 
 _WIDEST_FAST_WINDOW = 32
+_MANY_PRODUCTS = 1 << 31  # A smaller layer cannot gain enough to be worth timing.
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,31 @@ def unrolled_window(node: ir.Node, ctx: RewriteContext) -> Replacement:
     ]
     weight = ctx.Reshape(ctx.Transpose(conv.weight, perm=[0, 2, 3, 1]), [conv.shape[0], depth, 1, 1])
     return ctx.Conv(ctx.Concat(*taps, axis=1), weight, *conv.bias)
+
+
+@rewrite("Conv", name="matmul_before_shifts")
+def matmul_before_shifts(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Multiplies each pixel by the weights of all the taps in one matmul, and adds up the shifted results (kn2row).
+
+    That can be faster where the filters are few, and is where the dilation is so wide that the kernel is a slow one.
+    """
+    conv = _Conv.at(ctx)
+    sizes, result = static_shape(conv.data), static_shape(node.outputs[0])
+    if sizes is None or result is None or conv.window != (3, 3) or conv.strides != (1, 1):
+        return None
+    (filters, channels), is_wide = conv.shape[:2], 2 * max(conv.dilations) > _WIDEST_FAST_WINDOW
+    if channels < filters * (1 if is_wide else 4) or filters % 8 or math.prod(result) * 9 * channels < _MANY_PRODUCTS:
+        return None
+    if not ctx.is_faster(matmul_before_shifts, untimed=is_wide):
+        return None
+    weight = ctx.Reshape(ctx.Transpose(conv.weight, perm=[1, 2, 3, 0]), [channels, 9 * filters])
+    products = ctx.MatMul(ctx.Transpose(conv.data, perm=[0, 2, 3, 1]), weight)
+    padded, taps = ctx.Pad(products, [0, *conv.pads[:2], 0, 0, *conv.pads[2:], 0]), []
+    for number, (row, column) in enumerate(itertools.product(range(3), repeat=2)):
+        starts = [row * conv.dilations[0], column * conv.dilations[1], number * filters]
+        ends = [start + size for start, size in zip(starts, (*result[2:], filters), strict=True)]
+        taps.append(ctx.Slice(padded, starts, ends, [1, 2, 3]))
+    return ctx.Transpose(functools.reduce(ctx.Add, [*taps, *conv.bias]), perm=[0, 3, 1, 2])
 
 
 @rewrite("ConvTranspose", name="polyphase_upsampling")

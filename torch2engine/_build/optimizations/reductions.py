@@ -8,7 +8,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ..._core.graph.analysis import producer, static_shape
+from ..._core.graph.analysis import Source, producer, static_shape
 from ..._core.graph.ops import FLOAT
 from ..rewrites.form import Replacement, RewriteContext, rewrite
 
@@ -29,6 +29,8 @@ def partial_sums(node: ir.Node, ctx: RewriteContext) -> Replacement:
     data, axes = ctx.operand(0), ctx.reduced_axes()
     shape, result = static_shape(data), static_shape(node.outputs[0])
     if shape is None or result is None or not axes or axes != list(range(axes[0], len(shape) - 1)):
+        return None
+    if ctx.source(data) <= Source.WEIGHTS:  # A weight's norm is computed once, before the build.
         return None
     outer, rows, width = math.prod(shape[: axes[0]]), math.prod(shape[axes[0] : -1]), shape[-1]
     parts = next((count for count in _PARTS if rows % count == 0), None)

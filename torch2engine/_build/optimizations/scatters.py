@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import producer
-from ..._core.graph.ops import INT32, Ops
+from ..._core.graph.analysis import constant, producer
+from ..._core.graph.graph import operands
+from ..._core.graph.ops import INT32, INT64, Ops
 from ..rewrites.form import Replacement, RewriteContext, rewrite
 from ..rewrites.scatter import COMBINE, counted_from_start
 
 _REDUCE = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 _NEUTRAL = {"add": 0.0, "mul": 1.0, "max": -math.inf, "min": math.inf}
-_MOST_SLOTS = 1024
+_FEW_SLOTS, _MOST_SLOTS = 24, 1024
 
 
 def _slots(ctx: RewriteContext) -> int:
@@ -23,8 +25,10 @@ def _slots(ctx: RewriteContext) -> int:
     return min(round(2 * ratio), _MOST_SLOTS) if ratio > 1 else 1
 
 
-def _scattered(ctx: RewriteContext, data: ir.Value, targets: ir.Value, updates: ir.Value, axis: int) -> ir.Value:
-    """Reduces each row of `updates` into the row of `data` that the vector `targets` names.
+def _scattered(
+    ctx: RewriteContext, data: ir.Value, targets: ir.Value, updates: ir.Value, axis: int, used: ir.Value | None
+) -> ir.Value:
+    """Reduces each row of `updates` into the row of `data` that the vector `targets` names, or only `used` rows.
 
     Each target has several slots, which are reduced at the end. In each round of a loop, a slot takes one of the
     updates that wait for it.
@@ -33,29 +37,45 @@ def _scattered(ctx: RewriteContext, data: ir.Value, targets: ir.Value, updates: 
     neutral = ctx.constant(_NEUTRAL[reduction], data.dtype)
     size, count, shape = ctx.size(data, axis), ctx.Shape(targets), ctx.Shape(data)
     total, capacity = ctx.Mul(size, slots), ctx.Add(count, 1)  # A scatter cannot be empty, so one update is added.
-    spare, tickets = ctx.cast(total, INT32), ctx.cast(ctx.count(capacity), INT32)
-    targets = counted_from_start(ctx, targets, size)
-    inside = ctx.And(ctx.Greater(targets, -1), ctx.Less(targets, size))
+    spare, tickets = ctx.cast(total, INT32), ctx.cast(ctx.Add(ctx.count(capacity), 1), INT32)
+    is_used = ctx.Less(ctx.count(count), count if used is None else used)
+    targets = counted_from_start(ctx, ctx.Where(is_used, targets, 0), size)
+    inside = ctx.And(is_used, ctx.And(ctx.Greater(targets, -1), ctx.Less(targets, size)))
     places = ctx.cast(ctx.Add(ctx.Mul(ctx.Mod(ctx.count(count), slots), size), targets), INT32)
     places = ctx.Where(inside, places, spare)
-    # No scatter may have more updates than targets. A slot that gets no update reads the added row, which is neutral.
-    blank = ctx.Expand(ctx.cast(count, INT32), ctx.Add(total, capacity))
+    # No scatter may have more updates than targets. A slot that gets no update reads row 0, which is neutral.
+    blank = ctx.full(ctx.Add(total, capacity), 0, INT32)
     is_axis = ctx.Equal(ctx.count(ctx.Shape(shape)), axis)
-    pads = ctx.Where(is_axis, ctx.constant(1), ctx.Sub(shape, ctx.Shape(updates)))
-    values = ctx.Pad(updates, ctx.Concat(ctx.Mul(pads, 0), pads, axis=0), neutral)
+    spare_columns = ctx.Sub(shape, ctx.Shape(updates))
+    values = ctx.Pad(
+        updates,
+        ctx.Concat(ctx.cast(is_axis, INT64), ctx.Where(is_axis, ctx.constant(0), spare_columns), axis=0),
+        neutral,
+    )
 
     def step(ops: Ops, result: ir.Value, waiting: ir.Value) -> list[ir.Value]:
         served = ops.ScatterElements(blank, waiting, tickets)
         left = ops.Where(ops.Equal(ops.Gather(served, waiting), tickets), spare, waiting)
         taken = ops.Gather(values, ops.cut(served, 0, 0, total), axis=axis)
-        return [ops.any(ops.Less(left, spare)), ops.add(COMBINE[reduction], result, taken), left]
+        return [ops.any(ops.tally(ops.Less(left, spare))), ops.add(COMBINE[reduction], result, taken), left]
 
     start = ctx.Expand(neutral, ctx.Where(is_axis, total, shape))
     result, _ = ctx.repeat([start, ctx.Concat(places, spare, axis=0)], step)
-    if slots > 1:
+    if 1 < slots <= _FEW_SLOTS:  # TensorRT's kernel for a reduction over an outer axis is slower.
+        parts = (ctx.cut(result, axis, ctx.Mul(size, slot), ctx.Mul(size, slot + 1)) for slot in range(slots))
+        result = functools.reduce(functools.partial(ctx.add, COMBINE[reduction]), parts)
+    elif slots > 1:
         split = ctx.reshape(result, ctx.cut(shape, 0, 0, axis), slots, ctx.cut(shape, 0, axis))
         result = ctx.add(_REDUCE[reduction], split, axes=[axis], keepdims=0)
     return ctx.reshape(ctx.add(COMBINE[reduction], data, result), shape)
+
+
+def _before_cut(value: ir.Value, axis: int) -> tuple[ir.Value, ir.Value | None]:
+    """The buffer and the number of its real rows, where `padded_rows` has cut a value to size. Else the value."""
+    given = operands(cut) if (cut := producer(value, "Slice")) else []
+    known = [None if (array := constant(each)) is None else array.tolist() for each in given[1:]]
+    is_cut = known == [[0], None, [axis]] and str(given[2].name).startswith("t2e.")
+    return (given[0], given[2]) if is_cut and given[0].shape is not None else (value, None)
 
 
 def _row_targets(ctx: RewriteContext, indices: ir.Value, rank: int, axis: int) -> ir.Value | None:
@@ -78,5 +98,6 @@ def scatter_of_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
     if ctx.attribute("reduction") not in COMBINE or data.dtype is None or not data.dtype.is_floating_point():
         return None
     axis = ctx.attribute("axis", 0) % ctx.rank(data)
+    indices, used = _before_cut(indices, axis)
     targets = _row_targets(ctx, indices, ctx.rank(data), axis)
-    return None if targets is None else _scattered(ctx, data, targets, updates, axis)
+    return None if targets is None else _scattered(ctx, data, targets, _before_cut(updates, axis)[0], axis, used)

@@ -7,12 +7,16 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ..._core.arrays import Shape
 from ..._core.graph.analysis import Source, static_shape
+from ..._core.graph.flops import ZEROS
 from ..rewrites.form import Replacement, RewriteContext, rewrite
 from .matching import weight_shape
 
 _MOST_UNROLLED = 1 << 28  # Elements in all the windows of one layer, at the largest inputs.
 _NARROWEST_GROUP = 8
+_ALIGNMENT = 8  # Tensor cores want the inner axis to be a multiple of this.
+_MANY_RESULTS = 1 << 20
 
 
 def _varies(ctx: RewriteContext, node: ir.Node) -> bool:
@@ -46,6 +50,20 @@ def any_length_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
     shape = weight_shape(ctx, ctx.operand(1))
     if len(shape) != 3 or not _varies(ctx, node) or ctx.holds_for_any_node(_must_stay):
         return None
+    return _as_matmul(ctx, shape)
+
+
+@rewrite("Conv", name="waveform_matmul")
+def waveform_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Writes the first layer of a speech model, on one channel of sound, as a matmul, which uses the tensor cores."""
+    shape, result = weight_shape(ctx, ctx.operand(1)), static_shape(node.outputs[0])
+    if len(shape) != 3 or shape[1] != 1 or ctx.attribute("group", 1) != 1 or shape[0] < shape[2]:
+        return None
+    is_large = result is not None and math.prod(result) >= _MANY_RESULTS
+    return _as_matmul(ctx, shape) if is_large and ctx.attribute("auto_pad", "NOTSET") == "NOTSET" else None
+
+
+def _as_matmul(ctx: RewriteContext, shape: Shape) -> ir.Value:
     (filters, channels, side), groups = shape, ctx.attribute("group", 1)
     (stride,), (step,) = ctx.attribute("strides", [1]), ctx.attribute("dilations", [1])
     before, after = ctx.attribute("pads", [0, 0])
@@ -61,8 +79,14 @@ def any_length_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
         windows = ctx.Gather(rows, ctx.Add(ctx.Unsqueeze(starts, axes=[1]), step * np.arange(side)), axis=time)
         rows = ctx.Reshape(windows, [*[0] * (time + 1), side * channels])
     weight = ctx.Transpose(ctx.Reshape(ctx.operand(1), [groups, -1, channels, side]), perm=[0, 3, 2, 1])
-    result = ctx.MatMul(rows, ctx.Reshape(weight, [*split, side * channels, -1]))
+    weight = ctx.Reshape(weight, [*split, side * channels, -1])
+    if zeros := -side * channels % _ALIGNMENT:
+        rows = ctx.Pad(rows, [*[0] * (2 * time + 3), zeros])
+        weight = ctx.Pad(weight, [*[0] * (2 * time), zeros, 0])
+    result = ctx.MatMul(rows, weight)
+    ctx.nodes[-1].metadata_props[ZEROS] = str(zeros)
     if (bias := ctx.operand(2)) is not None:
         result = ctx.Add(result, ctx.Reshape(bias, [groups, 1, -1]) if split else bias)
     result = ctx.Transpose(result, perm=swapped)
-    return ctx.Squeeze(ctx.Reshape(result, [0, 1, filters, 0]), axes=[1]) if split else result
+    joined: ir.Value = ctx.Squeeze(ctx.Reshape(result, [0, 1, filters, 0]), axes=[1]) if split else result
+    return joined

@@ -178,7 +178,7 @@ def last_rewrites_for(variant: TensorRTVariant | None, tf32: bool) -> list[list[
     splits = variant and "TF32 switch" in variant.lacks and not tf32
     return [
         [function_bodies.attention_in_float32],
-        [full_precision.split_products] if splits else [],
+        [full_precision.depthwise_as_sums, full_precision.split_products] if splits else [],
         [confusable_matmuls.distinct_matmul_sizes],
     ]
 

@@ -60,6 +60,7 @@ class Rewriting:
 
     `shapes` are those on some samples, the example first, and `largest` those at each profile's largest inputs.
     `lineage` has, for each value that a rewrite wrote, the values of the first graph that it stands in for.
+    `is_faster` says whether a layer is faster with a rewrite than without, or gives None if that cannot be timed.
     """
 
     shapes: Shapes
@@ -67,6 +68,7 @@ class Rewriting:
     limits: Limits
     keep_opset: bool
     lineage: dict[str, frozenset[str]] = field(default_factory=dict)
+    is_faster: Callable[[Rewrite, ir.Node], bool | None] = lambda rewrite, node: None
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,6 +175,11 @@ class RewriteContext(NodeOps):
 
     def holds_for_any_node(self, test: Callable[[RewriteContext, ir.Node], bool]) -> bool:
         return self.once(test, lambda ctx, graph: any(test(ctx, node) for node in graph.all_nodes()))
+
+    def is_faster(self, rewrite: Rewrite, untimed: bool) -> bool:
+        """Whether this rewrite makes the node faster, as timed on the layer alone. `untimed` stands in for a timing."""
+        timed = self._info.rewriting.is_faster(rewrite, self._node)
+        return untimed if timed is None else timed
 
     def racing_operands(self) -> list[int]:
         return self._info.races.get(self._node.outputs[0].name, [])

@@ -8,15 +8,17 @@ import numpy as np
 import onnx_ir as ir
 
 from ..._core.graph.analysis import Source, producer
-from ..._core.graph.ops import BOOL, INT32, INT64, Ops
+from ..._core.graph.ops import BOOL, GIVES_POSITIONS, INT32, INT64, Ops
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 _MOST_COLUMNS = 16
-_LONG, _ROW = 8192, 1024
+_LONG = 8192
 _STORED = "t2e.stored"
 
 
-def placed(ops: Ops, values: ir.Value, positions: ir.Value, chosen: ir.Value) -> tuple[ir.Value, ir.Value]:
+def placed(
+    ops: Ops, values: ir.Value, positions: ir.Value, chosen: ir.Value, is_long: bool = False
+) -> tuple[ir.Value, ir.Value]:
     """A vector with each chosen value at its position and zeros behind them, and their count.
 
     The positions of the chosen ones are 0, 1, ... in some order.
@@ -24,15 +26,17 @@ def placed(ops: Ops, values: ir.Value, positions: ir.Value, chosen: ir.Value) ->
     length = ops.Shape(values)
     targets = ops.Where(chosen, ops.cast(positions, INT32), ops.cast(length, INT32))  # The others land on a spare slot.
     buffer = ops.ScatterElements(ops.full(ops.Add(length, 1), 0, values.dtype), targets, values)
-    return ops.cut(buffer, 0, 0, length), ops.cast(ops.ReduceSum(ops.cast(chosen, INT32)), INT64)
+    ops.nodes[-1].metadata_props[GIVES_POSITIONS] = "yes"
+    count = ops.tally(chosen) if is_long else ops.ReduceSum(ops.cast(chosen, INT32))
+    return ops.cut(buffer, 0, 0, length), ops.cast(count, INT64)
 
 
-def _hits_before(ops: Ops, mask: ir.Value, usual_length: int) -> ir.Value:
-    """A running count of a mask. A long one is folded into many rows, as TensorRT sums each row on one core."""
+def _hits_before(ops: Ops, mask: ir.Value, is_long: bool) -> ir.Value:
+    """A running count of a mask."""
     ones, length = ops.cast(mask, INT32), ops.Shape(mask)
-    if usual_length <= _LONG:
+    if not is_long:
         return ops.CumSum(ones, 0, exclusive=1)
-    rows = ops.Reshape(ops.Pad(ones, ops.vector(0, ops.Sub(_ROW, ops.Mod(length, _ROW)))), [-1, _ROW])
+    rows = ops.in_rows(ones)
     earlier = ops.CumSum(ops.ReduceSum(rows, axes=[1]), 0, exclusive=1)
     return ops.cut(ops.Reshape(ops.Add(ops.CumSum(rows, 1, exclusive=1), earlier), [-1]), 0, 0, length)
 
@@ -40,7 +44,8 @@ def _hits_before(ops: Ops, mask: ir.Value, usual_length: int) -> ir.Value:
 def hits(ops: Ops, data: ir.Value, rank: int, usual_size: int) -> tuple[ir.Value, ir.Value]:
     """NonZero's result with zeros behind it, a column for each of the data's elements, and the count."""
     mask = ops.cast(data if rank == 1 else ops.reshape(data, ops.Reshape(ops.Size(data), [1])), BOOL)
-    flat, count = placed(ops, ops.cast(ops.count(ops.Shape(mask)), INT32), _hits_before(ops, mask, usual_size), mask)
+    places, is_long = ops.cast(ops.count(ops.Shape(mask)), INT32), usual_size > _LONG
+    flat, count = placed(ops, places, _hits_before(ops, mask, is_long), mask, is_long)
     flat, rows = ops.cast(flat, INT64), []
     for axis in range(rank - 1, 0, -1):
         size = ops.Max(ops.size(data, axis), 1)

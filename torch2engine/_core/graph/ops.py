@@ -14,9 +14,11 @@ BOOL, INT32, INT64, FLOAT = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT
 END = 2**31 - 1
 EXACT_EXTENTS = 4096  # RoiPool looks up its bin sizes in a table for boxes of fewer pixels, so that they are exact.
 SETTLED = "t2e.settled"  # Marks a node that a rewrite wrote, and must not match again.
+GIVES_POSITIONS = "t2e.gives_positions"  # Marks a scatter that lists places in a mask, all of which are in range.
 # Marks the Where that counts an index from the start of its axis. Its value says whether the index may be negative.
 WRAPS_INDEX = "t2e.wraps_index"
 
+_ROW = 1024
 _COMPARISONS = {"Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"}
 _ONE_TYPE = {*_COMPARISONS, "Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Clip", "Range", "Concat", "MatMul", "Pow"}
 _OF_FLOATS_BEFORE_12 = ("Min", "Max", "Clip")
@@ -136,6 +138,17 @@ class Ops:
 
     def any(self, mask: ir.Value) -> ir.Value:
         return self.Greater(self.ReduceSum(self.cast(mask, INT32), keepdims=0), 0)
+
+    def in_rows(self, values: ir.Value) -> ir.Value:
+        """All the elements, and then zeros, as a matrix. TensorRT gives each row of a reduction one core of the GPU."""
+        count = self.Reshape(self.Size(values), [1])
+        padded = self.Pad(self.reshape(values, count), self.vector(0, self.Sub(_ROW, self.Mod(count, _ROW))))
+        return self.Reshape(padded, [-1, _ROW])
+
+    def tally(self, mask: ir.Value) -> ir.Value:
+        """How many of a long mask are true, as an int32 vector. The Relu keeps the two sums from being merged."""
+        rows = self.ReduceSum(self.in_rows(self.cast(mask, FLOAT)), axes=[1], keepdims=0)
+        return self.ReduceSum(self.cast(self.Relu(rows), INT32))
 
     def apart(self, value: ir.Value) -> ir.Value:
         """Forces the value to be computed once and stored. TensorRT would recompute it for each element it feeds."""

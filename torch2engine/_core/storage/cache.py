@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
 
@@ -33,9 +34,11 @@ from .spool import blocks
 FOLDER_VARIABLE = "TORCH2ENGINE_CACHE"
 LIMIT_VARIABLE = "TORCH2ENGINE_CACHE_MIB"
 _DEFAULT_MIB = 4096
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(t2e|timings|exporter)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(t2e|timings|exporter|layer)")
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.part")
 _DRAFT_LIFETIME = 600  # Seconds without a write, after which the writer must have been killed.
+
+Contest = Literal["exporter", "layer"]
 
 
 @dataclass(frozen=True)
@@ -84,18 +87,18 @@ class Cache:
             log.warning("The engine was not cached: %s", error)
         self.trim(self.limit)
 
-    def winning_exporter(self, key: str) -> str:
-        """The exporter that gave an engine after the graph with this key had failed, or "" if none is known."""
+    def winner(self, key: str, kind: Contest) -> str:
+        """The winning exporter for the graph with this key, or the faster form of the layer. "" if none is known."""
         try:
-            return (self.folder / f"{key}.exporter").read_text(encoding="utf-8", errors="replace")
+            return (self.folder / f"{key}.{kind}").read_text(encoding="utf-8", errors="replace")
         except OSError:
             return ""
 
-    def put_winning_exporter(self, key: str, exporter: str) -> None:
+    def put_winner(self, key: str, kind: Contest, winner: str) -> None:
         with contextlib.suppress(OSError, InputError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            with replacing(self.folder / f"{key}.exporter") as file:
-                file.write(exporter.encode())
+            with replacing(self.folder / f"{key}.{kind}") as file:
+                file.write(winner.encode())
 
     def timings(self, variant: TensorRTVariant, gpu: int | None) -> Path | None:
         """Where a TensorRT that times its kernels keeps the results, for all models."""

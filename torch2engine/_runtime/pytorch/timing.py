@@ -13,6 +13,8 @@ from ..._core.gpu.tensorrt import is_switched_on
 KEEP_VARIABLE = "TORCH2ENGINE_KEEP_SLOW_ENGINES"
 _WARM_UP = 2
 _MOST_CALLS = 20
+_CALLS_UNTIL_REPLAY = 6
+_HEAD_START = 10**7  # GPU cycles, in which the host queues the calls.
 _ROUND_SECONDS = 0.03
 _SLOWER, _NOTICEABLE_MS = 1.1, 1.0
 _PROBES, _LONGEST_IDLE_WAIT = 7, 5e-4  # Seconds. An idle GPU answers in a tenth of that, and a time slice is longer.
@@ -40,6 +42,20 @@ def milliseconds(call: Callable[[], object], device: torch.device, rounds: int =
     seconds(call, device, _WARM_UP)
     count = max(1, min(_MOST_CALLS, int(_ROUND_SECONDS / seconds(call, device))))
     return 1000 * statistics.median(seconds(call, device, count) for _ in range(rounds))
+
+
+def gpu_milliseconds(call: Callable[[], object]) -> float:
+    """The GPU's own time for a short call: the least of many, so that the host and other processes add nothing."""
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_MOST_CALLS)]
+    for _ in range(_CALLS_UNTIL_REPLAY):
+        call()
+    torch.cuda._sleep(_HEAD_START)
+    for start, end in pairs:
+        start.record()
+        call()
+        end.record()
+    pairs[-1][1].synchronize()
+    return float(min(start.elapsed_time(end) for start, end in pairs))
 
 
 def is_busy(device: torch.device) -> bool:
