@@ -23,7 +23,7 @@ from benchmarks.processes import in_turn
 from benchmarks.speed import error_of, setting
 
 BATCHES = range(1, 5)
-LENGTHS = {"bert": range(8, 513), "hubert": range(16_000, 160_001), "wavlm": range(16_000, 160_001)}
+LENGTHS = {"bert": range(8, 513), "wavlm": range(16_000, 160_001)}
 MARKS = 4
 
 

@@ -3,7 +3,7 @@
     python -m benchmarks.speed [GROUP or CASE ...] [--contenders ...] [--jobs N] [--json FILE] [--page FILE]
 
 Contenders are prepared side by side, each in its own process, and then timed one at a time. A time is the median of
-7 rounds of back-to-back calls. Whole calls rotate through four inputs; the plain pipeline's bare replay binds one.
+7 rounds of up to 20 calls. Whole calls rotate through four inputs; the plain pipeline's bare replay binds one.
 """
 
 import argparse
@@ -81,7 +81,7 @@ OPTIONS = {
 # The cases of each group, and their contenders.
 GROUPS = {
     "tuned": (CASES, ("eager", "torch.compile", "torch-tensorrt", "plain", "torch2engine")),
-    "guards": (CASES, ("eager", "plain", "torch2engine-unguarded", "torch2engine")),
+    "guards": (CASES, ("torch2engine-unguarded", "torch2engine")),
     "others": (OTHERS, ("eager", "torch.compile", "plain", "torch2engine-half", "torch2engine")),
     "end-to-end": (END_TO_END, ("eager", "torch2engine")),
 }

@@ -3,17 +3,20 @@
 import logging
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import torch2engine as t2e
 from torch2engine._build.builder.choice import choose_variant
+from torch2engine._build.optimizations.catalog import OPTIMIZATIONS
 from torch2engine._build.optimizations.convolutions import matmul_before_shifts
 from torch2engine._core.graph.analysis import typed
 from torch2engine._core.options import Options
 from torch2engine._pipeline.layer_timing import LayerTimer, layer_alone
 from torch2engine._pipeline.results import Target
+from torch2engine._runtime.on_onnxruntime import OnnxRuntimeExecutor
 from torch2engine.build import rewriting_for, rewritten
 
 from ..helpers import assert_same
@@ -55,3 +58,25 @@ def test_another_model_with_the_same_layer_takes_the_winner_from_the_cache(tmp_p
     for fast, (model, x) in zip((first, second), models, strict=True):
         assert ("matmul_before_shifts" in fast.report.rewrites) == (entry.read_text() == "matmul_before_shifts")
         assert_same(model(x), fast(x), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "shape", "count"),
+    [
+        ("window_in_parts", nn.Conv1d(256, 256, 70, padding=35, groups=8), (2, 256, 250), 1),
+        ("rows_to_tiles", nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)), (197, 1, 512), 2),
+    ],
+)
+@pytest.mark.no_gpu
+def test_the_other_timed_forms_are_exact_and_build_alone(name, model, shape, count):
+    x, timer, built = torch.randn(shape), LayerTimer(Target(None, choose_variant(None)), Options()), []
+
+    def is_faster(rewrite, node):
+        built.append(timer.engines(rewrite, layer_alone(node))[0])
+        return True
+
+    graph = t2e.export_onnx(model.eval(), x, verify=False)
+    rewriting = replace(rewriting_for(graph, [[x.numpy()]], Options()), is_faster=is_faster)
+    graph = rewritten(graph, None, rewriting, OPTIMIZATIONS)
+    assert [[name in engine.graph.rewrites for engine in pair] for pair in built] == [[False, True]] * count
+    assert_same(model(x), list(map(np.array, OnnxRuntimeExecutor(graph).run_arrays([x.numpy()]))), 1e-5)

@@ -1,6 +1,7 @@
 """What only a GPU can show."""
 
 import gc
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -197,6 +198,19 @@ def test_a_new_shape_keeps_its_kernels_but_not_the_compilers_memory():
         marks.append(round(used()[1]))
     print(f"host MiB after each new shape: {marks}")
     assert min(marks[-5:]) - min(marks[:5]) < 25 * 4
+
+
+def test_the_plans_of_many_shapes_are_freed_and_results_stay_right(monkeypatch):
+    monkeypatch.setattr("torch2engine._runtime.kernels.MOST_SHAPES", 40)
+    model = nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 48), nn.ReLU(), nn.Linear(48, 24)).cuda()
+    fast = t2e.convert(model, samples=[torch.randn(n, 64, device="cuda") for n in (8, 400)], fallback="error")
+    kernels, usual, factories = fast._executors[0]._loaded.kernels, torch.randn(8, 64, device="cuda"), []
+    for rows in range(9, 209):
+        for x in (torch.randn(rows, 64, device="cuda"), usual):
+            assert_same(model(x), fast(x), 5e-3)
+        factories.append(id(kernels.factory))
+        assert len(kernels.shapes) <= 40
+    assert sum(one != other for one, other in itertools.pairwise(factories)) >= 4
 
 
 def test_graphs_that_work_in_place_give_each_call_its_own_result():

@@ -11,6 +11,7 @@ import torchvision
 
 from torch2engine._core.options import Options
 from torch2engine._export.describe import described
+from torch2engine._verify.ranges import RoundingSimulator
 from torch2engine._verify.verifier import MismatchError
 
 from ..helpers import module
@@ -195,3 +196,16 @@ def test_a_label_may_not_move_without_its_box(check):
         assert passes(found[swap], names[swap])
         assert not passes(found, changed(names, 0, names[1]))
         assert not passes(found[::-1], names[::-1])
+
+
+def test_the_noise_that_stands_for_float16_sums_is_bounded_and_draws_no_random_numbers():
+    model, x = torch.nn.Linear(64, 256).requires_grad_(False), torch.randn(32, 64)
+    state, results = torch.get_rng_state(), []
+    for noise in (0, 3e-3):
+        with RoundingSimulator(model, "float16", None, noise).watching():
+            results.append(model(x))
+    change = (results[1] / results[0] - 1)[results[0].abs() > 1e-2]
+    assert change.abs().max() < 4e-3
+    assert 1.5e-3 < change.std() < 2e-3
+    assert abs(change.mean()) < 1e-4
+    assert torch.equal(state, torch.get_rng_state())

@@ -47,7 +47,7 @@ class Strategy:
     reduce: Reduce = Reduce.DEFAULT
     tf32: bool = True
     both_branches: bool = False  # Whether an If with a matmul or convolution computes both of its branches.
-    float32_attention_sums: bool = False  # Whether float16 attention over many keys adds up in float32.
+    float32_accumulation: bool = False  # Whether float16 matmuls and deep convolutions accumulate in float32.
     is_inexact: bool = False  # Whether an attempt so far has failed verification.
     misses: tuple[MismatchError, ...] = ()  # Those by which layers are ranked for ACCURATE_OPS.
     notes: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ class InUse:
     mixed: bool = False  # Whether layers can go to float32 one by one. Not so if the model mixes types itself.
     tf32: bool = False
     branches: bool = False
-    long_attention: bool = False
+    float16: bool = False  # On a GPU, where TensorRT may accumulate in it.
     lowered: frozenset[str] = frozenset()  # The axes whose minimum to raise next.
 
 
@@ -130,10 +130,11 @@ def _both_branches(strategy: Strategy, failure: AttemptFailed) -> Strategy | Non
     return _changed(strategy, failure, note, both_branches=True) if applies else None
 
 
-def _float32_attention_sums(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
-    applies = failure.in_use.long_attention and not strategy.float32_attention_sums
-    note = "Attention adds up in float32, as the previous attempt did not verify."
-    return _changed(strategy, failure, note, float32_attention_sums=True) if applies else None
+def _float32_accumulation(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
+    may_help = failure.mismatch is not None and failure.mismatch.passes_simulation and not failure.mismatch.overflowed
+    applies = may_help and failure.in_use.float16 and not strategy.float32_accumulation
+    note = "Matmuls and deep convolutions accumulate in float32, as the previous attempt did not verify."
+    return _changed(strategy, failure, note, float32_accumulation=True) if applies else None
 
 
 def _raise_minimum(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
@@ -181,8 +182,8 @@ _REMEDIES: dict[Failure, _Remedies] = {
     Failure.PARSE: [_without_optimizations, _plain_ops, _without_onnxsim, _all_float32],
     Failure.BUILD: [_without_optimizations, _raise_minimum, _plain_ops, _both_branches, _without_onnxsim, _all_float32],
     Failure.SMALL_SIZE: [_raise_minimum, _without_optimizations, _without_onnxsim],
-    Failure.ROUNDING: [_float32_attention_sums, _compute_ops, *_FOR_ROUNDING],
-    Failure.COMPUTE_ROUNDING: _FOR_ROUNDING,
+    Failure.ROUNDING: [_float32_accumulation, _compute_ops, *_FOR_ROUNDING],
+    Failure.COMPUTE_ROUNDING: [_float32_accumulation, *_FOR_ROUNDING],
     Failure.WRONG: [_both_branches, _without_optimizations, _without_onnxsim, _all_float32, _without_tf32],
 }
 
@@ -308,6 +309,7 @@ def describe(strategy: Strategy) -> str:
         "no optimizations": not strategy.optimize,
         f"{' and '.join(sorted(strategy.raised))} not from 1": bool(strategy.raised),
         layers.get(strategy.reduce, ""): strategy.reduce in layers,
+        "float32 accumulation": strategy.float32_accumulation and strategy.reduce is not Reduce.NOTHING,
         "no TF32": not strategy.tf32,
     }
     return ", ".join(choice for choice, is_made in choices.items() if is_made)

@@ -78,6 +78,7 @@ class Rounding:
         outputs = None if mismatch.is_simulated else self._simulate(mismatch.test_input, self._layers)
         if outputs is None or self._mismatch(mismatch.test_input, outputs, mismatch.tolerances):
             return Failure.COMPUTE_ROUNDING
+        mismatch.passes_simulation = True
         if mismatch.overflowed and self._mixed is not None:
             return Failure.ROUNDING
         selects = bool(layers_before_selections(typed(self._exported), that_steer=False))

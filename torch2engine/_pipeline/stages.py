@@ -11,8 +11,8 @@ from .._build.optimizations.catalog import OPTIMIZATIONS, optimizations_for
 from .._build.optimizations.static_profiles import static_sizes
 from .._build.precision.mixed import TYPES, MixedPrecision, Reduced, in_float32, own_precision
 from .._build.precision.ranges import match_ranges
+from .._build.rewrites.accumulation import float32_accumulation
 from .._build.rewrites.apply import apply_rewrites
-from .._build.rewrites.attention_sums import attends_to_many_keys, attention_sums_in_float32
 from .._build.rewrites.control_flow import both_branches, layers_in_branches
 from .._build.rewrites.form import Rewrite, Rewriting
 from .._core.graph.analysis import typed
@@ -167,10 +167,7 @@ class Stages(ExportStages):
     def set_profiles(self, rewritten: Rewritten, reduced: Reduced, strategy: Strategy) -> Candidate:
         """Lowers the minimums to 1, and adds the static profiles."""
         options, variant, lowered = self.options, self.target.variant, self._lowered(rewritten, strategy.raised)
-        graph = reduced.graph
-        if strategy.float32_attention_sums:
-            graph = apply_rewrites(graph, [attention_sums_in_float32], rewritten.rewriting)
-        graph = replace(graph, engine_spec=lowered.after)
+        graph = replace(reduced.graph, engine_spec=lowered.after)
         # Where TensorRT times its kernels, each profile makes the build much longer.
         is_cheap = variant is not None and "timed kernels" in variant.lacks
         if strategy.optimize and variant is not None and (options.tune or (is_cheap and options._pins_sizes)):
@@ -189,7 +186,8 @@ class Stages(ExportStages):
     def build_and_verify(self, candidate: Candidate) -> Converted:
         """A candidate that has failed is not built again, whichever strategy leads to it."""
         graph = candidate.graph
-        key = digest([graph.skeleton.SerializeToString()], [graph.engine_spec.to_json(), candidate.tf32])
+        choices = [graph.engine_spec.to_json(), candidate.tf32, candidate.strategy.float32_accumulation]
+        key = digest([graph.skeleton.SerializeToString()], choices)
         if key not in self._failed:
             part = self._memo.pop(key, None)
             try:
@@ -219,9 +217,7 @@ class Stages(ExportStages):
             mixed=is_mixed or (is_half and own_precision(rewritten.simplified.graph) is not None),
             tf32=candidate.tf32 and on_gpu,
             branches="If" in graph.operators and any(map(layers_in_branches, typed(graph).graph)),
-            long_attention=on_gpu
-            and "Softmax" in graph.operators
-            and any(map(attends_to_many_keys, typed(graph).graph)),
+            float16=on_gpu and precision_of(graph) == "float16",
         )
         steps = {**rewritten.simplified.steps, REWRITE: replace(rewritten.graph, engine_spec=graph.engine_spec)}
         steps.update({PRECISION: graph} if is_mixed else {})
@@ -233,7 +229,7 @@ class Stages(ExportStages):
             return self._rounding(rewritten, candidate.reduced).explains(mismatch, is_small)
 
         def build(opened: Graph) -> Run:
-            return on_arrays(self._start(opened, candidate.tf32)[1])
+            return on_arrays(self._start(opened, candidate)[1])
 
         compares = bool(self.options.verify)
         return AttemptVerifier(
@@ -250,7 +246,7 @@ class Stages(ExportStages):
     def _build(self, candidate: Candidate, verifier: AttemptVerifier) -> tuple[Part, Executor]:
         try:
             with self.clock("build"):
-                return self._start(candidate.graph, candidate.tf32)
+                return self._start(candidate.graph, candidate)
         except AttemptFailed as failure:
             if failure.kind in (Failure.BUILD, Failure.SMALL_SIZE):
                 with self.clock("verify"):
@@ -260,11 +256,13 @@ class Stages(ExportStages):
                 failure.kind = Failure.BUILD
             raise
 
-    def _start(self, graph: Graph, tf32: bool) -> tuple[Part, Executor]:
+    def _start(self, graph: Graph, candidate: Candidate) -> tuple[Part, Executor]:
         target, options, calls, engine = self.target, self.options, self.source.verifier.calls, None
-        graph = finished(graph, target.variant, calls, options, tf32)
+        graph = finished(graph, target.variant, calls, options, candidate.tf32)
+        if candidate.strategy.float32_accumulation:  # Last, or the casts of weights would be folded.
+            graph = apply_rewrites(graph, [float32_accumulation], rewriting_for(graph, calls, options))
         if target.variant is not None:
-            settings = replace(settings_for(target.variant, target.gpu, options), tf32=tf32)
+            settings = replace(settings_for(target.variant, target.gpu, options), tf32=candidate.tf32)
             if target.gpu is not None:
                 torch.cuda.empty_cache()  # What the reference runs have freed, the builder's process may need.
             engine = compile_graph(graph, settings, calls, self.budget)

@@ -3,6 +3,7 @@
 On some GPUs TensorRT-RTX compiles kernels for each new shape, and its cache keeps 32 MB of the compiler's for each.
 A cache that is read back from the first one's bytes takes about 1 MB for each, so it replaces the first.
 None is ever thrown out: compiling it again would cost memory that does not come back.
+The cache also keeps about 2 MB of plans for each shape, which are not in its bytes. So reading it back frees those.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from contextlib import contextmanager
 from .._core.gpu.tensorrt import ContextFactory
 
 _QUICKEST_COMPILATION = 0.05  # Seconds. A run that took less has compiled nothing.
+MOST_SHAPES = 512  # Those that one cache serves.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
@@ -28,9 +30,16 @@ class Kernels:
         self._size = len(factory.serialized())
         self._unpaid = self._cost = 0.0
         self._slowest_without_compiling = 0.0
+        self.shapes: set[object] = set()
 
     def after_run(self, seconds: float) -> bool:
-        """Replaces the factory once compiling has taken as long as that does, and says whether it did."""
+        """Replaces the factory once compiling has taken as long as that does, or it has served too many `shapes`.
+
+        Says whether it did.
+        """
+        if len(self.shapes) > MOST_SHAPES:
+            self._replace(self.factory.serialized())
+            return True
         if seconds < _QUICKEST_COMPILATION + self._slowest_without_compiling:
             return False
         with returning_memory():  # The cache's bytes are as large as all of its kernels.
@@ -45,11 +54,15 @@ class Kernels:
             self._slowest_without_compiling = seconds
         if not has_grown or self._unpaid < self._cost:
             return False
+        self._replace(stored)
+        self._unpaid, self._cost = 0.0, time.perf_counter() - start
+        return True
+
+    def _replace(self, stored: bytes) -> None:
         self.factory = self.factory.with_kernels(stored)
         # Reading a cache back may change its size. If that counted as growth, each new context would end its own cache.
         self._size = max(self._size, len(self.factory.serialized()))
-        self._unpaid, self._cost = 0.0, time.perf_counter() - start
-        return True
+        self.shapes.clear()
 
 
 @contextmanager

@@ -165,6 +165,8 @@ class StreamState:
             self._contexts[shape_key.profile] = self.new_context(shape_key, one_shape=False)
         context = self._contexts[shape_key.profile]
         context.set_shapes(shape_key, shape_key.shapes, shape_key.values)
+        if self._factory.specializes:
+            self._loaded.kernels.shapes.add(tuple(shape_key.shapes))
         return context
 
     def new_context(self, shape_key: ShapeKey, one_shape: bool) -> Context:

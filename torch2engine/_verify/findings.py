@@ -49,6 +49,7 @@ class MismatchError(VerificationError):
         self.refused = refused
         self.error = math.inf  # The largest of the outputs' errors, each scaled to `tolerance`.
         self.is_simulated = False  # Whether the result came from a simulation of rounding, and not from an engine.
+        self.passes_simulation = False  # Whether the original is right with its layers rounded, but exact sums.
         self.overflowed = False  # Whether an output has NaN or infinity that it should not.
         self.is_behind_ties = False  # Whether each wrong output derives from a choice that rounding could turn.
 

@@ -15,7 +15,8 @@ from .tolerances import tolerance_of
 
 _STRENGTHS = (0.01, 0.03, 0.1, 0.3)  # In tolerances. How much a model amplifies them is not known.
 _DRAWS = 2
-_ROUNDED_DRAWS = 8
+_ROUNDED_DRAWS, _NOISY_DRAWS = 8, 32
+_NOISE = 3e-3  # As large as the error of adding up 2,000 terms in float16.
 _MOST_KEPT = 512 << 20  # Bytes, in a temporary file. Larger results, such as masks, are computed anew each time.
 
 
@@ -40,9 +41,10 @@ def perturbed_results(
 
     A perturbation is also tried in reverse, as one of the two moves any close choice towards turning. Where the
     tolerance allows for float16, the last runs round the matmuls to it, each on an input that rounds another way.
+    On a GPU, more runs add the error that TensorRT makes by accumulating in float16.
     """
 
-    def run(strength: float, seed: int, is_rounded: bool) -> Sequence[Array]:
+    def run(strength: float, seed: int, compute: Callable[[Sequence[Array]], Sequence[Array]]) -> Sequence[Array]:
         random = np.random.default_rng(seed)
 
         def factors(shape: Shape) -> Array:
@@ -50,17 +52,20 @@ def perturbed_results(
 
         inputs = [with_fractions_scaled(array, factors) for array in arrays]
         try:
-            return _Stored(reference.run_rounded(inputs, "float16") if is_rounded else reference.run(inputs))
+            return _Stored(compute(inputs))
         except ReferenceFailedError:
             return ()
 
     if reference.is_random or not any(map(is_float, arrays)):
         return []
     runs = functools.cache(run) if sum(array.nbytes for array in expected) <= _MOST_KEPT else run
-    draws = [(strength, False) for strength in _STRENGTHS for _ in range(_DRAWS)]
-    draws += [(_STRENGTHS[-1], True)] * _ROUNDED_DRAWS * (tolerance >= tolerance_of("float16"))
+    draws: list[tuple[float, Callable[[Sequence[Array]], Sequence[Array]]]]
+    draws = [(strength, reference.run) for strength in _STRENGTHS for _ in range(_DRAWS)]
+    if tolerance >= tolerance_of("float16"):
+        draws += [(_STRENGTHS[-1], functools.partial(reference.run_rounded, dtype="float16"))] * _ROUNDED_DRAWS
+        draws += [(_STRENGTHS[-1], functools.partial(reference.run_with_noise, noise=_NOISE))] * _NOISY_DRAWS
     return [
-        functools.partial(runs, sign * strength, seed, is_rounded)
-        for seed, (strength, is_rounded) in enumerate(draws)
+        functools.partial(runs, sign * strength, seed, compute)
+        for seed, (strength, compute) in enumerate(draws)
         for sign in (1, -1)
     ]

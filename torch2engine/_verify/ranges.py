@@ -156,11 +156,12 @@ class RoundingSimulator(_Watch):
     """Rounds the operands and results of matmuls and convolutions, as an engine in reduced precision does.
 
     `dtype` is "float16", "bfloat16" or "tf32". With `only`, the operators from other origins stay exact.
+    Each result is also off by up to `noise` of itself, which stands for the error of accumulating in that type.
     """
 
-    def __init__(self, model: nn.Module, dtype: str, only: Container[Origin] | None) -> None:
+    def __init__(self, model: nn.Module, dtype: str, only: Container[Origin] | None, noise: float = 0) -> None:
         super().__init__(model)
-        self._dtype, self._only = dtype, only
+        self._dtype, self._only, self._noise = dtype, only, noise
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name(func)
@@ -170,6 +171,9 @@ class RoundingSimulator(_Watch):
         if _is_fused_attention(name):
             return (self.unfused_attention(func, args, kwargs), *func(*args, **kwargs)[1:])
         result = func(*tree_map_only(Tensor, self._rounded, args), **kwargs)
+        if self._noise and isinstance(result, Tensor) and _is_dense_float(result) and result.dtype == torch.float32:
+            # The lowest bits are as good as random, and drawing numbers would make the model count as a random one.
+            result = result * (1 + self._noise * ((result.view(torch.int32) & 255) / 127.5 - 1))
         return result if self._dtype == "tf32" else tree_map_only(Tensor, self._rounded, result)
 
     def _is_chosen(self) -> bool:

@@ -63,6 +63,10 @@ class Reference(abc.ABC):
         """The result with the matmuls and convolutions in reduced precision."""
         raise ReferenceFailedError(f"{self.name} cannot round its layers to {dtype}")
 
+    def run_with_noise(self, arrays: Sequence[Array], noise: float) -> list[Array]:
+        """Rounded to float16, with each matmul's and convolution's result off by up to `noise`. Only on a GPU."""
+        raise ReferenceFailedError("This original cannot run with noise.")
+
     def run_in_float32(self, arrays: Sequence[Array]) -> list[Array]:
         """The result of a 16-bit model without its own rounding, in the usual types."""
         raise ReferenceFailedError(f"{self.name} has no other result in float32")

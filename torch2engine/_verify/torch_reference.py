@@ -272,6 +272,15 @@ class TorchReference(Reference):
             lambda runner: self._arrays(runner.call(arrays, RoundingSimulator(runner.model, dtype, only).watching()))
         )
 
+    def run_with_noise(self, arrays: Sequence[Array], noise: float) -> list[Array]:
+        if (self.gpu_copy or self.own).device.type != "cuda":
+            return super().run_with_noise(arrays, noise)
+        return self._on_fastest(
+            lambda runner: self._arrays(
+                runner.call(arrays, RoundingSimulator(runner.model, "float16", None, noise).watching())
+            )
+        )
+
     def run_in_float32(self, arrays: Sequence[Array]) -> list[Array]:
         if self._float32_copy is None:
             return super().run_in_float32(arrays)

@@ -289,3 +289,12 @@ def test_a_weights_norm_is_computed_before_the_build():
     model = nn.utils.parametrizations.weight_norm(nn.Conv1d(128, 64, 128), dim=2)
     fast = t2e.convert(model, torch.randn(1, 128, 130), precision="fp16", fallback="error")
     assert "Sqrt" not in fast._program.parts[0].graph.operators
+
+
+def test_at_varying_lengths_no_matmul_takes_in_gelu():
+    """TensorRT-RTX would compile that kernel for each length."""
+    layers = {"conv": nn.Conv1d(8, 64, 2, 2), "linear": nn.Linear(64, 64)}
+    gelu = nn.functional.gelu
+    model = module(lambda self, x: gelu(self.linear(gelu(self.conv(x)).transpose(1, 2))), **layers)
+    fast = assert_used("gelu_apart", model, torch.randn(1, 8, 20), torch.randn(2, 8, 90))
+    assert fast.report.rewrites["unfused_result"] == 1

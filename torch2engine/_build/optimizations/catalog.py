@@ -32,6 +32,7 @@ HALF_TYPES: list[Rewrite] = [
     convolutions.matmul_before_shifts,
     convolutions.polyphase_upsampling,
     convolutions.unrolled_window,
+    convolutions.window_in_parts,
     projections.fused_projections,
     reductions.mean_as_matmul,
     reductions.partial_sums,
@@ -40,7 +41,7 @@ HALF_TYPES: list[Rewrite] = [
     transformers.split_depth,
     transformers.tanh_gelu,
 ]
-OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES]
+OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES, transformers.rows_to_tiles]
 
 
 def optimizations_for(variant: TensorRTVariant | None, precision: str) -> list[Rewrite]:
@@ -52,5 +53,6 @@ def optimizations_for(variant: TensorRTVariant | None, precision: str) -> list[R
 
 def in_phases(chosen: Sequence[Rewrite]) -> list[list[Rewrite]]:
     """Padding goes first, as it makes shapes static. The 16-bit optimizations go last, as they hide patterns."""
-    phases = ([padded_rows], [each for each in ANY_TYPE if each is not padded_rows], HALF_TYPES)
+    any_type = [each for each in ANY_TYPE if each is not padded_rows]
+    phases = ([padded_rows], any_type, HALF_TYPES, [transformers.rows_to_tiles])
     return [[each for each in phase if each in chosen] for phase in phases]

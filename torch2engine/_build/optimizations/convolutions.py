@@ -15,7 +15,7 @@ from ..._core.graph.ops import END
 from ..rewrites.form import NotHereError, Replacement, RewriteContext, rewrite
 from .matching import divided, length, padded_to_multiple, weight_shape
 
-_WIDEST_FAST_WINDOW = 32
+_WIDEST_FAST_WINDOW, _MOST_PARTS = 32, 8
 _MANY_PRODUCTS = 1 << 31  # A smaller layer cannot gain enough to be worth timing.
 
 
@@ -202,6 +202,26 @@ def dilation_as_rows(node: ir.Node, ctx: RewriteContext) -> Replacement:
     result = ctx.Conv(table, ctx.Unsqueeze(conv.weight, axes=[3]), *conv.bias, pads=pads)
     result = ctx.reshape(result, batch, conv.shape[0], rows * step if isinstance(rows, int) else ctx.Mul(rows, step))
     return result if padded is conv.data else ctx.cut(result, 2, 0, size)
+
+
+@rewrite("Conv", name="window_in_parts")
+def window_in_parts(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Writes a 1-D convolution with a long window, which has a slow kernel, as a sum of some with shorter ones."""
+    shape, result = weight_shape(ctx, ctx.operand(1)), static_shape(node.outputs[0])
+    if result is None or len(shape) != 3 or not _WIDEST_FAST_WINDOW < shape[2] <= _MOST_PARTS * _WIDEST_FAST_WINDOW:
+        return None
+    is_plain = [list(ctx.attribute(name, [1])) for name in ("strides", "dilations")] == [[1], [1]]
+    if not is_plain or ctx.attribute("auto_pad", "NOTSET") != "NOTSET" or shape[1] < 16:
+        return None
+    if math.prod((*result, *shape[1:])) < _MANY_PRODUCTS // 8 or not ctx.is_faster(window_in_parts, untimed=False):
+        return None
+    before, after = ctx.attribute("pads", [0, 0])
+    padded, parts = ctx.Pad(ctx.operand(0), [0, 0, before, 0, 0, after]), []
+    for start in range(0, shape[2], _WIDEST_FAST_WINDOW):
+        end, bias = min(start + _WIDEST_FAST_WINDOW, shape[2]), None if start else ctx.operand(2)
+        data, weight = ctx.cut(padded, 2, start, end - 1 + result[2]), ctx.cut(ctx.operand(1), 2, start, end)
+        parts.append(ctx.Conv(data, weight, bias, group=ctx.attribute("group", 1)))
+    return functools.reduce(ctx.Add, parts)
 
 
 @rewrite("Conv", name="product_behind_data")

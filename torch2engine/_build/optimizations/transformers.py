@@ -19,6 +19,7 @@ _FEW_ROWS = 256
 _FEW_HEADS, _LARGEST_GROUP, _LARGEST_HEAD = 32, 8, 256
 _MANY_ROWS = 2048
 _PARTS = 4
+_TILE, _LARGE_WEIGHT = 128, 1 << 20
 _ARITHMETIC: dict[str, Callable[..., Array]] = {"Add": np.add, "Mul": np.multiply, "Pow": np.power, "Tanh": np.tanh}
 _POINTS = np.linspace(-6, 6, 49)
 
@@ -68,6 +69,25 @@ def split_depth(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return ctx.Add(total, linear.bias) if linear.bias else total
 
 
+@rewrite("MatMul", name="rows_to_tiles")
+def rows_to_tiles(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Pads a few hundred rows to whole tiles. TensorRT can choose a much faster kernel for those."""
+    data, weight = ctx.operand(0), weight_shape(ctx, ctx.operand(1))
+    sizes, result = static_shape(data), static_shape(node.outputs[0])
+    batch = weight[:-2]
+    if sizes is None or result is None or len(weight) < 2 or math.prod(weight) < _LARGE_WEIGHT:
+        return None
+    if batch and sizes[:-2] != batch:
+        return None
+    rows = math.prod(sizes[len(batch) : -1])
+    if not _TILE < rows < 4 * _TILE or not _TILE // 8 <= (extra := -rows % _TILE) <= rows / 3:
+        return None
+    if not ctx.is_faster(rows_to_tiles, untimed=False):
+        return None
+    padded = ctx.Pad(ctx.reshape(data, *batch, rows, sizes[-1]), [*[0] * (2 * len(weight) - 2), extra, 0])
+    return ctx.reshape(ctx.cut(ctx.MatMul(padded, ctx.operand(1)), len(batch), 0, rows), *result)
+
+
 @rewrite("Mul", name="tanh_gelu")
 def tanh_gelu(node: ir.Node, ctx: RewriteContext) -> Replacement:
     """Finds GELU's tanh form where a model spells it out, in any order. As one operator it fuses into the matmul."""
@@ -108,20 +128,31 @@ def _evaluated(value: ir.Value | None, data: ir.Value, steps: int = 9) -> Array 
 
 @rewrite("Gelu", name="gelu_apart")
 def gelu_apart(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Puts a reshape between a large matmul and GELU. Fused into the matmul, the error function halves its speed."""
+    """Puts a reshape between a large matmul and GELU. Fused into the matmul, the error function halves its speed.
+
+    The fused kernel is also compiled anew for each size, so a matmul of varying length gets the reshape too.
+    """
     data = ctx.operand(0)
     addition = producer(data, "Add")
     matmul = addition and next(filter(None, (producer(value, "MatMul") for value in addition.inputs)), None)
     if matmul is None or ctx.attribute("approximate", "none") != "none" or ctx.rank(data) != 3:
         return None
     width, sizes = weight_shape(ctx, matmul.inputs[1])[-1], static_shape(data)
-    if width < 1024 or width % (8 * _PARTS) or (sizes is not None and sizes[0] * sizes[1] < _MANY_ROWS):
+    varies = (
+        ctx.static_size(data, 1) is None and len({s[1] for s in ctx.seen_shapes(data) + ctx.largest_shapes(data)}) > 1
+    )
+    if (
+        (width < 1024 and not varies)
+        or width % (8 * _PARTS)
+        or (sizes is not None and sizes[0] * sizes[1] < _MANY_ROWS)
+    ):
         return None
     batch, rows = (length(ctx, data, axis) for axis in (0, 1))
     if sizes is not None:
         reshaped = ctx.reshape(data, batch, sizes[1] * _PARTS, width // _PARTS)
     else:  # With few rows the shape stays as it is. TensorRT works that out for each profile of a single shape.
-        beyond = ctx.Sub(ctx.Div(ctx.Reshape(ctx.Size(data), [1]), width), _MANY_ROWS - 1)
+        many = min(_MANY_ROWS, *(math.prod(shape[:2]) for shape in ctx.largest_shapes(data))) if varies else _MANY_ROWS
+        beyond = ctx.Sub(ctx.Div(ctx.Reshape(ctx.Size(data), [1]), width), many - 1)
         parts = ctx.Add(ctx.Mul(ctx.Min(ctx.Max(beyond, 0), 1), _PARTS - 1), 1)
         reshaped = ctx.reshape(data, batch, ctx.Mul(ctx.vector(rows), parts), ctx.Div(width, parts))
     return ctx.reshape(ctx.Gelu(reshaped), batch, rows, width)

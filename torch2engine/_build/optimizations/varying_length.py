@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ..._core.arrays import Shape
 from ..._core.graph.analysis import Source, static_shape
 from ..._core.graph.flops import ZEROS
+from ..._core.graph.ops import UNFUSED
 from ..rewrites.form import Replacement, RewriteContext, rewrite
 from .matching import weight_shape
 
@@ -50,7 +51,7 @@ def any_length_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
     shape = weight_shape(ctx, ctx.operand(1))
     if len(shape) != 3 or not _varies(ctx, node) or ctx.holds_for_any_node(_must_stay):
         return None
-    return _as_matmul(ctx, shape)
+    return _as_matmul(ctx, shape, varies=True)
 
 
 @rewrite("Conv", name="waveform_matmul")
@@ -63,7 +64,7 @@ def waveform_matmul(node: ir.Node, ctx: RewriteContext) -> Replacement:
     return _as_matmul(ctx, shape) if is_large and ctx.attribute("auto_pad", "NOTSET") == "NOTSET" else None
 
 
-def _as_matmul(ctx: RewriteContext, shape: Shape) -> ir.Value:
+def _as_matmul(ctx: RewriteContext, shape: Shape, varies: bool = False) -> ir.Value:
     (filters, channels, side), groups = shape, ctx.attribute("group", 1)
     (stride,), (step,) = ctx.attribute("strides", [1]), ctx.attribute("dilations", [1])
     before, after = ctx.attribute("pads", [0, 0])
@@ -84,7 +85,7 @@ def _as_matmul(ctx: RewriteContext, shape: Shape) -> ir.Value:
         rows = ctx.Pad(rows, [*[0] * (2 * time + 3), zeros])
         weight = ctx.Pad(weight, [*[0] * (2 * time), zeros, 0])
     result = ctx.MatMul(rows, weight)
-    ctx.nodes[-1].metadata_props[ZEROS] = str(zeros)
+    ctx.nodes[-1].metadata_props.update({ZEROS: str(zeros)} | ({UNFUSED: "yes"} if varies else {}))
     if (bias := ctx.operand(2)) is not None:
         result = ctx.Add(result, ctx.Reshape(bias, [groups, 1, -1]) if split else bias)
     result = ctx.Transpose(result, perm=swapped)

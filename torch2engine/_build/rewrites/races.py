@@ -1,4 +1,7 @@
-"""Stops a compute op's kernel from reading what another is still writing. `_core/graph/overlap.py` finds where."""
+"""Keeps operators out of a compute op's kernel, above all one that reads what another kernel is still writing.
+
+`_core/graph/overlap.py` finds those.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import math
 
 import onnx_ir as ir
 
+from ..._core.graph.ops import UNFUSED
 from .form import ANY_OPERATOR, Replacement, RewriteContext, rewrite
 
 
@@ -18,3 +22,13 @@ def unfused_operands(node: ir.Node, ctx: RewriteContext) -> Replacement:
     for index in racing:
         inputs[index] = ctx.Where(ctx.IsNaN(inputs[index]), math.nan, inputs[index])
     return ctx.add(node.op_type, *inputs, results=[node.outputs[0].dtype], **node.attributes)
+
+
+@rewrite("MatMul", name="unfused_result")
+def unfused_result(node: ir.Node, ctx: RewriteContext) -> Replacement:
+    """Puts that NaN test after a marked matmul. With GELU or a transpose fused in, it is compiled at each size."""
+    if UNFUSED not in node.metadata_props:
+        return None
+    result = ctx.again(*node.inputs)
+    del ctx.nodes[-1].metadata_props[UNFUSED]
+    return ctx.Where(ctx.IsNaN(result), math.nan, result)

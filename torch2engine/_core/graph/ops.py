@@ -14,6 +14,8 @@ BOOL, INT32, INT64, FLOAT = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT
 END = 2**31 - 1
 EXACT_EXTENTS = 4096  # RoiPool looks up its bin sizes in a table for boxes of fewer pixels, so that they are exact.
 SETTLED = "t2e.settled"  # Marks a node that a rewrite wrote, and must not match again.
+ACCUMULATES = "t2e.accumulates"  # Marks a float16 layer that is in float32 only to accumulate in it.
+UNFUSED = "t2e.unfused"  # Marks a matmul whose kernel must take in no operator after it.
 GIVES_POSITIONS = "t2e.gives_positions"  # Marks a scatter that lists places in a mask, all of which are in range.
 # Marks the Where that counts an index from the start of its axis. Its value says whether the index may be negative.
 WRAPS_INDEX = "t2e.wraps_index"

@@ -19,6 +19,7 @@ from ...graph.analysis import producer, static_shape, static_values, typed
 from ...graph.flops import flops_of
 from ...graph.graph import Graph, operands
 from ...graph.operators import COMPUTE_OPS
+from ...graph.ops import ACCUMULATES
 from ...graph.origin import Origin
 from ...graph.shapes import InferredShapes
 from ..snapshot import GraphSnapshot
@@ -168,6 +169,7 @@ def _precision(node: ir.Node) -> str:
     types = [_type(value) for value in (*node.outputs, *node.inputs, *(source.inputs if source else ()))]
     if source or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         return "fp8" if any(each.startswith("float8") for each in types) else "int8"
+    types = ["float16"] if ACCUMULATES in node.metadata_props else types
     return next((_PRECISIONS[each] for each in types if each in _PRECISIONS), "other")
 
 
