@@ -19,6 +19,7 @@ from ..._core.graph.origin import Origin
 
 _ROWS = range(2048, 255, -1)  # The lengths of row that reduce well, the best first.
 _SMALL = 8192  # Elements that one block of GPU threads reduces in about the time of a launch.
+_FEW = 2048  # Elements of an output, each of which can work out the report in less time than it takes to store it.
 
 
 class GuardWriter:
@@ -79,7 +80,7 @@ class GuardWriter:
             else:
                 self._replace_output(earlier, self.choose(ops, ops.Greater(earlier, 0), earlier, report))
             # Unless it is stored, TensorRT works the report out anew for each element of the outputs.
-            is_small = all(shape is not None and math.prod(shape) <= _SMALL for shape in map(static_shape, results))
+            is_small = all(shape is not None and math.prod(shape) <= _FEW for shape in map(static_shape, results))
             all_hold = ops.scalar(ops.Less(report if is_small else ops.apart(report), 1))
             for value in results if fills_nan else ():
                 self._replace_output(value, self.choose(ops, all_hold, value, math.nan))

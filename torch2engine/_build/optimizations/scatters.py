@@ -12,6 +12,7 @@ from ..._core.graph.graph import operands
 from ..._core.graph.ops import INT32, INT64, Ops
 from ..rewrites.form import Replacement, RewriteContext, rewrite
 from ..rewrites.scatter import COMBINE, counted_from_start
+from ..rewrites.selection import LONG
 
 _REDUCE = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 _NEUTRAL = {"add": 0.0, "mul": 1.0, "max": -math.inf, "min": math.inf}
@@ -53,11 +54,16 @@ def _scattered(
         neutral,
     )
 
+    # These spread the search for a waiting update over the GPU. TensorRT cannot build their pad inside the loop.
+    is_long = any(shape[axis] > LONG for shape in ctx.largest_shapes(ctx.operand(2)))
+    rows = ctx.in_rows(ctx.cast(ctx.count(capacity), INT32)) if is_long else None
+
     def step(ops: Ops, result: ir.Value, waiting: ir.Value) -> list[ir.Value]:
         served = ops.ScatterElements(blank, waiting, tickets)
         left = ops.Where(ops.Equal(ops.Gather(served, waiting), tickets), spare, waiting)
         taken = ops.Gather(values, ops.cut(served, 0, 0, total), axis=axis)
-        return [ops.any(ops.tally(ops.Less(left, spare))), ops.add(COMBINE[reduction], result, taken), left]
+        more = ops.any(ops.tally(ops.Less(ops.Gather(left, rows), spare)) if is_long else ops.Less(left, spare))
+        return [more, ops.add(COMBINE[reduction], result, taken), left]
 
     start = ctx.Expand(neutral, ctx.Where(is_axis, total, shape))
     result, _ = ctx.repeat([start, ctx.Concat(places, spare, axis=0)], step)

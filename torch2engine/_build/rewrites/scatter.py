@@ -26,7 +26,7 @@ def _scatter_flat(ctx: RewriteContext, data: ir.Value, targets: ir.Value, update
         merged = ops.add(combine, ops.Gather(result, waiting), values)
         left = ops.Where(served, spare, waiting)
         return [
-            ops.any(ops.tally(ops.Less(left, spare))),
+            ops.any(ops.Less(left, spare)),
             ops.ScatterElements(result, ops.Where(served, waiting, spare), merged),
             left,
         ]

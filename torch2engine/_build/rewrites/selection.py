@@ -12,7 +12,7 @@ from ..._core.graph.ops import BOOL, GIVES_POSITIONS, INT32, INT64, Ops
 from .form import NotHereError, Replacement, RewriteContext, rewrite
 
 _MOST_COLUMNS = 16
-_LONG = 8192
+LONG = 8192  # Elements of a mask that are too many to count on one core of the GPU.
 _STORED = "t2e.stored"
 
 
@@ -27,7 +27,7 @@ def placed(
     targets = ops.Where(chosen, ops.cast(positions, INT32), ops.cast(length, INT32))  # The others land on a spare slot.
     buffer = ops.ScatterElements(ops.full(ops.Add(length, 1), 0, values.dtype), targets, values)
     ops.nodes[-1].metadata_props[GIVES_POSITIONS] = "yes"
-    count = ops.tally(chosen) if is_long else ops.ReduceSum(ops.cast(chosen, INT32))
+    count = ops.tally(ops.in_rows(ops.cast(chosen, INT32))) if is_long else ops.ReduceSum(ops.cast(chosen, INT32))
     return ops.cut(buffer, 0, 0, length), ops.cast(count, INT64)
 
 
@@ -44,7 +44,7 @@ def _hits_before(ops: Ops, mask: ir.Value, is_long: bool) -> ir.Value:
 def hits(ops: Ops, data: ir.Value, rank: int, usual_size: int) -> tuple[ir.Value, ir.Value]:
     """NonZero's result with zeros behind it, a column for each of the data's elements, and the count."""
     mask = ops.cast(data if rank == 1 else ops.reshape(data, ops.Reshape(ops.Size(data), [1])), BOOL)
-    places, is_long = ops.cast(ops.count(ops.Shape(mask)), INT32), usual_size > _LONG
+    places, is_long = ops.cast(ops.count(ops.Shape(mask)), INT32), usual_size > LONG
     flat, count = placed(ops, places, _hits_before(ops, mask, is_long), mask, is_long)
     flat, rows = ops.cast(flat, INT64), []
     for axis in range(rank - 1, 0, -1):

@@ -142,15 +142,15 @@ class Ops:
         return self.Greater(self.ReduceSum(self.cast(mask, INT32), keepdims=0), 0)
 
     def in_rows(self, values: ir.Value) -> ir.Value:
-        """All the elements, and then zeros, as a matrix. TensorRT gives each row of a reduction one core of the GPU."""
+        """All the elements, and then zeros, as a matrix. Each row of a reduction gets one core of the GPU."""
         count = self.Reshape(self.Size(values), [1])
         padded = self.Pad(self.reshape(values, count), self.vector(0, self.Sub(_ROW, self.Mod(count, _ROW))))
         return self.Reshape(padded, [-1, _ROW])
 
-    def tally(self, mask: ir.Value) -> ir.Value:
-        """How many of a long mask are true, as an int32 vector. The Relu keeps the two sums from being merged."""
-        rows = self.ReduceSum(self.in_rows(self.cast(mask, FLOAT)), axes=[1], keepdims=0)
-        return self.ReduceSum(self.cast(self.Relu(rows), INT32))
+    def tally(self, rows: ir.Value) -> ir.Value:
+        """The sum of a matrix of zeros and ones, as an int32 vector. The Relu keeps the two sums from being merged."""
+        sums = self.ReduceSum(self.cast(rows, FLOAT), axes=[1], keepdims=0)
+        return self.ReduceSum(self.cast(self.Relu(sums), INT32))
 
     def apart(self, value: ir.Value) -> ir.Value:
         """Forces the value to be computed once and stored. TensorRT would recompute it for each element it feeds."""
