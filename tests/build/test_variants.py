@@ -85,9 +85,10 @@ def test_both_variants_get_the_same_rewrites_unless_native_layers_are_asked_for(
 
 
 def test_both_variants_are_kept_from_racing(monkeypatch):
-    assert [each.name for each in rewrites_at_build(STANDARD)] == ["unfused_result", "unfused_operands"]
+    names = [each.name for each in rewrites_at_build(STANDARD)]
+    assert names == ["unfused_result", "unfused_gate", "unfused_operands"]
     monkeypatch.setenv("TORCH2ENGINE_NATIVE_LAYERS", "1")
-    assert [len(rewrites_at_build(variant)) for variant in (STANDARD, RTX)] == [0, 2]
+    assert [len(rewrites_at_build(variant)) for variant in (STANDARD, RTX)] == [0, 3]
     monkeypatch.setenv("TORCH2ENGINE_NATIVE_LAYERS", "yes")
     with pytest.raises(t2e.InputError, match="must be 0 or 1"):
         rewrites_at_build(STANDARD)

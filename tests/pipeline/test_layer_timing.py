@@ -60,16 +60,10 @@ def test_another_model_with_the_same_layer_takes_the_winner_from_the_cache(tmp_p
         assert_same(model(x), fast(x), 1e-2)
 
 
-@pytest.mark.parametrize(
-    ("name", "model", "shape", "count"),
-    [
-        ("window_in_parts", nn.Conv1d(256, 256, 70, padding=35, groups=8), (2, 256, 250), 1),
-        ("rows_to_tiles", nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)), (197, 1, 512), 2),
-    ],
-)
 @pytest.mark.no_gpu
-def test_the_other_timed_forms_are_exact_and_build_alone(name, model, shape, count):
-    x, timer, built = torch.randn(shape), LayerTimer(Target(None, choose_variant(None)), Options()), []
+def test_a_long_window_in_parts_is_exact_and_builds_alone():
+    name, model = "window_in_parts", nn.Conv1d(256, 256, 70, padding=35, groups=8)
+    x, timer, built = torch.randn(2, 256, 250), LayerTimer(Target(None, choose_variant(None)), Options()), []
 
     def is_faster(rewrite, node):
         built.append(timer.engines(rewrite, layer_alone(node))[0])
@@ -78,5 +72,5 @@ def test_the_other_timed_forms_are_exact_and_build_alone(name, model, shape, cou
     graph = t2e.export_onnx(model.eval(), x, verify=False)
     rewriting = replace(rewriting_for(graph, [[x.numpy()]], Options()), is_faster=is_faster)
     graph = rewritten(graph, None, rewriting, OPTIMIZATIONS)
-    assert [[name in engine.graph.rewrites for engine in pair] for pair in built] == [[False, True]] * count
+    assert [[name in engine.graph.rewrites for engine in pair] for pair in built] == [[False, True]]
     assert_same(model(x), list(map(np.array, OnnxRuntimeExecutor(graph).run_arrays([x.numpy()]))), 1e-5)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MOST_BUILDS = 6  # For one exporter's graph.
 _NARROW_MISS = 1.5  # Tolerances.
+_ACCUMULATES = "Matmuls and deep convolutions accumulate in float32, as the previous attempt did not verify."
 _STAGES = (ExportError, BuildError, VerificationError)
 
 _Result = TypeVar("_Result")
@@ -132,9 +133,9 @@ def _both_branches(strategy: Strategy, failure: AttemptFailed) -> Strategy | Non
 
 def _float32_accumulation(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
     may_help = failure.mismatch is not None and failure.mismatch.passes_simulation and not failure.mismatch.overflowed
-    applies = may_help and failure.in_use.float16 and not strategy.float32_accumulation
-    note = "Matmuls and deep convolutions accumulate in float32, as the previous attempt did not verify."
-    return _changed(strategy, failure, note, float32_accumulation=True) if applies else None
+    is_untried = strategy.reduce is Reduce.DEFAULT and not strategy.float32_accumulation
+    applies = may_help and is_untried and failure.in_use.float16
+    return _changed(strategy, failure, _ACCUMULATES, float32_accumulation=True) if applies else None
 
 
 def _raise_minimum(strategy: Strategy, failure: AttemptFailed) -> Strategy | None:
@@ -153,6 +154,9 @@ def _reduce_only(layers: Reduce, note: str, strategy: Strategy, failure: Attempt
     is_inexact = failure.mismatch is not None  # TF32 is no more exact than float16.
     outcome = "did not verify" if is_inexact else "did not build"
     tf32 = strategy.tf32 and not (is_inexact and layers is Reduce.NOTHING)
+    # Beside layers in float32, the casts that ask for float32 accumulation can make TensorRT-RTX give NaN.
+    notes = tuple(each for each in strategy.notes if not each.startswith(_ACCUMULATES))
+    strategy = replace(strategy, float32_accumulation=False, notes=notes)
     return _changed(strategy, failure, f"{note}, as the previous attempt {outcome}.", reduce=layers, tf32=tf32)
 
 
@@ -189,7 +193,7 @@ _REMEDIES: dict[Failure, _Remedies] = {
 
 
 def next_strategy(strategy: Strategy, failure: AttemptFailed, builds: int) -> Strategy | None:
-    """What to try next with the same exporter. No change is undone, so the choices add up and do not multiply."""
+    """What to try next with the same exporter. No change is tried twice, so the choices do not multiply."""
     if builds >= MOST_BUILDS:
         return None
     remedies = list(_REMEDIES.get(failure.kind, ()))
@@ -309,7 +313,7 @@ def describe(strategy: Strategy) -> str:
         "no optimizations": not strategy.optimize,
         f"{' and '.join(sorted(strategy.raised))} not from 1": bool(strategy.raised),
         layers.get(strategy.reduce, ""): strategy.reduce in layers,
-        "float32 accumulation": strategy.float32_accumulation and strategy.reduce is not Reduce.NOTHING,
+        "float32 accumulation": strategy.float32_accumulation,
         "no TF32": not strategy.tf32,
     }
     return ", ".join(choice for choice, is_made in choices.items() if is_made)

@@ -1,4 +1,4 @@
-"""Timing one layer with and without an optimization pass, where the faster form depends on the GPU and shape."""
+"""Timing one convolution with and without an optimization pass, where the faster form depends on the GPU and shape."""
 
 from __future__ import annotations
 
@@ -99,18 +99,12 @@ class LayerTimer:
 
 
 def layer_alone(node: ir.Node) -> onnx.ModelProto:
-    """A static convolution or matmul in float16, with its weights as inputs, and surroundings like an engine's.
-
-    A convolution's channels come last. A matmul has a kernel on each side, which can take in a pad or a slice.
-    """
+    """A static convolution in float16, with its weights as inputs. Its channels come last, as inside an engine."""
     helper, half = onnx.helper, onnx.TensorProto.FLOAT16
-    sizes, *weights = (static_shape(value) or () for value in operands(node))
-    if node.op_type == "Conv":
-        sizes, last = (sizes[0], *sizes[2:], sizes[1]), len(sizes) - 1
-        before = helper.make_node("Transpose", ["data"], ["given"], perm=[0, last, *range(1, last)])
-        after = helper.make_node("Transpose", ["made"], ["result"], perm=[0, *range(2, last + 1), 1])
-    else:
-        before, after = (helper.make_node("Softmax", [a], [b]) for a, b in (("data", "given"), ("made", "result")))
+    (batch, channels, *sides), *weights = (static_shape(value) or () for value in operands(node))
+    sizes, last = (batch, *sides, channels), len(sides) + 1
+    before = helper.make_node("Transpose", ["data"], ["given"], perm=[0, last, *range(1, last)])
+    after = helper.make_node("Transpose", ["made"], ["result"], perm=[0, *range(2, last + 1), 1])
     shapes = {"data": sizes, **{f"weight{n}": shape for n, shape in enumerate(weights)}}
     layer = helper.make_node(node.op_type, ["given", *list(shapes)[1:]], ["made"])
     layer.attribute.extend(ir.to_proto(attribute) for _, attribute in sorted(node.attributes.items()))

@@ -46,11 +46,12 @@ def test_edges_that_a_filter_has_left_in_a_padded_buffer():
         assert_same(model(*call), fast(*call), 1e-5)
 
 
-@pytest.mark.parametrize("counts", [(4, 9), (400, 20_000)])
+@pytest.mark.parametrize("counts", [(4, 9), (400, 20_000), (20_000,)])
 def test_a_filter_before_a_scatter_builds_with_its_optimizations_at_any_length(counts):
     def forward(self, data, index, updates):
         kept = updates[:, 0] > 0
         return data.index_add(0, index[kept], updates[kept])
 
     fast = t2e.convert(module(forward), samples=[edges(50, count) for count in counts], fallback="error")
-    assert "scatter_of_rows" in fast.report.rewrites
+    assert "padded_rows" in fast.report.rewrites
+    assert ("scatter_of_rows" in fast.report.rewrites) == (len(counts) == 1)

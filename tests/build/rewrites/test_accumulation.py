@@ -43,7 +43,9 @@ def test_it_is_tried_first_and_once_unless_exact_sums_fail_too(kind, passes_simu
     failure.mismatch.passes_simulation = passes_simulation
     first = retry.next_strategy(retry.Strategy("torchscript"), failure, 1)
     assert (first.float32_accumulation, first.reduce == retry.Reduce.DEFAULT) == (passes_simulation,) * 2
-    assert not passes_simulation or retry.next_strategy(first, failure, 2).reduce == retry.Reduce.NOTHING
+    if passes_simulation:
+        second = retry.next_strategy(first, failure, 2)
+        assert (second.reduce, second.float32_accumulation, len(second.notes)) == (retry.Reduce.NOTHING, False, 1)
 
 
 @pytest.mark.gpu

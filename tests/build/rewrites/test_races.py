@@ -61,6 +61,34 @@ def test_unfused_operands_broadcast_and_keep_nan_and_infinity(rows, columns, joi
     assert_converts(model, *calls, rewrite="unfused_operands")
 
 
+GATES = {
+    "geglu": lambda value, gate: value * F.gelu(gate),
+    "swiglu": lambda value, gate: value * F.silu(gate),
+    "no gate": lambda value, gate: value @ gate.mT @ value / 99,
+}
+
+
+def gated(kind, width, bias=True):
+    def forward(self, x):
+        return self.b(GATES[kind](*self.a(x).chunk(2, -1)))
+
+    return module(forward, a=nn.Linear(width, 8 * width, bias), b=nn.Linear(4 * width, width))
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize(("kind", "bias"), [("geglu", True), ("swiglu", False), ("no gate", True)])
+def test_a_linear_layer_whose_halves_gate_each_other_stays_whole(kind, bias, exporter):
+    fast = assert_converts(gated(kind, 8, bias), torch.randn(2, 5, 8), exporter=exporter)
+    assert fast.report.rewrites.get("unfused_gate", 0) == (kind != "no gate")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["geglu", "swiglu"])
+def test_a_gate_in_float16_keeps_its_bias(kind):
+    model, x = gated(kind, 320).to(DEVICE, torch.half), torch.randn(2, 4096, 320, device=DEVICE).half()
+    assert_same(model(x), t2e.convert(model, x, verify=False, fallback="error")(x), 5e-3)
+
+
 def test_a_bias_that_is_a_product_is_unfused():
     model = graph("g (float[4,4] x, float[4,4] w) => (float[4,4] y) { c = MatMul(w, x) y = Gemm(x, w, c) }")
     assert_graph_converts(model, {name: torch.randn(4, 4).numpy() for name in "xw"}, rewrite="unfused_operands")

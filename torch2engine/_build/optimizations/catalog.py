@@ -41,7 +41,7 @@ HALF_TYPES: list[Rewrite] = [
     transformers.split_depth,
     transformers.tanh_gelu,
 ]
-OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES, transformers.rows_to_tiles]
+OPTIMIZATIONS = [*ANY_TYPE, *HALF_TYPES]
 
 
 def optimizations_for(variant: TensorRTVariant | None, precision: str) -> list[Rewrite]:
@@ -53,6 +53,5 @@ def optimizations_for(variant: TensorRTVariant | None, precision: str) -> list[R
 
 def in_phases(chosen: Sequence[Rewrite]) -> list[list[Rewrite]]:
     """Padding goes first, as it makes shapes static. The 16-bit optimizations go last, as they hide patterns."""
-    any_type = [each for each in ANY_TYPE if each is not padded_rows]
-    phases = ([padded_rows], any_type, HALF_TYPES, [transformers.rows_to_tiles])
+    phases = ([padded_rows], [each for each in ANY_TYPE if each is not padded_rows], HALF_TYPES)
     return [[each for each in phase if each in chosen] for phase in phases]

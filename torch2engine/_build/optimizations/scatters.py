@@ -7,7 +7,7 @@ import math
 
 import onnx_ir as ir
 
-from ..._core.graph.analysis import constant, producer
+from ..._core.graph.analysis import constant, producer, static_shape
 from ..._core.graph.graph import operands
 from ..._core.graph.ops import INT32, INT64, Ops
 from ..rewrites.form import Replacement, RewriteContext, rewrite
@@ -77,11 +77,14 @@ def _scattered(
 
 
 def _before_cut(value: ir.Value, axis: int) -> tuple[ir.Value, ir.Value | None]:
-    """The buffer and the number of its real rows, where `padded_rows` has cut a value to size. Else the value."""
+    """The buffer and the number of its real rows, where `padded_rows` has cut a value to size. Else the value.
+
+    The buffer's shape must be fixed. With a varying one, TensorRT-RTX 1.6 is wrong at some sizes.
+    """
     given = operands(cut) if (cut := producer(value, "Slice")) else []
     known = [None if (array := constant(each)) is None else array.tolist() for each in given[1:]]
     is_cut = known == [[0], None, [axis]] and str(given[2].name).startswith("t2e.")
-    return (given[0], given[2]) if is_cut and given[0].shape is not None else (value, None)
+    return (given[0], given[2]) if is_cut and static_shape(given[0]) is not None else (value, None)
 
 
 def _row_targets(ctx: RewriteContext, indices: ir.Value, rank: int, axis: int) -> ir.Value | None:

@@ -19,7 +19,6 @@ _FEW_ROWS = 256
 _FEW_HEADS, _LARGEST_GROUP, _LARGEST_HEAD = 32, 8, 256
 _MANY_ROWS = 2048
 _PARTS = 4
-_TILE, _LARGE_WEIGHT = 128, 1 << 20
 _ARITHMETIC: dict[str, Callable[..., Array]] = {"Add": np.add, "Mul": np.multiply, "Pow": np.power, "Tanh": np.tanh}
 _POINTS = np.linspace(-6, 6, 49)
 
@@ -67,25 +66,6 @@ def split_depth(node: ir.Node, ctx: RewriteContext) -> Replacement:
     partial = ctx.MatMul(left, ctx.reshape(linear.weight(ctx), _PARTS, depth // _PARTS, width))
     total = ctx.reshape(ctx.ReduceSum(partial, axes=[0], keepdims=0), *result)
     return ctx.Add(total, linear.bias) if linear.bias else total
-
-
-@rewrite("MatMul", name="rows_to_tiles")
-def rows_to_tiles(node: ir.Node, ctx: RewriteContext) -> Replacement:
-    """Pads a few hundred rows to whole tiles. TensorRT can choose a much faster kernel for those."""
-    data, weight = ctx.operand(0), weight_shape(ctx, ctx.operand(1))
-    sizes, result = static_shape(data), static_shape(node.outputs[0])
-    batch = weight[:-2]
-    if sizes is None or result is None or len(weight) < 2 or math.prod(weight) < _LARGE_WEIGHT:
-        return None
-    if batch and sizes[:-2] != batch:
-        return None
-    rows = math.prod(sizes[len(batch) : -1])
-    if not _TILE < rows < 4 * _TILE or not _TILE // 8 <= (extra := -rows % _TILE) <= rows / 3:
-        return None
-    if not ctx.is_faster(rows_to_tiles, untimed=False):
-        return None
-    padded = ctx.Pad(ctx.reshape(data, *batch, rows, sizes[-1]), [*[0] * (2 * len(weight) - 2), extra, 0])
-    return ctx.reshape(ctx.cut(ctx.MatMul(padded, ctx.operand(1)), len(batch), 0, rows), *result)
 
 
 @rewrite("Mul", name="tanh_gelu")

@@ -185,4 +185,4 @@ def last_rewrites_for(variant: TensorRTVariant | None, tf32: bool) -> list[list[
 
 def rewrites_at_build(variant: TensorRTVariant) -> list[Rewrite]:
     """Those that a graph from a saved file may need too. They take no samples, and make no weights or checks."""
-    return [races.unfused_result, races.unfused_operands] if variant.has_races else []
+    return [races.unfused_result, races.unfused_gate, races.unfused_operands] if variant.has_races else []
