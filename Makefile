@@ -36,7 +36,7 @@ sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep --jobs 2 --json sweep.json
 
 full-size: $(READY)
-	$(BIN)/python -m benchmarks.full_size --plain
+	$(BIN)/python -m benchmarks.full_size --plain --speed-page docs/speed.md
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed tuned guards others end-to-end --page docs/speed.md

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -183,8 +184,11 @@ def main():
         parser.error(f"unknown names: {' '.join(unknown)}")
     chosen = list(itertools.chain(*groups.values())) or list(JOBS)
     run = tables.load(arguments.from_json) if arguments.from_json else measure(chosen, arguments)
-    rows = [[name, figures(result)] for name, result in run["results"].items()]
-    tables.show("features", tables.markdown(["name", "result"], rows), run, arguments.page)
+    shown = defaultdict(list)
+    for name, result in run["results"].items():
+        shown["precision" if name.startswith("precision") else "features"].append([name, figures(result)])
+    for table, rows in shown.items():
+        tables.show(table, tables.markdown(["name", "result"], rows), run, arguments.page)
     return int(any("failed" in result for result in run["results"].values()))
 
 

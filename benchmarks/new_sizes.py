@@ -87,10 +87,10 @@ def row(name, result):
         return [name, "failed", *[""] * 5]
     times, memory = result["ms"], result["host_mib"]
     cells = [f"{sum(each):.0f}, {statistics.median(each):.1f}, {max(each):.1f}" for each in times.values()]
-    marks = [round(part * (len(memory) - 1) / MARKS) for part in range(1, MARKS + 1)]
-    growth = ", ".join(f"{memory[mark] - memory[0]} at {mark}" for mark in marks)
+    marks = [round(part * (len(memory) - 1) / MARKS) for part in range(MARKS + 1)]
+    peaks = ", ".join(f"{max(memory[start : end + 1])} to {end}" for start, end in itertools.pairwise(marks))
     speed_up = sum(times["eager"]) / sum(times["torch2engine"])
-    return [name, str(len(times["eager"])), str(len(result["wrong"])), *cells, f"{speed_up:.2f}", growth]
+    return [name, str(len(times["eager"])), str(len(result["wrong"])), *cells, f"{speed_up:.2f}", peaks]
 
 
 def measure(arguments):
@@ -114,7 +114,7 @@ def main():
     if unknown := set(arguments.names) - set(LENGTHS):
         parser.error(f"unknown models: {' '.join(unknown)}")
     run = tables.load(arguments.from_json) if arguments.from_json else measure(arguments)
-    head = ["model", "requests", "wrong", "eager", "torch2engine", "speed-up", "host memory grows by, MiB at sizes"]
+    head = ["model", "requests", "wrong", "eager", "torch2engine", "speed-up", "peak host MiB, up to so many sizes"]
     rows = [row(name, result) for name, result in run["results"].items()]
     tables.show("new-sizes", tables.markdown(head, rows), run, arguments.page)
     return int(any("failed" in result or result["wrong"] for result in run["results"].values()))

@@ -64,14 +64,12 @@ SET_ASIDE = sorted(OTHERS)[2::3]
 END_TO_END = {
     "faster_rcnn-800x1066": ("faster_rcnn", 800, 1066),
     "vits-100": ("vits", 100),
-    "faster_rcnn-91-classes": ("faster_rcnn_91", 800, 1066),
     "faster_rcnn-91-classes-verified": ("faster_rcnn_91", 800, 1066),
     "faster_rcnn-any-size": ("faster_rcnn", 800, 1066),
 }
 # Every other engine is static and verified. `detection_error` judges the detectors.
 OPTIONS = {
     "faster_rcnn-800x1066": {"verify": False},
-    "faster_rcnn-91-classes": {"verify": False},
     "faster_rcnn-any-size": {
         "verify": False,
         "dynamic_axes": {"images.0": {1: "height", 2: "width"}},
@@ -272,7 +270,8 @@ def measure(arguments):
 def cell(result):
     if "ms" not in result:
         return "failed" if result else ""
-    return f"{result['ms']:.{3 if result['ms'] < 10 else 1}f}" + ("" if result.get("right") else ", wrong")
+    fault = ", not repeatable" if result.get("unsteady_calls") and result.get("error", 1) < TOLERANCE else ", wrong"
+    return f"{result['ms']:.{3 if result['ms'] < 10 else 1}f}" + ("" if result.get("right") else fault)
 
 
 def speed_up(results, cases, peer):
@@ -290,6 +289,7 @@ def table(group, results):
     rows = [
         [case + ", set aside" * (case in SET_ASIDE), *(cell(results.get(case, {}).get(c, {})) for c in contenders)]
         for case in cases
+        if case in results
     ]
     means = {"torch2engine's speed-up": cases, "on those set aside": [case for case in cases if case in SET_ASIDE]}
     rows += [[title, *(speed_up(results, some, c) for c in contenders)] for title, some in means.items() if some]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def markdown(head, rows):
-    lines = [f"| {' | '.join(cells)} |".replace("|  |", "| |") for cells in (head, *rows)]
+    lines = [re.sub(" +", " ", f"| {' | '.join(cells)} |") for cells in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
 
