@@ -283,12 +283,13 @@ def table(results):
 def speed_table(results):
     rows, ratios = [], []
     for name in (name for name in CASES if name in results):
-        times = results[name]["ours"].get("ms", {})
+        mine = results[name]["ours"]
+        if not (times := mine.get("ms")):
+            rows.append([name, "", "", "", mine["outcome"]])
+            continue
+        ratios.append(min(ms for each, ms in times.items() if each != "torch2engine") / times["torch2engine"])
         cells = [f"{times[each]:.2f}" if each in times else "" for each in ("float32", "float16", "torch2engine")]
-        ratios += (
-            [min(ms for each, ms in times.items() if each != "torch2engine") / times["torch2engine"]] if times else []
-        )
-        rows.append([name, *cells, f"{ratios[-1]:.2f}" if times else results[name]["ours"]["outcome"]])
+        rows.append([name, *cells, f"{ratios[-1]:.2f}"])
     rows += [["geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}"]] if ratios else []
     return tables.markdown(["model", "eager, float32", "eager, float16", "torch2engine", "speed-up"], rows)
 

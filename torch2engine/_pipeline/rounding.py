@@ -96,7 +96,7 @@ class Rounding:
         assert self._mixed is not None and self._layers is not None
         mismatch = misses[-1]
         flops, test_input, total = self._mixed.flops, mismatch.test_input, max(sum(self._mixed.flops.values()), 1)
-        is_fast = self._torch is not None and (self._torch.on_gpu or self._torch.gpu_copy is not None)
+        is_fast = self._torch is not None and self._torch.runs_on_gpu
         selecting = layers_before_selections(typed(self._mixed.graph), that_steer=True)
         rest = [name for name in self._layers if name not in selecting]
         always = {name: "its rounding changes what the model selects" for name in self._layers if name in selecting}

@@ -62,8 +62,10 @@ def perturbed_results(
     draws: list[tuple[float, Callable[[Sequence[Array]], Sequence[Array]]]]
     draws = [(strength, reference.run) for strength in _STRENGTHS for _ in range(_DRAWS)]
     if tolerance >= tolerance_of("float16"):
-        draws += [(_STRENGTHS[-1], functools.partial(reference.run_rounded, dtype="float16"))] * _ROUNDED_DRAWS
-        draws += [(_STRENGTHS[-1], functools.partial(reference.run_with_noise, noise=_NOISE))] * _NOISY_DRAWS
+        rounded = functools.partial(reference.run_rounded, dtype="float16")
+        draws += [(_STRENGTHS[-1], rounded)] * _ROUNDED_DRAWS
+        if reference.runs_on_gpu:
+            draws += [(_STRENGTHS[-1], functools.partial(rounded, noise=_NOISE))] * _NOISY_DRAWS
     return [
         functools.partial(runs, sign * strength, seed, compute)
         for seed, (strength, compute) in enumerate(draws)

@@ -59,13 +59,14 @@ class Reference(abc.ABC):
     def run_sample(self, arrays: Sequence[Array]) -> list[Array]:
         return self.run(arrays)
 
-    def run_rounded(self, arrays: Sequence[Array], dtype: str) -> list[Array]:
-        """The result with the matmuls and convolutions in reduced precision."""
-        raise ReferenceFailedError(f"{self.name} cannot round its layers to {dtype}")
+    @property
+    def runs_on_gpu(self) -> bool:
+        """Whether the original does, or a copy of it. Then many more runs are cheap."""
+        return self.on_gpu
 
-    def run_with_noise(self, arrays: Sequence[Array], noise: float) -> list[Array]:
-        """Rounded to float16, with each matmul's and convolution's result off by up to `noise`. Only on a GPU."""
-        raise ReferenceFailedError("This original cannot run with noise.")
+    def run_rounded(self, arrays: Sequence[Array], dtype: str, *, noise: float = 0) -> list[Array]:
+        """The result with the matmuls and convolutions in reduced precision, and each off by up to `noise`."""
+        raise ReferenceFailedError(f"{self.name} cannot round its layers to {dtype}")
 
     def run_in_float32(self, arrays: Sequence[Array]) -> list[Array]:
         """The result of a 16-bit model without its own rounding, in the usual types."""

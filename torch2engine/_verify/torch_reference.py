@@ -266,20 +266,19 @@ class TorchReference(Reference):
 
         return self._on_fastest(record) or self.run(arrays)
 
-    def run_rounded(self, arrays: Sequence[Array], dtype: str, only: Container[Origin] | None = None) -> list[Array]:
-        """The result with the matmuls and convolutions in reduced precision: all of them, or `only` some."""
-        return self._on_fastest(
-            lambda runner: self._arrays(runner.call(arrays, RoundingSimulator(runner.model, dtype, only).watching()))
-        )
+    @property
+    def runs_on_gpu(self) -> bool:
+        return self.on_gpu or self.gpu_copy is not None
 
-    def run_with_noise(self, arrays: Sequence[Array], noise: float) -> list[Array]:
-        if (self.gpu_copy or self.own).device.type != "cuda":
-            return super().run_with_noise(arrays, noise)
-        return self._on_fastest(
-            lambda runner: self._arrays(
-                runner.call(arrays, RoundingSimulator(runner.model, "float16", None, noise).watching())
-            )
-        )
+    def run_rounded(
+        self, arrays: Sequence[Array], dtype: str, only: Container[Origin] | None = None, *, noise: float = 0
+    ) -> list[Array]:
+        """The result with the matmuls and convolutions in reduced precision: all of them, or `only` some."""
+
+        def run(runner: ModelRunner) -> list[Array]:
+            return self._arrays(runner.call(arrays, RoundingSimulator(runner.model, dtype, only, noise).watching()))
+
+        return self._on_fastest(run)
 
     def run_in_float32(self, arrays: Sequence[Array]) -> list[Array]:
         if self._float32_copy is None:
