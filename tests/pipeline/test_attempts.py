@@ -90,7 +90,10 @@ def test_the_reference_is_the_model_where_the_user_has_it():
 
 
 def test_an_engine_for_the_samples_path_reuses_the_export_and_the_build(counts):
-    model = module(lambda self, x: self.layer(x + 1 if x.shape[2] % 4 else x), layer=nn.Conv1d(2, 3, 4))
+    def forward(self, x):
+        return nn.functional.conv1d(x + 1 if x.shape[2] % 4 else x, self.layer.weight)
+
+    model = module(forward, layer=nn.Conv1d(2, 3, 4))
     samples, threshold = [torch.randn(1, 2, 8), torch.randn(1, 2, 32)], gc.get_threshold()
     with pytest.warns(t2e.ConversionWarning, match="stays in PyTorch"):
         fast = t2e.convert(model, samples=samples, exporter="dynamo")

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import torch2engine as t2e
+from torch2engine._runtime.pytorch.hybrid import ENGINE_CALLS
 
 from ..cases import small_models
 from ..helpers import assert_same, module
@@ -103,18 +104,54 @@ def test_no_proposals_is_another_branch_even_where_it_stops_the_engine():
         fast(x[:2])
 
 
-def test_samples_that_all_skip_the_padding_give_one_engine_and_other_sizes_run_in_pytorch():
+def padding_model(compute):
     def forward(self, x):
         if x.shape[2] % 4:
             x = nn.functional.pad(x, (0, 4 - x.shape[2] % 4), value=1)
-        return self.second(self.first(x).relu())
+        return compute(self, x)
 
-    model = module(forward, first=nn.Conv1d(2, 3, 4, 4), second=nn.Conv1d(3, 3, 1))
-    samples = [torch.randn(1, 2, 8), torch.randn(1, 2, 32)]
-    fast = t2e.convert(model, samples=samples, **TRACED)
+    return module(forward, first=nn.Conv1d(2, 3, 4, 4), second=nn.Conv1d(3, 3, 1))
+
+
+def runs_on_an_engine(fast, x):
+    token = ENGINE_CALLS.set(calls := [])
+    fast(x)
+    ENGINE_CALLS.reset(token)
+    return bool(calls)
+
+
+UNPADDED = [torch.linspace(-1, 1, 2 * length).view(1, 2, length) for length in (8, 32)]
+
+
+def test_samples_that_all_skip_the_padding_give_engines_for_padded_sizes_too():
+    model = padding_model(lambda self, x: self.second(self.first(x).relu()))
+    fast = t2e.convert(model, samples=UNPADDED, **TRACED)
+    assert fast.report.engine_share == 1
+    for length in (8, 13, 20, 31):
+        x = torch.randn(1, 2, length)
+        assert_same(model(x), fast(x))
+        assert runs_on_an_engine(fast, x)
+    with pytest.raises(t2e.VerificationError, match="% 4"):
+        t2e.convert(model, samples=UNPADDED, fallback="error", **TRACED)
+
+
+def with_work_outside_the_submodules(self, x):
+    return self.second(nn.functional.conv1d(x, self.first.weight, stride=4))
+
+
+def with_a_result_that_hides_its_source(self, x):
+    """The second layer's engine gives a tensor without this attribute."""
+    result = self.second(self.first(x))
+    return result * result.scale
+
+
+@pytest.mark.parametrize("compute", [with_work_outside_the_submodules, with_a_result_that_hides_its_source])
+def test_where_parts_do_not_serve_the_samples_path_gets_one_engine(compute):
+    model = padding_model(compute)
+    model.second.register_forward_hook(lambda layer, inputs, result: setattr(result, "scale", 2))
+    fast = t2e.convert(model, samples=UNPADDED, **TRACED)
     assert (len(fast.engines), fast.report.engine_share) == (1, 1)
     for length in (8, 13, 20, 31):
         x = torch.randn(1, 2, length)
         assert_same(model(x), fast(x))
-    with pytest.raises(t2e.VerificationError, match="% 4"):
-        t2e.convert(model, samples=samples, fallback="error", **TRACED)
+        assert runs_on_an_engine(fast, x) == (length % 4 == 0)

@@ -35,7 +35,10 @@ from .inner_axes import inner_axes
 from .recording import Recorder, Recording
 from .search import FAILURES, PartSearch, joined, left_for, reason_of
 
-_WORTH_IT = 0.5  # Below this share, an engine for just the example's path through the model is tried instead.
+# Parts take calls on any path through the model. Where they have less than such a share of the work, one engine is
+# tried instead: for the path that samples of several sizes agree on, or else for just the example's.
+_NEARLY_ALL = 0.9
+_WORTH_IT = 0.5
 
 
 def convert_in_parts(
@@ -50,27 +53,38 @@ def convert_in_parts(
     """`failure` is why the whole does not convert. It is raised again if no part does."""
     engine_spec = _down_to_one(source)
     search = _Search(source, options, convert_part, budget, clock)
-    one_path = _samples_path(source, search, failure)
-    if one_path is None:
-        search.open(Site(""), failure)
-        search.search()
-        one_path = _one_path(source, search) if sum(search.shares.values()) < _WORTH_IT else None
-    if one_path is not None:
-        search.parts, search.shares = {Site(""): one_path}, {Site(""): 1.0}
-        reason = f"Calls that take another branch than the example. {reason_of(failure)}"
-        search.left = [{**left_for(Site(""), failure), "reason": reason}]
-    if not search.parts:
+    search.open(Site(""), failure)
+    search.search()
+    share = sum(search.shares.values())
+    one_path = _samples_path(source, search, failure) if share < _NEARLY_ALL else None
+    if one_path is None and share < _WORTH_IT:
+        one_path = _one_path(source, search)
+    if one_path is None and not search.parts:
         why = (
             budget if budget.is_spent else "No submodule converts by itself either, so nothing would run in an engine."
         )
         failure.args = (f"{failure}\n{why}",)
         raise failure
 
+    if one_path is None:
+        try:
+            return _verified_together(source, target, engine_spec, search)
+        except (BuildError, VerificationError):
+            if share < _NEARLY_ALL or (one_path := _samples_path(source, search, failure)) is None:
+                raise
+    search.parts, search.shares, search.opened_shares, search.notes = {Site(""): one_path}, {Site(""): 1.0}, {}, []
+    reason = f"Calls that take another branch than the example. {reason_of(failure)}"
+    search.left = [{**left_for(Site(""), failure), "reason": reason}]
+    return _assembled(source, target, engine_spec, search)
+
+
+def _verified_together(source: Source, target: Target, engine_spec: EngineSpec, search: _Search) -> EngineModule:
+    """The parts together, in float32 if they must be: rounding that each passes may change what the model selects."""
     try:
         return _assembled(source, target, engine_spec, search)
-    except VerificationError as error:  # Rounding that each part passes may still change what the model selects.
-        may_round = options.precision in TYPES or (options.precision is None and target.gpu is not None)
-        if not may_round or one_path is not None or budget.is_spent:
+    except VerificationError as error:
+        precision = search.options.precision
+        if not (precision in TYPES or (precision is None and target.gpu is not None)) or search.budget.is_spent:
             raise
         search.notes.append(f"All parts are in float32 without TF32. {brief(error.summary, 300)}")
     search.parts = {site: redo() for site, redo in search.in_float32.items()}
