@@ -147,4 +147,5 @@ def test_the_result_stands_in_for_the_model(tmp_path):
         for name in ("decode", "layer"):
             with pytest.raises(AttributeError, match="accelerate"):
                 getattr(each, name)
+    assert each.config._folder is None
     assert b"someone" not in (tmp_path / "codec.t2e").read_bytes()

@@ -21,11 +21,17 @@ def talks(getter: Any) -> bool:
 
 
 def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are plain data, or objects of plain data, without their private fields."""
+    """Those that are plain data, or objects of plain data.
+
+    A private field may hold a user's path, so it becomes None. It must still exist, as libraries read their own.
+    """
 
     def public(tree: structure.Tree) -> structure.Tree:
-        kept = [(k, c) for k, c in zip(tree.keys, tree.children, strict=True) if tree.kind != "object" or k[0] != "_"]
-        return replace(tree, keys=tuple(key for key, _ in kept), children=tuple(public(child) for _, child in kept))
+        children = (
+            structure.Tree("value", child.path, None) if tree.kind == "object" and key[0] == "_" else public(child)
+            for key, child in zip(tree.keys, tree.children, strict=True)
+        )
+        return replace(tree, children=tuple(children))
 
     found = {}
     for name, value in attributes.items():
