@@ -57,6 +57,7 @@ class Context:
         self._copies: list[tuple[int, int, int]] = []
         self._shapes: Sequence[Shape] = ()
         self._key: object = None
+        self.shape_changes = 0
         self.output_shapes: list[Shape | None] = []
         native.set_device_memory(memory.pointer(scratch), scratch.shape[0])
 
@@ -70,6 +71,7 @@ class Context:
         if key is self._key:
             return
         self._key, self._shapes = None, shapes
+        self.shape_changes += 1
         native, engine_spec = self.native, self._loaded.engine_spec
         supply = iter(values)
         self._host_inputs = []

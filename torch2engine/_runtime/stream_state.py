@@ -27,6 +27,7 @@ _CALLS_BEFORE_CAPTURE = 2
 _CALLS_AMONG_MANY_SHAPES = 16
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
+_MOST_SHAPE_CHANGES = 4096  # TensorRT-RTX keeps over 1 KB of host memory for each, until the context is freed.
 _KERNEL_TOLERANCE = 1e-2
 _CAPTURES: ContextVar[bool | None] = ContextVar("CAPTURES", default=None)
 _SPECIALIZES: ContextVar[bool] = ContextVar("SPECIALIZES", default=True)
@@ -161,6 +162,12 @@ class StreamState:
         return tensor
 
     def _general_context(self, shape_key: ShapeKey) -> Context:
+        if (
+            shape_key.profile in self._contexts
+            and self._contexts[shape_key.profile].shape_changes > _MOST_SHAPE_CHANGES
+        ):
+            cuda.synchronize(self._stream)
+            del self._contexts[shape_key.profile]
         if shape_key.profile not in self._contexts:
             self._contexts[shape_key.profile] = self.new_context(shape_key, one_shape=False)
         context = self._contexts[shape_key.profile]
