@@ -190,14 +190,18 @@ def test_a_slow_engine_does_not_look_for_new_kernels_at_every_call(pair):
 
 
 def test_a_new_shape_keeps_its_kernels_but_not_the_compilers_memory():
-    """Two kernels for each shape, for each of which TensorRT-RTX's compiler takes 32 MB."""
+    """TensorRT-RTX's compiler takes 32 MB for each kernel. How often that is freed depends on the host's speed."""
     _, fast = converted()
-    marks = []
-    for length in range(17, 47):
+    kernels, marks = fast._executors[0]._loaded.kernels, []
+    for length in range(17, 64):
+        before = id(kernels.factory)
         fast(torch.empty(3, 8, length, device="cuda"))
-        marks.append(round(used()[1]))
-    print(f"host MiB after each new shape: {marks}")
-    assert min(marks[-5:]) - min(marks[:5]) < 25 * 4
+        if id(kernels.factory) != before:
+            marks.append((length, round(used()[1])))
+    print(f"lengths after which the compiler's memory was freed, and host MiB: {marks}")
+    (first, least), (last, most) = marks[0], marks[-1]
+    assert last - first >= 25
+    assert most - least < (last - first) * 4
 
 
 def test_the_plans_of_many_shapes_are_freed_and_results_stay_right(monkeypatch):
