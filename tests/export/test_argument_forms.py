@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch2engine as t2e
+
 from ..helpers import assert_converts
 
 
@@ -21,3 +23,21 @@ def test_grouped_matmul_with_an_empty_group():
         (torch.randn(rows, 8), torch.tensor(ends, dtype=torch.int32)) for rows, ends in ((6, [2, 2, 6]), (9, [0, 5, 9]))
     ]
     assert_converts(lambda rows, ends: F.grouped_mm(rows, weights.to(rows.device), offs=ends), *calls)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, empty: x.take(empty.long()),
+        lambda x, empty: empty.view(0, 6).unflatten(1, (2, 3)),
+        lambda x, empty: empty.reshape(-1, len(x)),
+    ],
+)
+def test_reshaping_an_empty_tensor_does_not_end_the_process(function):
+    assert_converts(lambda x, empty: (x + 1, function(x, empty)), (torch.randn(3), torch.randn(0)))
+
+
+@pytest.mark.parametrize(("opset", "function"), [(13, lambda x: x.view(0, 1)), (20, lambda x: F.pixel_unshuffle(x, 1))])
+def test_such_a_reshape_that_the_exporter_cannot_write_is_refused(opset, function):
+    with pytest.raises(t2e.ExportError, match="cannot express"):
+        assert_converts(function, torch.randn(1, 0, 1, 1), exporter="torchscript", opset=opset)

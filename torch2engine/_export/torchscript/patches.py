@@ -59,16 +59,30 @@ def single_trace() -> AbstractContextManager[Any]:
 
 @contextmanager
 def safe_reshapes() -> Iterator[None]:
-    """Marks a size of 0 as meant in the reshape that torch writes for an assignment to a slice.
+    """Keeps torch's shape inference from dividing by zero in the reshape of an empty tensor, which ends the process.
 
-    Otherwise torch's shape inference divides by zero where the slice is empty, which ends the process.
+    In ONNX, a size of 0 copies the input's size, unless it is marked as meant. It is meant in the model's own reshapes,
+    and in an assignment to a slice. Below opset 14, and where torch copies sizes, the export fails instead.
     """
     helpers: Any = importlib.import_module("torch.onnx._internal.torchscript_exporter.symbolic_helper")
     own = helpers._reshape_helper
 
+    def constant_sizes(shape: Any) -> list[int]:
+        if helpers._is_packed_list(shape):
+            sizes = [helpers._maybe_get_const(each, "i") for each in helpers._unpack_list(shape)]
+        else:
+            sizes = helpers._maybe_get_const(shape, "is")
+        return [] if helpers._is_value(sizes) else [size for size in sizes if not helpers._is_value(size)]
+
     def reshape(graph: Any, data: Any, shape: Any, allowzero: int = 0) -> Any:
-        is_assignment = sys._getframe(1).f_code.co_name == "index_put" and graph.opset >= 14
-        return own(graph, data, shape, 1 if is_assignment else allowzero)
+        caller, has_zero = sys._getframe(1).f_code.co_name, False
+        if 0 in (helpers._get_tensor_sizes(data) or ()):
+            has_zero = -1 not in constant_sizes(shape) if caller == "reshape" else 0 in constant_sizes(shape)
+        if graph.opset >= 14 and (caller == "index_put" or (has_zero and caller == "reshape")):
+            return own(graph, data, shape, 1)
+        if has_zero and not allowzero:
+            raise RuntimeError(f"The TorchScript exporter cannot write {caller} for an empty tensor.")
+        return own(graph, data, shape, allowzero)
 
     with mock.patch.object(helpers, "_reshape_helper", reshape):
         yield
