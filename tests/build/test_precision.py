@@ -232,7 +232,9 @@ def test_a_half_model_with_an_inexact_activation_keeps_its_matmuls_in_float16(pr
     t2e.register_rewrite("Tanh")(inexact)
     model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).half(), torch.randn(4, 32).half()
     fast = t2e.convert(model, x, precision=precision, fallback="error", refittable=True)
-    assert (len(fast.report.attempts), fast.report.reduced_share, weight_types(fast)) == (2, 1, {"float16"})
+    retries = ["float32 accumulation"] * (fast.backend == "tensorrt") + ["elementwise layers in float32"]
+    assert [each["strategy"].partition(", ")[2] for each in fast.report.attempts[1:]] == retries
+    assert (fast.report.reduced_share, weight_types(fast)) == (1, {"float16"})
     fast.refit(randomize(model))
     assert_same(model(x), fast(x), 1e-2)
 

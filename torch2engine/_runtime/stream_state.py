@@ -27,7 +27,7 @@ _CALLS_BEFORE_CAPTURE = 2
 _CALLS_AMONG_MANY_SHAPES = 16
 _CALLS_BEFORE_REPLACING = 64
 _WINDOW = 1024
-_MOST_SHAPE_CHANGES = 4096  # TensorRT-RTX keeps over 1 KB of host memory for each, until the context is freed.
+_MOST_SHAPE_CHANGES = 2048  # TensorRT-RTX keeps over 1 KB of host memory for each, until the context is freed.
 _KERNEL_TOLERANCE = 1e-2
 _CAPTURES: ContextVar[bool | None] = ContextVar("CAPTURES", default=None)
 _SPECIALIZES: ContextVar[bool] = ContextVar("SPECIALIZES", default=True)
