@@ -39,6 +39,6 @@ full-size: $(READY)
 	$(BIN)/python -m benchmarks.full_size --plain --speed-page docs/speed.md
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.speed tuned guards others end-to-end --page docs/speed.md
 	$(BIN)/python -m benchmarks.features --page docs/speed.md
 	$(BIN)/python -m benchmarks.new_sizes --page docs/speed.md
+	$(BIN)/python -m benchmarks.speed tuned guards others end-to-end --page docs/speed.md
